@@ -1,0 +1,166 @@
+"""The claims that a test can make about a Plan. Each must hold on every captured rank."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from . import filecheck
+from .dataflow import Feed, answers_to, feeds, plain_name
+from .errors import UsageError, suggest
+from .files import write_atomically
+from .outline import count, launch_line, name_ranks, rank_groups
+from .report.changes import short_diff
+
+if TYPE_CHECKING:
+    from .plan import Graph, Launch, RankPlan
+
+PHASES = ("inference", "forward", "backward")
+_LISTED = 12
+
+
+class PlanAssertions:
+    ranks: list[RankPlan]
+    code_folder: Path | None
+
+    def assert_kernel_count(
+        self, expected: int, *, phase: str | None = None, kind: str | None = None
+    ) -> None:
+        """There are `expected` generated kernels, or that many launches of one `kind`."""
+        __tracebackhide__ = True
+        from .plan import CALL_KINDS, KERNEL_KINDS
+
+        if kind not in (None, *KERNEL_KINDS, *CALL_KINDS):
+            raise UsageError(f"no kind {kind!r}{suggest(str(kind), KERNEL_KINDS + CALL_KINDS)}")
+        for rank, graphs in self._graphs(phase):
+            launches = [launch for graph in graphs for launch in graph.launches]
+            found = [x for x in launches if (x.kind == kind if kind else x.is_kernel)]
+            if len(found) != expected:
+                wanted = count(expected, f"{kind} kernel" if kind else "kernel")
+                self._fail(rank, f"expected {wanted}, found {len(found)}", found)
+
+    def assert_fused(self, producer: str, consumer: str, *, phase: str | None = None) -> None:
+        """Every `producer` that feeds a `consumer` shares its launch, and there is one."""
+        __tracebackhide__ = True
+        for rank, graph, feed in self._feeds(producer, consumer, phase):
+            if not feed.fused:
+                halves = [graph.launches[i] for i in (feed.producer_launch, feed.consumer_launch)]
+                message = f"{producer} and {consumer} are not fused: the work is split between"
+                self._fail(rank, message, halves)
+
+    def assert_not_fused(self, producer: str, consumer: str, *, phase: str | None = None) -> None:
+        """No `producer` that feeds a `consumer` shares its launch, and there is one."""
+        __tracebackhide__ = True
+        for rank, graph, feed in self._feeds(producer, consumer, phase):
+            if feed.fused:
+                launch = graph.launches[feed.consumer_launch]
+                self._fail(rank, f"{producer} and {consumer} are fused in", [launch])
+
+    def assert_collectives(self, *expected: str, phase: str | None = None) -> None:
+        """These collectives run, in this order, and no others. `all_gather` names any of its forms."""
+        __tracebackhide__ = True
+        for rank, graphs in self._graphs(phase):
+            found = [x for graph in graphs for x in graph.launches if x.kind == "collective"]
+            if len(found) != len(expected) or not all(map(_is_form_of, found, expected)):
+                wanted = ", ".join(expected) or "none"
+                self._fail(rank, f"expected the collectives {wanted}; found {len(found)}", found)
+
+    def assert_allocations(
+        self, expected: int | None = None, *, at_most: int | None = None, phase: str | None = None
+    ) -> None:
+        """The generated code allocates exactly `expected` buffers, or `at_most` that many."""
+        __tracebackhide__ = True
+        if (expected is None) == (at_most is None):
+            raise UsageError("assert_allocations takes either a number or at_most=")
+        for rank, graphs in self._graphs(phase):
+            found = sum(graph.allocations for graph in graphs)
+            if expected is not None and found != expected:
+                self._fail(rank, f"expected {count(expected, 'allocation')}, found {found}")
+            if at_most is not None and found > at_most:
+                self._fail(rank, f"expected at most {count(at_most, 'allocation')}, found {found}")
+
+    def assert_code(self, checks: Any, *, phase: str | None = None) -> None:
+        """Match FileCheck directives against the output code."""
+        __tracebackhide__ = True
+        for rank, graphs in self._graphs(phase):
+            if problem := filecheck.mismatch(checks, "\n".join(graph.code for graph in graphs)):
+                self._fail(rank, f"in the output code: {problem}")
+
+    def assert_ranks_agree(self) -> None:
+        __tracebackhide__ = True
+        (usual, most), *others = sorted(rank_groups(self.ranks).items(), key=lambda x: -len(x[1]))
+        if not others:
+            return
+        lines = ["the ranks' plans differ (if that is intended, pass ranks_may_differ=True)"]
+        for text, ranks in others:
+            lines += [f"{name_ranks(ranks)} (+) against {name_ranks(most)} (-):"]
+            lines += [short_diff(usual, text)]
+        odd = next(rank for rank in self.ranks if rank.rank == others[0][1][0])
+        raise AssertionError("\n".join([*lines, self.code_note(odd)]))
+
+    def launch(self, *ops: str) -> Launch:
+        """The one launch on the first rank that computes all of `ops`."""
+        __tracebackhide__ = True
+        rank = self.ranks[0]
+        found = [
+            launch
+            for graph in rank.graphs
+            for launch in graph.launches
+            if all(any(answers_to(graph.dataflow[i], op) for i in launch.computes) for op in ops)
+        ]
+        if len(found) != 1:
+            message = f"expected one launch with {', '.join(ops)}, found {len(found)}"
+            self._fail(rank, message, found or list(rank.launches()))
+        return found[0]
+
+    def code_note(self, rank: RankPlan | None = None) -> str:
+        """Write a rank's output code to disk, and say where it is."""
+        rank = rank or self.ranks[0]
+        self.code_folder = self.code_folder or Path(tempfile.mkdtemp(prefix="fusecheck-code-"))
+        path = self.code_folder / f"rank{rank.rank}_output_code.py"
+        write_atomically(path, "\n".join(graph.code for graph in rank.graphs))
+        return f"output code: {path}"
+
+    def _graphs(self, phase: str | None) -> Iterator[tuple[RankPlan, list[Graph]]]:
+        __tracebackhide__ = True
+        if phase not in (None, *PHASES):
+            raise UsageError(f"no phase {phase!r}{suggest(str(phase), PHASES)}")
+        for rank in self.ranks:
+            graphs = [graph for graph in rank.graphs if phase in (None, graph.phase)]
+            if not graphs:
+                self._fail(rank, f"no {phase} graph was compiled")
+            yield rank, graphs
+
+    def _feeds(
+        self, producer: str, consumer: str, phase: str | None
+    ) -> Iterator[tuple[RankPlan, Graph, Feed]]:
+        __tracebackhide__ = True
+        for rank, graphs in self._graphs(phase):
+            found = [(rank, g, feed) for g in graphs for feed in feeds(g, producer, consumer)]
+            if not found:
+                self._fail(rank, _why_no_feed(rank, graphs, producer, consumer))
+            yield from found
+
+    def _fail(self, rank: RankPlan, message: str, launches: list[Launch] | None = None) -> NoReturn:
+        __tracebackhide__ = True
+        launches = launches or []
+        where = f"on rank {rank.rank}, " if rank is not self.ranks[0] else ""
+        lines = [where + message, *map(launch_line, launches[:_LISTED])]
+        if len(launches) > _LISTED:
+            lines.append(f"  and {len(launches) - _LISTED} more")
+        raise AssertionError("\n".join([*lines, self.code_note(rank)]))
+
+
+def _is_form_of(collective: Launch, name: str) -> bool:
+    return f"_{plain_name(name)}_" in f"_{plain_name(collective.ops[0])}_"
+
+
+def _why_no_feed(rank: RankPlan, graphs: list[Graph], producer: str, consumer: str) -> str:
+    ops = [op for graph in graphs for op in graph.dataflow]
+    for name in (producer, consumer):
+        if not any(answers_to(op, name) for op in ops):
+            return f"no launch computes {name!r}{suggest(name, {op.names[0] for op in ops})}"
+    breaks = "".join(f"\n  graph break: {reason}" for reason in rank.graph_breaks)
+    return f"no {producer} feeds a {consumer} within one graph{breaks}"

@@ -1,0 +1,146 @@
+"""Which of the graph's ops each of Inductor's operations really computes.
+
+Inductor's own `origins` hold every op that was nearby while lowering. Instead, each loop is tagged
+with the op that created it, and evaluating a kernel's body shows which loops it has inlined.
+"""
+
+import operator
+import re
+import sysconfig
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from ..plan import Op
+from ..scheduler.patches import Patches
+
+_TAG = "_fusecheck_op"
+_USUAL_NAMES = {"convert_element_type": "_to_copy", "clamp_min": "clamp", "clamp_max": "clamp"}
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?! *File ")(.*)')
+_NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", sysconfig.get_path("stdlib") + "/functools")
+
+
+class Provenance:
+    def __init__(self, patches: Patches) -> None:
+        self._inlined: set[Node] | None = None
+        self._creators: dict[tuple[int, str], Node] = {}
+        self._anchored: set[Node] = set()
+        self._graphs: list[Any] = []  # Keeps the ids in `_creators` from being reused.
+        patches.wrap(ir.Loops, "__post_init__", self._tag)
+        patches.wrap(ir.Pointwise, "make_loader", self._traceable_loader)
+        patches.wrap(GraphLowering, "register_operation", self._register)
+
+    def computed_by(self, graph: Any, operation: Any) -> set[Node]:
+        creator = self._creators.get((id(graph), operation.get_operation_name()))
+        if not isinstance(operation, ir.ComputedBuffer):
+            return {creator} if creator else set()
+        loops = operation.data
+        self._inlined = found = set()
+        try:
+            with V.set_graph_handler(graph):
+                V.KernelFormatterHandler.ir_to_string(loops.inner_fn, *loops.inner_fn_args())
+        finally:
+            self._inlined = None
+        # What a reduction or a call leaves to its neighbours, like a mean's division, is not it.
+        found -= self._anchored
+        if creator and (creator not in self._anchored or not isinstance(loops, ir.Pointwise)):
+            found.add(creator)
+        return found
+
+    def describe(self, launches: Sequence[set[Node]]) -> tuple[list[Op], dict[Node, int]]:
+        """The dataflow among the ops of `launches`, and each one's position in it."""
+        computed = set().union(*launches)
+        graphs = list(dict.fromkeys(node.graph for nodes in launches for node in nodes))
+        composites = {_original_name(node) for node in computed & self._anchored}
+        ops: list[Op] = []
+        positions: dict[Node, int] = {}
+        carried: dict[Node, set[int]] = {}
+        for node in (node for graph in graphs for node in graph.nodes):
+            inputs = set().union(*(carried.get(arg, ()) for arg in node.all_input_nodes))
+            if node in computed:
+                ops.append(Op(self._names(node, composites), sorted(inputs), source_line(node)))
+                positions[node] = len(ops) - 1
+                inputs = {len(ops) - 1}
+            elif isinstance(node.meta.get("val"), torch.SymInt):
+                continue  # A size is no use of the data.
+            carried[node] = inputs
+            carried.update(dict.fromkeys(_mutated(node), inputs))
+        return ops, positions
+
+    def _names(self, node: Node, composites: set[str | None]) -> list[str]:
+        own, original = _name(node.target), _original_name(node)
+        usual = _USUAL_NAMES.get(own, own)
+        if original is None or (original in composites and node not in self._anchored):
+            names = [usual, own]  # The `exp` of a softmax must not pass for the softmax.
+        elif node in self._anchored:
+            names = [usual, original]
+        else:
+            names = [original, own]
+        return list(dict.fromkeys(names))
+
+    def _tag(self, stock: Callable[..., None], loops: Any, *args: Any) -> None:
+        stock(loops, *args)
+        if isinstance(node := getattr(V.graph, "current_node", None), Node):
+            object.__setattr__(loops, _TAG, node)
+
+    def _traceable_loader(self, stock: Callable[..., Any], loops: Any) -> Any:
+        load, node = stock(loops), getattr(loops, _TAG, None)
+
+        def traceable(*args: Any, **kwargs: Any) -> Any:
+            if self._inlined is not None and node is not None:
+                self._inlined.add(node)
+            return load(*args, **kwargs)
+
+        return traceable
+
+    def _register(
+        self, stock: Callable[..., str], graph: Any, operation: Any, *args: Any, **kwargs: Any
+    ) -> str:
+        name = stock(graph, operation, *args, **kwargs)
+        loops = operation.data if isinstance(operation, ir.ComputedBuffer) else None
+        creator = graph.current_node if loops is None else getattr(loops, _TAG, None)
+        if isinstance(creator, Node):
+            if graph not in self._graphs:
+                self._graphs.append(graph)
+            self._creators[id(graph), name] = creator
+            if not isinstance(loops, ir.Pointwise) and not operation.is_no_op():
+                self._anchored.add(creator)
+        return name
+
+
+def source_line(node: Node) -> str | None:
+    """The innermost line outside torch that led to `node`."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
+    if not frames:
+        return None
+    file, line, text = frames[-1]
+    return f"{file}:{line}: {text.strip()}"
+
+
+def _name(target: Any) -> str:
+    if isinstance(target, str):
+        return re.sub(r"^aten\.(\w+).*", r"\1", target)
+    target = getattr(target, "overloadpacket", target)
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
+def _original_name(node: Node) -> str | None:
+    original = node.meta.get("original_aten")
+    return None if original is None or original is operator.getitem else _name(original)
+
+
+def _mutated(node: Node) -> Iterable[Node]:
+    schema = getattr(node.target, "_schema", None)
+    for position, argument in enumerate(getattr(schema, "arguments", ())):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            given = position < len(node.args)
+            value = node.args[position] if given else node.kwargs.get(argument.name)
+            items = value if isinstance(value, list | tuple) else [value]
+            yield from (item for item in items if isinstance(item, Node))

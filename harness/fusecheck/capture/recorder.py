@@ -1,0 +1,112 @@
+"""Recording every graph that Inductor compiles within a block."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import utils as dynamo_utils
+from torch._guards import CompileContext
+from torch._inductor.codecache import BypassFxGraphCache, FxGraphCache
+from torch._inductor.graph import GraphLowering, SubgraphLowering
+from torch._inductor.output_code import CompiledFxGraph
+
+from ..errors import UsageError
+from ..plan import Graph, RankPlan
+from ..scheduler.patches import Patches
+from .graphs import describe_graph
+from .provenance import Provenance
+from .schedule import Schedule, Step
+
+
+class Recorder:
+    """`before_run` is called with each graph just before its compiled code runs."""
+
+    def __init__(self, before_run: Callable[[Graph], None] | None = None) -> None:
+        self.graphs: list[Graph] = []
+        self.own_seconds = 0.0
+        """The time that describing the graphs has added to their compilation."""
+        self._before_run = before_run
+        self._by_key: dict[str, Graph] = {}
+        self._depth = 0
+        self._patches = Patches()
+
+    def __enter__(self) -> "Recorder":
+        with Patches() as patches:
+            self._provenance, self._schedule = Provenance(patches), Schedule(patches)
+            self._earlier_breaks = dynamo_utils.counters["graph_break"].copy()
+            # A cache hit would skip the scheduler. Both caches ask this, whatever the options say.
+            patches.wrap(FxGraphCache, "_check_can_cache", _refuse_cache)
+            patches.wrap(GraphLowering, "run", self._nested)
+            patches.wrap(GraphLowering, "codegen", self._codegen)
+            if self._before_run:
+                patches.wrap(GraphLowering, "compile_to_module", self._compile)
+                patches.wrap(CompiledFxGraph, "__call__", self._call)
+            self._patches = patches.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._patches.close()
+
+    def rank_plan(self, rank: int) -> RankPlan:
+        breaks = dynamo_utils.counters["graph_break"] - self._earlier_breaks
+        failures = (item for items in dynamo_utils.guard_failures.values() for item in items)
+        return RankPlan(
+            rank,
+            self.graphs,
+            graph_breaks=[_first_line(reason) for reason in breaks.elements()],
+            recompiles=list(dict.fromkeys(_first_line(failure.reason) for failure in failures)),
+        )
+
+    def _nested(self, stock: Callable[..., Any], *args: Any) -> Any:
+        self._depth += 1
+        try:
+            return stock(*args)
+        finally:
+            self._depth -= 1
+
+    def _codegen(self, stock: Callable[..., Any], graph: Any) -> Any:
+        if isinstance(graph, SubgraphLowering):
+            return stock(graph)
+        if self._depth:  # A candidate that autotuning compiles in order to time it.
+            with self._schedule.recording(None):
+                return stock(graph)
+        if graph.cpp_wrapper or getattr(graph, "fx_wrapper", False):
+            raise UsageError("fusecheck reads the Python wrapper: turn cpp_wrapper and fx_wrapper off")
+        steps: list[Step] = []
+        with self._schedule.recording(steps):
+            result = self._nested(stock, graph)
+        start = time.perf_counter()
+        described = describe_graph(graph, steps, result[0].value, self._provenance)
+        compile_id = CompileContext.current_compile_id()
+        described.recompiled = bool(compile_id and compile_id.frame_compile_id)
+        self.graphs.append(described)
+        self.own_seconds += time.perf_counter() - start
+        return result
+
+    def _compile(self, stock: Callable[..., Any], graph: Any) -> Any:
+        known = len(self.graphs)
+        module = stock(graph)
+        if len(self.graphs) > known:
+            self._by_key[graph.cache_key] = self.graphs[-1]
+        return module
+
+    def _call(self, stock: Callable[..., Any], compiled: Any, *args: Any) -> Any:
+        if self._before_run and (graph := self._by_key.get(compiled.cache_key)):
+            self._before_run(graph)
+        return stock(compiled, *args)
+
+
+def _refuse_cache(*args: Any, **kwargs: Any) -> None:
+    raise BypassFxGraphCache("fusecheck is recording")
+
+
+def _first_line(text: str) -> str:
+    return str(text).strip().partition("\n")[0]
+
+
+def compile_seconds() -> float:
+    """The time spent compiling since Dynamo's metrics were last reset."""
+    spent = torch._dynamo.utils.compilation_time_metrics
+    phases = ("_compile.compile_inner", "compile_fx.<locals>.bw_compiler")
+    return float(sum(sum(spent.get(phase, ())) for phase in phases))

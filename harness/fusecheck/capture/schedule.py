@@ -1,0 +1,149 @@
+"""The launches that the scheduler emits, in order, with the nodes that went into each."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.scheduler import Scheduler, SchedulerNode
+from torch._inductor.virtualized import V
+
+from ..scheduler.patches import Patches
+
+_BOOKKEEPING = (
+    "MultiOutput _WaitKernel AssertScalar DynamicSelectStorageOffset DynamicSliceSize "
+    "Conditional WhileLoop InvokeSubgraph Switch"
+).split()
+_COLLECTIVE = re.compile(
+    r"c10d|symm_mem|_dtensor|all_?(gather|reduce|to_?all)|reduce_?scatter", re.IGNORECASE
+)
+_FINAL_REDUCTION = re.compile(r"\bworkspace\w*\[.*\.(sum|amax|amin|prod)\(dim=0")
+
+
+@dataclass(eq=False)
+class Step:
+    kind: str
+    name: str
+    nodes: list[Any]
+    """The scheduler's unfused nodes."""
+    graph: Any
+    """The GraphLowering that owns them, which may be a subgraph."""
+    fused: Any = None
+    """The scheduler's node that holds them."""
+    args: list[str] = field(default_factory=list)
+    finishes: "Step | None" = None
+    """For the sum that ends a mix-order reduction, its kernel."""
+
+
+class Schedule:
+    def __init__(self, patches: Patches) -> None:
+        self._steps: list[Step] | None = None
+        self._waiting: list[Any] = []
+        self._subgraph_steps: dict[str, list[Step]] = {}
+        self._extern: Any = None
+        patches.wrap(Scheduler, "enter_context", self._enter)
+        patches.wrap(Scheduler, "codegen_extern_call", self._extern_call)
+        patches.wrap(PythonWrapperCodegen, "generate_kernel_call", self._kernel_call)
+        patches.wrap(PythonWrapperCodegen, "writeline", self._line)
+
+    @contextmanager
+    def recording(self, steps: list[Step] | None) -> Iterator[None]:
+        outer = self._steps, self._waiting, self._subgraph_steps
+        self._steps, self._waiting, self._subgraph_steps = steps, [], {}
+        try:
+            yield
+        finally:
+            self._steps, self._waiting, self._subgraph_steps = outer
+        if steps:
+            _share_out(steps)
+
+    def _enter(self, stock: Callable[..., None], scheduler: Any, node: Any) -> None:
+        stock(scheduler, node)
+        if any(isinstance(part, SchedulerNode) for part in node.get_nodes()):
+            self._waiting.append(node)
+
+    def _extern_call(self, stock: Callable[..., None], scheduler: Any, node: Any) -> None:
+        steps, operation = self._steps, node.get_nodes()[0].node
+        start = len(steps or ())
+        if steps is not None and not _is_bookkeeping(operation):
+            name = _call_name(operation)
+            kind = "collective" if _COLLECTIVE.search(name) else "extern"
+            steps.append(Step(kind, name, list(node.get_nodes()), V.graph, node))
+        outer, self._extern = self._extern, node
+        try:
+            stock(scheduler, node)
+        finally:
+            self._extern = outer
+        if steps is not None and isinstance(operation, ir.InvokeSubgraph):
+            # Generated at its first use only, but launched at each.
+            first = self._subgraph_steps.setdefault(operation.subgraph.name, steps[start:])
+            steps[start:] = steps[start:] or first
+
+    def _kernel_call(
+        self, stock: Callable[..., None], wrapper: Any, name: str, args: Any, **options: Any
+    ) -> None:
+        stock(wrapper, name, args, **options)
+        current = V.graph.scheduler.current_node
+        if self._steps is None:
+            return
+        if current is self._extern:  # The user's own Triton kernel.
+            self._steps[-1].name = name
+            return
+        # C++ kernels are held back and merged, so one call may stand for several nodes.
+        upto = self._waiting.index(current) + 1 if current in self._waiting else 0
+        fused, self._waiting = self._waiting[:upto] or [current], self._waiting[upto:]
+        nodes = [part for node in fused for part in node.get_nodes()]
+        self._steps.append(Step(_kind(current, name), name, nodes, V.graph, current, [*map(str, args)]))
+
+    def _line(self, stock: Callable[..., None], wrapper: Any, line: Any) -> None:
+        stock(wrapper, line)
+        if self._steps and isinstance(line, str) and (found := _FINAL_REDUCTION.search(line)):
+            kernel = next(step for step in reversed(self._steps) if step.kind == "mix_order")
+            self._steps.append(Step("extern", found[1], [], V.graph, finishes=kernel))
+
+
+def _is_bookkeeping(operation: Any) -> bool:
+    return any(cls.__name__ in _BOOKKEEPING for cls in type(operation).__mro__)
+
+
+def _call_name(operation: Any) -> str:
+    name = operation.python_kernel_name or operation.op_overload
+    return str(name or type(operation).__name__)
+
+
+def _kind(node: Any, kernel_name: str) -> str:
+    if node.is_template():
+        return "template"
+    if kernel_name.startswith("cpp_") or node.get_device().type == "cpu":
+        return "cpp"
+    if node.is_foreach():
+        return "combo"
+    if type(node).__name__ == "FusedMixOrderReductions":  # Absent before 2.10.
+        return "pointwise" if kernel_name.startswith("triton_poi") else "mix_order"
+    return "reduction" if node.is_reduction() else "pointwise"
+
+
+def _share_out(steps: Sequence[Step]) -> None:
+    """Where one fused node became several kernels, give each only the nodes that it writes."""
+    by_node: dict[int, list[Step]] = {}
+    for step in dict.fromkeys(steps):
+        if step.args:
+            by_node.setdefault(id(step.fused), []).append(step)
+    for kernels in by_node.values():
+        if len(kernels) < 2:
+            continue
+        homes: dict[Any, Step] = {}
+        for node in reversed(kernels[0].nodes):
+            real_name = node.scheduler.mutation_real_name
+            written = {real_name.get(name, name) for name in node.get_buffer_names()}
+            users = (user.node for output in node.get_outputs() for user in output.users)
+            writers = (kernel for kernel in kernels if written.intersection(kernel.args))
+            readers = (homes[user] for user in users if user in homes)
+            first = kernels[0] if node.is_reduction() and kernels[0].kind == "mix_order" else None
+            homes[node] = first or next(writers, None) or next(readers, kernels[0])
+        nodes = kernels[0].nodes
+        for kernel in kernels:
+            kernel.nodes = [node for node in nodes if homes[node] is kernel]

@@ -1,0 +1,105 @@
+"""Symbolic sizes as numbers, and as text that no renamed variable can change."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sympy
+
+UNBACKED_SIZE = 8192
+"""Stands in for a size that is unknown while compiling."""
+_LETTERS = "nmkpqrtvw"
+
+
+class Sizes:
+    def __init__(self, graph: Any) -> None:
+        self._graph = graph
+        self._sizevars = sizevars = graph.sizevars
+        shape_env = sizevars.shape_env
+        examples = getattr(sizevars, "backed_var_to_val", None)  # Renamed in 2.11.
+        self._values = dict(sizevars.var_to_val if examples is None else examples)
+        for symbol, bounds in shape_env.var_to_range.items():
+            if symbol.is_integer and symbol not in self._values:
+                value = min(max(UNBACKED_SIZE, bounds.lower), bounds.upper)
+                self._values[symbol] = sympy.Integer(int(value))
+        self._letters: dict[sympy.Symbol, str] = {}
+        self._input_order = self._order_of_inputs()
+
+    @property
+    def symbols(self) -> dict[str, int]:
+        values = self._values.items()
+        return {symbol.name: int(value) for symbol, value in values if value.is_Integer}
+
+    def number(self, size: Any) -> int:
+        size = self.simple(size).xreplace(self._values)
+        return max(0, int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.S(UNBACKED_SIZE)))))
+
+    def bytes_of(self, node: Any) -> int:
+        """The bytes that a buffer or a view spans. Anything else that has no tensor has 0."""
+        try:
+            sizes, strides = node.get_size(), node.maybe_get_stride()
+            width = node.get_dtype().itemsize
+        except (AttributeError, NotImplementedError):
+            return 0
+        if strides is not None:
+            sizes = [size for size, stride in zip(sizes, strides, strict=False) if stride != 0]
+        return self.number(sympy.prod(sizes)) * width
+
+    def text(self, dimensions: Iterable[Any]) -> str:
+        return " x ".join(self.formula(size) for size in dimensions) or "1"
+
+    def formula(self, size: Any) -> str:
+        size = self.simple(size)
+        for symbol in sorted(size.free_symbols & self._values.keys(), key=self._age):
+            if symbol not in self._letters:
+                lap, at = divmod(len(self._letters), len(_LETTERS))
+                self._letters[symbol] = _LETTERS[at] * (lap + 1)
+        return show(size, self._letters)
+
+    def simple(self, size: Any) -> sympy.Expr:
+        size = sympy.sympify(size).xreplace(self._sizevars.inv_precomputed_replacements)
+        return size.xreplace(self._sizevars.replacements)
+
+    def _age(self, symbol: sympy.Symbol) -> tuple[int, int, str]:
+        # Backed symbols are named after the user's variables, unbacked ones are counted.
+        return self._input_order.get(symbol, len(self._input_order)), len(symbol.name), symbol.name
+
+    def _order_of_inputs(self) -> dict[sympy.Symbol, int]:
+        order: dict[sympy.Symbol, int] = {}
+        for value in self._graph.graph_inputs.values():
+            if isinstance(value, sympy.Symbol):
+                order.setdefault(value, len(order))
+        return order
+
+
+def show(expr: sympy.Expr, names: dict[sympy.Symbol, str]) -> str:
+    """Python's notation, with few brackets and terms in an order that depends on `names` alone."""
+
+    def tight(part: sympy.Expr) -> str:
+        text = show(part, names)
+        bare = part.is_Symbol or part.is_Integer or text.startswith(("min(", "max("))
+        return text if bare else f"({text})"
+
+    def ordered(texts: Iterable[str]) -> Sequence[str]:
+        return sorted(texts, key=lambda text: (text.startswith("-"), text.isdigit(), text))
+
+    kind, args = type(expr).__name__, expr.args
+    if expr.is_Symbol:
+        return names.get(expr, expr.name)
+    if expr.is_Add:
+        return " + ".join(ordered(show(arg, names) for arg in args)).replace("+ -", "- ")
+    if expr.is_Mul:
+        factor, rest = expr.as_coeff_Mul()
+        product = "*".join(ordered(map(tight, sympy.Mul.make_args(rest))))
+        return {1: "", -1: "-"}.get(factor, f"{factor}*") + product
+    if expr.is_Pow:
+        return f"{tight(args[0])}**{tight(args[1])}"
+    if kind in ("FloorDiv", "CleanDiv"):
+        return f"{tight(args[0])}//{tight(args[1])}"
+    if kind in ("Mod", "PythonMod"):
+        return f"{tight(args[0])}%{tight(args[1])}"
+    if kind == "ModularIndexing":
+        divided = tight(args[0]) if args[1] == 1 else f"{tight(args[0])}//{tight(args[1])}"
+        return f"{divided}%{tight(args[2])}"
+    if kind in ("Min", "Max"):
+        return f"{kind.lower()}({', '.join(ordered(show(arg, names) for arg in args))})"
+    return f"{kind}({', '.join(show(arg, names) for arg in args)})" if args else str(expr)

@@ -1,0 +1,187 @@
+"""The Plan: what Inductor generated on each rank, as plain data that needs no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from . import filecheck
+from .assertions import PlanAssertions
+from .errors import FusecheckError
+from .files import write_atomically
+from .outline import outline, rank_groups
+
+FORMAT = 1
+KERNEL_KINDS = ("pointwise", "reduction", "mix_order", "combo", "template", "cpp")
+CALL_KINDS = ("extern", "collective")
+
+
+@dataclass
+class Op:
+    """One operation of a graph."""
+
+    names: list[str]
+    """Its name, then others that it answers to: `clamp`, `clamp_min`."""
+    inputs: list[int]
+    """The ops whose results it uses, as earlier positions in `Graph.dataflow`."""
+    source: str | None = None
+    """The user's line, as `file:line: text`."""
+
+
+@dataclass
+class Launch:
+    """One generated kernel, or one call to a library or a collective."""
+
+    kind: str
+    ops: list[str]
+    bytes: int
+    size: str = ""
+    """A kernel's loops or a call's result, with letters for dynamic sizes: `n//4 x 8192`."""
+    name: str = ""
+    code: str = field(default="", repr=False)
+    computes: list[int] = field(default_factory=list, repr=False)
+    """Positions in `Graph.dataflow`."""
+    group: list[int] | None = None
+    """The ranks that take part in a collective."""
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.kind in KERNEL_KINDS
+
+    def __str__(self) -> str:
+        return f"{self.kind} [{self.size}] {', '.join(self.ops)}"
+
+    def assert_code(self, checks: Any) -> None:
+        """Match FileCheck directives against this kernel's source, or this call's line."""
+        __tracebackhide__ = True
+        if problem := filecheck.mismatch(checks, self.code):
+            raise AssertionError(f"in the code of {self}: {problem}")
+
+
+@dataclass
+class Graph:
+    phase: str
+    launches: list[Launch]
+    allocations: int
+    peak_bytes: int
+    recompiled: bool = False
+    code: str = field(default="", repr=False)
+    dataflow: list[Op] = field(default_factory=list, repr=False)
+
+    @property
+    def kernels(self) -> list[Launch]:
+        return [launch for launch in self.launches if launch.is_kernel]
+
+
+@dataclass
+class RankPlan:
+    rank: int
+    graphs: list[Graph]
+    graph_breaks: list[str] = field(default_factory=list)
+    recompiles: list[str] = field(default_factory=list)
+    """The guard that failed, for each recompile."""
+
+    def launches(self, phase: str | None = None) -> Iterator[Launch]:
+        for graph in self.graphs:
+            if phase in (None, graph.phase):
+                yield from graph.launches
+
+
+@dataclass(repr=False)
+class Plan(PlanAssertions):
+    workload: str
+    torch: str
+    target: str
+    device: str
+    """The device model, such as `h100` or `cpu`."""
+    scheduler: str
+    world_size: int
+    ranks: list[RankPlan]
+    params: dict[str, str] = field(default_factory=dict)
+    config: dict[str, str] = field(default_factory=dict)
+    matches_eager: bool | None = None
+    notes: list[str] = field(default_factory=list)
+    code_folder: Path | None = field(default=None, compare=False)
+    """Where a failed check writes the output code."""
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return self.ranks[0].graphs
+
+    @property
+    def launches(self) -> list[Launch]:
+        return list(self.ranks[0].launches())
+
+    @property
+    def kernels(self) -> list[Launch]:
+        return [launch for launch in self.launches if launch.is_kernel]
+
+    @property
+    def kernel_count(self) -> int:
+        return len(self.kernels)
+
+    @property
+    def code(self) -> str:
+        return "\n".join(graph.code for graph in self.graphs)
+
+    @property
+    def ranks_agree(self) -> bool:
+        return len(rank_groups(self.ranks)) == 1
+
+    @property
+    def release(self) -> str:
+        return ".".join(self.torch.split(".")[:2])
+
+    def __str__(self) -> str:
+        return outline(self)
+
+    def __repr__(self) -> str:
+        return f"<Plan of {self.workload}: {self.kernel_count} kernels, {self.scheduler} scheduler>"
+
+    def to_json(self) -> dict[str, Any]:
+        data = dataclasses.asdict(self)
+        del data["code_folder"]
+        ranks = data.pop("ranks")
+        summary = {"ranks_agree": self.ranks_agree, "graphs": ranks[0]["graphs"]}
+        return {"format": FORMAT, **data, **summary, "ranks": ranks}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Plan:
+        if data["format"] != FORMAT:
+            raise ValueError(f"it has format {data['format']}, and this fusecheck reads {FORMAT}")
+        return _make(cls, data, ranks=[_rank(rank) for rank in data["ranks"]])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), json.dumps(self.to_json(), indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        try:
+            return cls.from_json(json.loads(Path(path).read_bytes()))
+        except KeyError as error:
+            raise FusecheckError(f"{path} is not a saved plan: it lacks {error}") from None
+        except (OSError, TypeError, ValueError) as error:
+            raise FusecheckError(f"cannot read the plan {path}: {error}") from None
+
+
+def _rank(data: dict[str, Any]) -> RankPlan:
+    return _make(RankPlan, data, graphs=[_graph(graph) for graph in data["graphs"]])
+
+
+def _graph(data: dict[str, Any]) -> Graph:
+    return _make(
+        Graph,
+        data,
+        launches=[_make(Launch, launch) for launch in data["launches"]],
+        dataflow=[_make(Op, op) for op in data.get("dataflow", ())],
+    )
+
+
+def _make(cls: Any, data: dict[str, Any], **parts: Any) -> Any:
+    known = {item.name for item in dataclasses.fields(cls)} - {"code_folder"}
+    return cls(**{**{key: data[key] for key in data if key in known}, **parts})

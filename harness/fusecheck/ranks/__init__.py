@@ -1,0 +1,1 @@
+"""Starting, reusing, watching and ending rank processes, and leasing GPUs for them."""

@@ -1,0 +1,1 @@
+"""Plans, and changes between them, as people read them."""

@@ -1,0 +1,176 @@
+"""From a workload to a Plan. The caller's process imports no torch for this."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from typing import Any
+
+from . import collectives
+from .errors import FusecheckError, RankError, UsageError, suggest
+from .job import Done, Job
+from .outline import count, name_ranks
+from .plan import Plan
+from .ranks.leases import GpuPool
+from .ranks.warm import WarmRanks
+from .scheduler.releases import warn_if_unsupported
+from .targets import DESCRIBED, TARGETS
+from .targets.gpus import Found, find_gpus
+from .workload import Workload, is_plain
+
+DEFAULT_TIMEOUT = 600.0
+
+
+class Mismatch(RankError):
+    """The compiled results differ from eager's. `plan` is still whole."""
+
+    plan: Plan
+
+
+class Runner:
+    """Runs workloads on one target, reusing its rank processes until it is closed."""
+
+    def __init__(self, target: str | None = None, *, require_gpu: bool = False) -> None:
+        if target not in (None, *TARGETS):
+            raise UsageError(f"no target {target!r}{suggest(str(target), TARGETS)}")
+        if require_gpu and target not in (None, "cuda"):
+            raise UsageError(f"a GPU is required, but the target {target} would not use it")
+        self._asked_for = "cuda" if require_gpu else target
+        self._warm: WarmRanks | None = None
+        self._killed = False
+        self.compile_seconds = 0.0
+        """How long the slowest rank spent compiling in the last run."""
+
+    @functools.cached_property
+    def found(self) -> Found:
+        return find_gpus() if self._asked_for in (None, "cuda") else Found(())
+
+    @functools.cached_property
+    def target(self) -> str:
+        if self._asked_for == "cuda" and not self.found.gpus:
+            raise UsageError(f"no GPU for the cuda target: {self.found.problem}")
+        return self._asked_for or ("cuda" if self.found.gpus else "h100")
+
+    def run(
+        self,
+        workload: Workload | str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        world_size: int = 1,
+        scheduler: str = "stock",
+        config: Mapping[str, Any] | None = None,
+        all_ranks: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> Plan:
+        """Raises RankError if a rank fails or differs from eager, UsageError on a wrong request."""
+        __tracebackhide__ = True
+        job = Job.of(workload, params or {}, config or {}, world_size, scheduler)
+        if self.target in DESCRIBED:
+            answers = self._describe(job, all_ranks, timeout)
+        else:
+            answers = self._run_ranks(job, timeout)
+        self.compile_seconds = max(answer.compile_seconds for answer in answers)
+        return self._plan(job, answers, params or {}, config or {})
+
+    def _ranks(self) -> WarmRanks:
+        if self._killed:
+            raise FusecheckError("the run was interrupted")
+        if self._warm is None:
+            pool = GpuPool([gpu.uuid for gpu in self.found.gpus]) if self.target == "cuda" else None
+            self._warm = WarmRanks(self.target, pool)
+        return self._warm
+
+    def _run_ranks(self, job: Job, timeout: float) -> list[Done]:
+        with self._ranks().group(job.world_size) as group:
+            self._ranks()  # Not if we were interrupted while waiting for GPUs.
+            return group.run(job, timeout)
+
+    def _describe(self, job: Job, all_ranks: bool, timeout: float) -> list[Done]:
+        everyone = range(job.world_size)
+        answers = self._generate(job, everyone if all_ranks else sorted({0, everyone[-1]}), timeout)
+        try:
+            collectives.check_plans([answer.plan for answer in answers])
+        except RankError:
+            if len(answers) < job.world_size:  # It takes a majority to tell which is the odd one.
+                return self._describe(job, True, timeout)
+            raise
+        return answers
+
+    def _generate(self, job: Job, ranks: Sequence[int], timeout: float) -> list[Done]:
+        with self._ranks().group(1) as group:
+            return [group.run(dataclasses.replace(job, rank=rank), timeout)[0] for rank in ranks]
+
+    def _ranks_per_machine(self, world_size: int) -> int:
+        return world_size
+
+    def _plan(
+        self, job: Job, answers: list[Done], params: Mapping[str, Any], config: Mapping[str, Any]
+    ) -> Plan:
+        __tracebackhide__ = True
+        first = answers[0]
+        warn_if_unsupported(first.torch)
+        wrong = [answer for answer in answers if answer.mismatches]
+        plan = Plan(
+            workload=job.workload.name,
+            torch=first.torch,
+            target=self.target,
+            device=first.device,
+            scheduler=job.scheduler,
+            world_size=job.world_size,
+            ranks=[answer.plan for answer in answers],
+            params=_as_text(params),
+            config=_as_text(config),
+            matches_eager=None if first.not_compared else not wrong,
+        )
+        if first.not_compared:
+            plan.notes.append(f"not compared with eager: {first.not_compared}")
+        local = self._ranks_per_machine(job.world_size)
+        if self.target == "cuda" and local > len(self.found.gpus):
+            plan.notes.append(f"{local} ranks share {count(len(self.found.gpus), 'GPU')}")
+        if wrong:
+            where = name_ranks(answer.plan.rank for answer in wrong)
+            details = "\n".join(f"  {problem}" for problem in wrong[0].mismatches[:10])
+            error = Mismatch(wrong[0].plan.rank, f"results differ from eager on {where}", details)
+            error.plan = plan
+            raise error
+        return plan
+
+    def describe(self) -> str:
+        """The target, torch, Triton and GPUs in use."""
+        versions = ", ".join(f"{name} {_version(name)}" for name in ("torch", "triton"))
+        names = [gpu.name for gpu in self.found.gpus]
+        gpus = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+        nothing = "no GPU used" + (", nothing is run" if self.target in DESCRIBED else "")
+        return f"target {self.target}, {versions}, {gpus or nothing}"
+
+    def kill(self) -> None:
+        """End the ranks for good, from any thread."""
+        self._killed = True
+        if self._warm is not None:
+            self._warm.kill()
+
+    def close(self) -> None:
+        if self._warm is not None:
+            self._warm.close()
+
+    def __enter__(self) -> Runner:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: repr(value) if is_plain(value) or " at 0x" not in repr(value) else type(value).__name__
+        for name, value in values.items()
+    }
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,1 @@
+"""One module per fix, each with `install(patches)`. The registry lists them."""

@@ -1,0 +1,31 @@
+"""Reversible wrapping of torch's functions."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+
+class Patches(ExitStack):
+    """Changes to attributes, undone in reverse order on `close`."""
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        inspect.getattr_static(owner, name)  # A missing hook must raise, not be added.
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Route `owner.name(...)` through `wrapper(original, ...)`."""
+        found = inspect.getattr_static(owner, name)
+        kind = type(found) if isinstance(found, staticmethod | classmethod) else None
+        original = found.__func__ if kind else found
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        self.replace(owner, name, kind(wrapped) if kind else wrapped)

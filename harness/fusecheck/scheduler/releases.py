@@ -1,0 +1,35 @@
+"""What the fixed scheduler has to know about differences between torch releases."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+OLDEST, NEWEST = (2, 8), (2, 16)
+
+
+def release_of(version: str) -> tuple[int, int]:
+    major, minor = version.split(".")[:2]
+    return int(major), int(minor)
+
+
+def warn_if_unsupported(version: str) -> None:
+    if not OLDEST <= release_of(version) <= NEWEST:
+        oldest, newest = (".".join(map(str, release)) for release in (OLDEST, NEWEST))
+        message = f"fusecheck supports torch {oldest} to {newest}; trying {version} anyway"
+        warnings.warn(message, stacklevel=2)
+
+
+def size_estimate(sizevars: Any, size: Any) -> int:
+    """A typical value of `size`, also when it is unbacked. Adds no guard."""
+    from torch._inductor import config
+
+    estimate = getattr(sizevars, "optimization_hint", None) or sizevars.size_hint
+    return int(estimate(size, fallback=config.unbacked_symint_fallback))
+
+
+def add_guard(cache_entry: Any, holds: Callable[[Any], bool], description: str) -> None:
+    root = cache_entry.guard_manager.root
+    try:
+        root.add_lambda_guard(holds, [description], None)
+    except TypeError:  # No argument for the user's stack before 2.11.
+        root.add_lambda_guard(holds, [description])

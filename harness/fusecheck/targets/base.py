@@ -1,0 +1,32 @@
+"""What running a job needs from a target."""
+
+import gc
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+
+from ..job import Job
+from ..workload import Env
+from .peers import Peers
+
+
+class Target(ABC):
+    device_model: str
+
+    @abstractmethod
+    def world(self, job: Job) -> AbstractContextManager[Env]: ...
+
+    @abstractmethod
+    def peers(self, job: Job) -> Peers | None:
+        """The other ranks, or None where nothing is run."""
+
+    def building(self) -> AbstractContextManager[object]:
+        """Around the call of the workload."""
+        return nullcontext()
+
+    @abstractmethod
+    def compiling(self) -> AbstractContextManager[object]:
+        """Around the calls of the compiled function."""
+
+    def tidy(self) -> None:
+        """Give back what the last job held, while the caller reads its answer."""
+        gc.collect()

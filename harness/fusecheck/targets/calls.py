@@ -1,0 +1,86 @@
+"""Calling a function forward and backward, and collecting all that it produced."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from .state import State, local
+
+Results = dict[str, Any]
+
+
+def call(fn: Callable[..., Any], args: Sequence[Any], real: bool) -> tuple[Results, list[Any]]:
+    """The outputs by name, and the leaves that the backward has given gradients."""
+    outputs = dict(_leaves("output", fn(*args)))
+    tracked = [x for x in outputs.values() if isinstance(x, torch.Tensor) and x.requires_grad]
+    leaves = list(_autograd_leaves(tracked))
+    # Outputs may be views of a buffer that the backward reuses.
+    results = {name: _kept(value) for name, value in outputs.items()} if real else {}
+    if tracked:
+        weights = [_weights(out, i) if real else torch.empty_like(out) for i, out in enumerate(tracked)]
+        # On this thread, because Inductor's options are thread-local in newer releases.
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.backward(tracked, weights, retain_graph=_has_history(args) or None)
+    return results, leaves
+
+
+def run_all(fn: Callable[..., Any], calls: Sequence[Sequence[Any]], state: State) -> Results:
+    """Outputs, gradients and mutated tensors of all calls. `state` is put back afterwards."""
+    results: Results = {}
+    names = {id(tensor): name for name, tensor in state.tensors.items()}
+    for number, args in enumerate(calls, 1):
+        outputs, leaves = call(fn, args, real=True)
+        for leaf in leaves:
+            if leaf.grad is not None:
+                unnamed = f"a leaf of shape {list(leaf.shape)} ({id(leaf):#x})"
+                outputs[f"the gradient of {names.get(id(leaf), unnamed)}"] = _kept(leaf.grad)
+                leaf.grad = None
+        where = f"call {number}, " if len(calls) > 1 else ""
+        results.update({where + name: value for name, value in outputs.items()})
+    results.update({f"{name} after the call": value for name, value in state.mutated().items()})
+    state.restore()
+    return results
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    for path, leaf in tree_flatten_with_path(value)[0]:
+        if is_dataclass(leaf) and not isinstance(leaf, type):
+            for item in fields(leaf):
+                yield from _leaves(f"{name}{keystr(path)}.{item.name}", getattr(leaf, item.name))
+        elif isinstance(leaf, torch.Tensor | bool | int | float | str):
+            yield name + keystr(path), leaf
+
+
+def _kept(value: Any) -> Any:
+    return local(value).clone() if isinstance(value, torch.Tensor) else value
+
+
+def _weights(output: torch.Tensor, seed: int) -> torch.Tensor:
+    """A fixed random gradient. With ones, the backward of a norm or a softmax cancels to noise."""
+    with torch.no_grad():
+        weights = torch.empty_like(output)
+        mine = local(weights)
+        generator = torch.Generator(mine.device).manual_seed(seed)
+        mine.copy_(torch.randn(mine.shape, device=mine.device, generator=generator))
+    return weights
+
+
+def _has_history(args: Sequence[Any]) -> bool:
+    """Whether the backward goes on into a graph that the workload built, and that eager needs too."""
+    return any(getattr(leaf, "grad_fn", None) for _, leaf in _leaves("", tuple(args)))
+
+
+def _autograd_leaves(outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    stack = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        if hasattr(node, "variable"):
+            yield node.variable
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                stack.append(earlier)

@@ -1,0 +1,111 @@
+"""Whether a compiled result is eager's, up to rounding.
+
+A result passes if it is as close as one rounding to its dtype explains. If not, it gets a second
+chance against an unrounded run: it may be as far from that as eager itself is, with some slack.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_SLACK = 2.0
+_FLOAT32_ERROR = 2e-5
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Three views of an error, each relative to the right values."""
+
+    norm: float
+    scale: float
+    """The part that is a common factor. Rounding has next to none; a wrong constant does."""
+    worst: float
+    """The worst element, against its own size plus the typical size."""
+    where: list[int]
+
+
+def difference(actual: Any, expected: Any, tolerance: float | None, unrounded: Any) -> str | None:
+    """What is wrong with `actual`, if anything. `unrounded` is None on the first try."""
+    if not (torch.is_tensor(actual) and torch.is_tensor(expected)):
+        both_floats = isinstance(actual, float) and isinstance(expected, float)
+        if both_floats:
+            pair = (torch.tensor(x, dtype=torch.float32) for x in (actual, expected))
+            return difference(*pair, tolerance, None if unrounded is None else torch.tensor(unrounded))
+        same = type(actual) is type(expected) and actual == expected
+        return None if same else f"is {_brief(actual)}, and in eager {_brief(expected)}"
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return f"is {_brief(actual)}, and in eager {_brief(expected)}"
+    if not torch.is_tensor(unrounded) or unrounded.shape != expected.shape:
+        unrounded = None
+    if actual.numel() == 0:
+        return None
+    if tolerance is not None:
+        error = _distance(actual, expected).norm
+        return None if error <= tolerance else f"has relative error {error:.2g}, over {tolerance:g}"
+    if actual.is_floating_point() or actual.is_complex():
+        return _float_difference(actual, expected, unrounded)
+    return _integer_difference(actual, expected, unrounded)
+
+
+def _float_difference(actual: Any, expected: Any, unrounded: Any) -> str | None:
+    step = torch.finfo(actual.dtype).eps
+    floor = _FLOAT32_ERROR if actual.dtype.itemsize <= 4 else 1e-10
+    # In fp8 a rounding apart is 12%, but only the few elements near a tie may be.
+    usual = max(floor, min(step / 2, 0.005), step / math.sqrt(actual.numel()))
+    limits = {"norm": usual, "scale": usual, "worst": max(2 * step, 20 * floor)}
+    error = _distance(actual, expected)
+    if unrounded is not None:
+        noise, error = _distance(expected, unrounded), _distance(actual, unrounded)
+        chance = 4 * noise.norm / math.sqrt(actual.numel())
+        limits["norm"] += _SLACK * noise.norm + chance
+        limits["scale"] += _SLACK * noise.scale + chance + noise.norm * limits["norm"]
+        limits["worst"] += 2 * _SLACK * noise.worst
+    if math.isinf(error.norm):
+        return f"has a NaN or an infinity where eager has none, or the reverse, at {error.where}"
+    if error.norm > limits["norm"]:
+        return f"has relative error {error.norm:.2g}, over {limits['norm']:.2g}"
+    if error.scale > limits["scale"]:
+        return f"is off by a common factor of {error.scale:.2g}, over {limits['scale']:.2g}"
+    if error.worst > limits["worst"]:
+        got, wanted = (x[tuple(error.where)].item() for x in (actual, expected))
+        return f"is {got:.6g} at {error.where}, and in eager {wanted:.6g}"
+    return None
+
+
+def _integer_difference(actual: Any, expected: Any, unrounded: Any) -> str | None:
+    """Integers must be equal, unless rounding is seen to move them, as in int8 quantisation."""
+    wrong = int((actual != expected).sum())
+    if wrong and unrounded is not None:
+        moved = int((expected != unrounded).sum())
+        gap, eager_gap = ((x.long() - unrounded.long()).abs().max() for x in (actual, expected))
+        if int((actual != unrounded).sum()) <= _SLACK * moved and gap <= _SLACK * eager_gap:
+            return None
+    return f"differs in {wrong} of {actual.numel()} elements" if wrong else None
+
+
+def _distance(actual: Any, expected: Any) -> Distance:
+    wide = torch.complex128 if actual.is_complex() else torch.float64
+    actual, expected = actual.to(wide), expected.to(wide)
+    finite = actual.isfinite() & expected.isfinite()
+    odd = ~finite & (actual != expected) & ~(actual.isnan() & expected.isnan())
+    if odd.any():
+        return Distance(math.inf, math.inf, math.inf, _position(odd))
+    expected = expected.where(finite, 0)
+    error = actual.where(finite, 0) - expected
+    size = max(float(expected.norm()), torch.finfo(torch.float32).tiny)
+    relative = error.abs() / (expected.abs() + size / math.sqrt(expected.numel()))
+    along = float((error * expected.conj()).sum().abs()) / size**2
+    return Distance(float(error.norm()) / size, along, float(relative.max()), _position(relative))
+
+
+def _position(values: Any) -> list[int]:
+    at = values.to(torch.float64).argmax()
+    return [int(i) for i in torch.unravel_index(at, values.shape)] if values.dim() else []
+
+
+def _brief(value: Any) -> str:
+    if torch.is_tensor(value):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
+    return "missing" if value is None else repr(value)

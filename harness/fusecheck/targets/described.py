@@ -1,0 +1,152 @@
+"""The code that a GPU would get, generated from fake tensors. No kernel is compiled or run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NoReturn
+from unittest import mock
+
+import sympy
+import torch
+import torch.distributed as dist
+import torch.distributed._tools.fake_collectives  # Lets DTensor scatter fake parameters.
+from torch._dynamo.output_graph import OutputGraph
+from torch._inductor import config, output_code
+from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
+from torch._inductor.graph import GraphLowering
+from torch._inductor.select_algorithm import AlgorithmSelectorCache
+from torch._subclasses import fake_tensor
+from torch.distributed import _symmetric_memory
+from torch.distributed.device_mesh import DeviceMesh
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..errors import UsageError
+from ..job import Job
+from ..scheduler.patches import Patches
+from ..workload import Env
+from .base import Target
+from .gpus import device_model
+from .pretend_driver import H100, pretend, returns
+
+_DATA_DEPENDENT_SIZE = 8
+
+
+class DescribedGpu(Target):
+    def __init__(self) -> None:
+        pretend(H100)
+        self.device_model = device_model(H100.name)
+
+    def peers(self, job: Job) -> None:
+        return None
+
+    @contextmanager
+    def world(self, job: Job) -> Iterator[Env]:
+        self._mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+        dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=job.world_size)
+        try:
+            # Told that CUDA is in use, a mesh does not guess a device from the rank.
+            with mock.patch("torch.cuda.is_initialized", returns(True)):
+                mesh = DeviceMesh("cuda", list(range(job.world_size)))
+            mesh._thread_id = job.rank  # Part of its equality: DTensor's caches keep ranks apart.
+            yield Env(torch.device("cuda", 0), job.rank, job.world_size, dist.group.WORLD, mesh)
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        # Module.to refuses to swap parameters that are weakly referenced, as all fake tensors are.
+        no_references = SimpleNamespace(getweakrefs=returns([]))
+        with self._mode, mock.patch("torch.utils.weakref", no_references):
+            yield
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        with (
+            config.patch(compile_threads=1),
+            torch._dynamo.config.patch(enable_cpp_symbolic_shape_guards=False),
+            Patches() as patches,
+        ):
+            patches.wrap(OutputGraph, "example_inputs", _inputs_in_dynamos_mode)
+            patches.wrap(GraphLowering, "compile_to_module", self._generate_only)
+            patches.wrap(AlgorithmSelectorCache, "make_precompile_fn", _cannot_time)
+            # Tracing and folding compute real one-element constants, which decide what remains.
+            patches.replace(proxy_tensor, "unset_fake_temporarily", _really_on_cpu)
+            patches.wrap(UniformValueConstantFolder, "run", _run_on_cpu)
+            # Larger constants stay on the host; the kernels that read them are the same.
+            patches.replace(GraphLowering, "constant_name", lambda graph, name, device: name)
+            patches.replace(_symmetric_memory, "_is_test_mode", True)
+            # Fake tensors have no address to check, and there is nothing to put in a CUDA graph.
+            patches.replace(output_code, "maybe_realign_inputs", returns(None))
+            patches.replace(output_code, "cudagraph_post_compile", returns(None))
+            patches.replace(output_code, "cudagraph_partition_post_compile", returns(None))
+            yield
+
+    def _generate_only(self, stock: Callable[..., Any], graph: Any) -> SimpleNamespace:
+        outputs = tree_leaves(graph.graph.output_node().args[0])
+        outputs = [n.meta.get("val") if isinstance(n, torch.fx.Node) else n for n in outputs]
+        declared = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        graph.codegen()
+        graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
+
+        def call(inputs: list[Any]) -> list[Any]:
+            sizes = {
+                symbol.node.expr: sympy.Integer(value)
+                for symbol, value in zip(declared, inputs, strict=False)
+                if isinstance(symbol, torch.SymInt) and isinstance(value, int)
+            }
+            return [self._example(value, sizes) for value in outputs]
+
+        return SimpleNamespace(call=call)
+
+    def _example(self, value: Any, sizes: dict[sympy.Expr, sympy.Integer]) -> Any:
+        if isinstance(value, torch.Tensor):
+            shape, stride = (
+                [self._example(n, sizes) for n in dims] for dims in (value.shape, value.stride())
+            )
+            with self._mode:
+                return torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
+        if isinstance(value, torch.SymInt):
+            size = value.node.expr.xreplace(sizes)
+            if size.free_symbols and value.node.hint is not None:
+                return value.node.hint
+            return int(size.subs(dict.fromkeys(size.free_symbols, _DATA_DEPENDENT_SIZE)))
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            return _DATA_DEPENDENT_SIZE if value.node.hint is None else value.node.hint
+        return value
+
+
+def _inputs_in_dynamos_mode(stock: Callable[..., list[Any]], output: Any) -> list[Any]:
+    """Before 2.11 the backend rejects tensors of another fake mode, so convert them like real ones."""
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        dims = output.tracing_context.tensor_to_context.get(tensor)
+        source = dims and dims.tensor_source
+        return output.fake_mode.from_tensor(tensor, symbolic_context=dims, source=source)
+
+    return [convert(x) if fake_tensor.is_fake(x) else x for x in stock(output)]
+
+
+def _cannot_time(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UsageError("autotuning times kernels, which needs a real GPU: use the cuda target")
+
+
+class _OnCpu(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.device, returns(torch.device("cpu")), (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _really_on_cpu() -> Iterator[None]:
+    with fake_tensor.unset_fake_temporarily(), _OnCpu():
+        yield
+
+
+def _run_on_cpu(stock: Callable[..., Any], *args: Any) -> Any:
+    with _really_on_cpu():
+        return stock(*args)

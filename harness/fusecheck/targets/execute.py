@@ -1,0 +1,112 @@
+"""One job on one rank: build the workload, compile it, record it, check it."""
+
+import inspect
+import os
+import pickle
+import sys
+import time
+from contextlib import ExitStack
+
+import torch
+
+from ..capture.recorder import Recorder, compile_seconds
+from ..errors import FusecheckError, UsageError, suggest
+from ..job import Done, Job, Raised
+from ..scheduler import fixed_scheduler
+from ..workload import Case, Env, Workload, build
+from . import settings
+from .base import Target
+from .calls import call, run_all
+from .failures import describe_failure
+from .peers import Peers
+from .state import State
+from .verify import verify
+
+_NOT_INDUCTORS = ("fusecheck.fixes", "guard_filter_fn", "use_aoti")
+
+
+class Executor:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.peers: Peers | None = None
+        self._import_effects: dict[str | None, settings.Settings] = {}
+
+    def run(self, job: Job) -> Done | Raised:
+        self.peers = failed_at = None
+        try:
+            with settings.restored(), self.target.world(job) as env:
+                try:
+                    return self._run(job, env)
+                except BaseException as error:
+                    failed_at, first = time.time(), error
+                    raise
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Also sys.exit and pytest.skip in a workload.
+            # After a CUDA error, cleaning up fails too, which would hide the cause.
+            return describe_failure(first if failed_at else error, failed_at or time.time())
+
+    def _run(self, job: Job, env: Env) -> Done:
+        os.chdir(job.folder)
+        sys.path[:] = dict.fromkeys([*job.import_path, *sys.path])
+        settings.apply({("environment", name): value for name, value in job.environment.items()})
+        workload = self._load(job)
+        config = torch._inductor.config
+        options = settings.checked_options(config, pickle.loads(job.config), "Inductor")
+        settings.seed(env.rank)
+        with ExitStack() as stack:
+            stack.enter_context(config.patch({**settings.PINNED_INDUCTOR, **options}))
+            if job.scheduler == "fixed":
+                stack.enter_context(fixed_scheduler())
+            with self.target.building():
+                case = build(workload, job.workload.name, env, pickle.loads(job.params))
+            dynamo = settings.checked_options(torch._dynamo.config, case.dynamo, "Dynamo")
+            stack.enter_context(torch._dynamo.config.patch({**settings.pinned_dynamo(), **dynamo}))
+            return self._compile_and_check(job, env, case)
+
+    def _load(self, job: Job) -> Workload:
+        """A module is imported once, but the settings that it makes hold for each of its workloads."""
+        file = job.workload.file
+        if file in self._import_effects:
+            settings.apply(self._import_effects[file])
+            return job.workload.load()
+        before = settings.current()
+        job.workload.import_module()
+        self._import_effects[file] = settings.changes(before, settings.current())
+        return job.workload.load()
+
+    def _compile_and_check(self, job: Job, env: Env, case: Case) -> Done:
+        _check_compile_arguments(case)
+        self.peers = peers = self.target.peers(job)
+        calls = [case.args, *case.calls]
+        state = peers and State(case)
+        with self.target.compiling(), Recorder(peers and peers.check_order) as recorder:
+            compiled = torch.compile(case.fn, **case.compile)
+            if state:
+                results = run_all(compiled, calls, state)
+            else:
+                for args in calls:
+                    call(compiled, args, real=False)
+        plan = recorder.rank_plan(env.rank)
+        if not plan.graphs:
+            why = "".join(f"\n  graph break: {reason}" for reason in plan.graph_breaks)
+            raise FusecheckError(f"nothing was compiled: no graph of {job.workload.name} reached Inductor{why}")
+        done = Done(plan, torch.__version__, self.target.device_model)
+        done.compile_seconds = compile_seconds()
+        if not (peers and state):
+            done.not_compared = "this target runs nothing"
+            return done
+        if env.device.type == "cuda":
+            torch.cuda.synchronize()
+        peers.gather("compiled")  # So that a missing collective is not paired with one of eager's.
+        done.mismatches, done.not_compared = verify(case, results, state, peers, env.device)
+        return done
+
+
+def _check_compile_arguments(case: Case) -> None:
+    known = list(inspect.signature(torch.compile).parameters)[1:]
+    for name in case.compile:
+        if name not in known:
+            raise UsageError(f"torch.compile has no argument {name!r}{suggest(name, known)}")
+    options = {k: v for k, v in (case.compile.get("options") or {}).items() if k not in _NOT_INDUCTORS}
+    settings.checked_options(torch._inductor.config, options, "Inductor")

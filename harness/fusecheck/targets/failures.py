@@ -1,0 +1,51 @@
+"""An exception in a rank, cut down to its cause and the user's own frames."""
+
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from ..errors import FusecheckError, RankError, UsageError
+from ..job import Raised
+
+_OURS = str(Path(__file__).parents[1]) + "/"
+_LIBRARIES = (_OURS, str(Path(torch.__file__).parent) + "/", "<frozen ")
+_STANDARD = sysconfig.get_path("stdlib") + "/"
+_ADVICE = ("Set TORCHDYNAMO_VERBOSE", "Set TORCH_LOGS", "For more information", "For extended logs")
+_MESSAGE_LINES, _FRAMES = 25, 8
+
+
+def describe_failure(error: BaseException, at: float) -> Raised:
+    for cause in _chain(error):
+        if isinstance(cause, RankError):
+            return Raised(cause.what, cause.details, culprit=cause.rank, at=at)
+        if isinstance(cause, FusecheckError):
+            return Raised(str(cause), wrong_usage=isinstance(cause, UsageError), at=at)
+    lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
+    lines = [line[:1000] for line in lines if line.strip() and not line.startswith(_ADVICE)]
+    if len(lines) > _MESSAGE_LINES:
+        lines[_MESSAGE_LINES - 8 : -8] = ["  ..."]
+    return Raised("\n".join(lines), short_stack(traceback.extract_tb(error.__traceback__)), at=at)
+
+
+def short_stack(frames: traceback.StackSummary) -> str:
+    """The user's frames, and the innermost frames wherever they are."""
+    frames = traceback.StackSummary.from_list([f for f in frames if not f.filename.startswith(_OURS)])
+    kept = [f for f in frames if _is_users(f.filename) or any(f is last for last in frames[-2:])]
+    text = "".join(traceback.format_list(kept[-_FRAMES:]))
+    return "\n".join(line[:300] for line in text.splitlines() if line.strip(" ^~"))
+
+
+def _is_users(file: str) -> bool:
+    standard = file.startswith(_STANDARD) and "site-packages" not in file
+    return not (standard or file.startswith(_LIBRARIES))
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__

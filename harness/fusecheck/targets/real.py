@@ -1,0 +1,98 @@
+"""Ranks that run what they compile: NCCL ranks on GPUs, or gloo ranks on the CPU."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._inductor.codecache import PyCodeCache
+from torch.distributed import _symmetric_memory, distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..errors import UsageError
+from ..job import Job
+from ..scheduler.patches import Patches
+from ..workload import Env
+from . import cpu_ops
+from .base import Target
+from .gpus import device_model
+from .peers import Peers
+
+# We enforce time limits ourselves, because torch's timeout blames the rank that waits.
+FOREVER = timedelta(days=7)
+
+
+class RealRank(Target):
+    def __init__(self, kind: str, rank: int, local_rank: int, local_size: int) -> None:
+        if kind == "cpu":
+            self.device, self.device_model = torch.device("cpu"), "cpu"
+            cpu_ops.install()
+            return
+        if not torch.cuda.is_available():
+            raise UsageError(f"torch {torch.__version__} cannot use this machine's GPUs")
+        if local_size > torch.cuda.device_count():
+            # NCCL refuses two ranks of one host on one GPU, so each poses as a host of its own.
+            os.environ.update(NCCL_HOSTID=f"fusecheck{rank}", NCCL_IB_DISABLE="1")
+            os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+        self.device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        self.device_model = device_model(torch.cuda.get_device_name(self.device))
+        torch.cuda.set_device(self.device)
+
+    def join(self, store: Any, rank: int, world_size: int) -> None:
+        """Create the default process group."""
+        backend = "gloo" if self.device.type == "cpu" else "nccl"
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=world_size, timeout=FOREVER
+        )
+        self.use(dist.group.WORLD, store)
+
+    def use(self, group: Any, store: Any) -> None:
+        self._store = store
+        mesh = DeviceMesh.from_group(group, self.device.type)
+        self._env = Env(self.device, group.rank(), group.size(), group, mesh)
+        # NCCL connects at first use, which should not count against a test's time.
+        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        if self.device.type == "cuda":
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Needless from 2.11, except for the async-TP pass.
+                enable = getattr(_symmetric_memory, "enable_symm_mem_for_group", lambda name: None)
+                enable(group.group_name)
+            torch.cuda.synchronize()
+
+    def peers(self, job: Job) -> Peers:
+        return Peers(dist.PrefixStore(job.id, self._store), self._env)
+
+    @contextmanager
+    def world(self, job: Job) -> Iterator[Env]:
+        groups = set(distributed_c10d._world.pg_map)
+        with Patches() as patches:
+            if self.device.type == "cpu":
+                patches.replace(_symmetric_memory, "_is_test_mode", True)
+            yield self._env
+        for group in [group for group in distributed_c10d._world.pg_map if group not in groups]:
+            dist.destroy_process_group(group)
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        # Unwritten memory could otherwise hold the right answer, left by an earlier run.
+        with Patches() as patches:
+            allocator = f"_empty_strided_{self.device.type}"
+            patches.wrap(torch._C._dynamo.guards, allocator, _filled_with_nan)
+            yield
+
+    def tidy(self) -> None:
+        PyCodeCache.cache_clear()
+        super().tidy()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # Other ranks may be sharing the GPU.
+
+
+def _filled_with_nan(stock: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
+    tensor = stock(*args)
+    if tensor.is_floating_point():
+        tensor.untyped_storage().fill_(0xFF)
+    return tensor

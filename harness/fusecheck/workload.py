@@ -1,0 +1,184 @@
+"""What a workload receives and returns, and finding one from another process."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from .errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    import torch
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+Workload = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Env:
+    """Where a workload runs."""
+
+    device: torch.device
+    rank: int
+    world_size: int
+    group: ProcessGroup
+    mesh: DeviceMesh
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a workload returns when `(fn, args)` is not enough."""
+
+    fn: Callable[..., Any]
+    args: Sequence[Any]
+    calls: Sequence[Sequence[Any]] = field(default=(), kw_only=True)
+    """Arguments of further calls, such as other token counts."""
+    compile: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """Keyword arguments of `torch.compile`."""
+    dynamo: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """Options of `torch._dynamo.config`."""
+    reference: Callable[..., Any] | None = field(default=None, kw_only=True)
+    """Run eagerly in place of `fn` to get the right results."""
+    tolerance: float | None = field(default=None, kw_only=True)
+    """The relative error allowed in every result, in place of the checks for each dtype."""
+
+
+@dataclass(frozen=True)
+class WorkloadRef:
+    """A workload in a form that travels to a rank."""
+
+    name: str
+    file: str | None
+    module: str | None = None
+    pickled: bytes | None = None
+    """The function itself, if its name does not lead to it: a closure or a partial, say."""
+
+    @classmethod
+    def of(cls, workload: Workload | str) -> WorkloadRef:
+        if isinstance(workload, str):
+            return cls._parse(workload)
+        if not callable(workload):
+            raise UsageError(f"a workload is a function or 'FILE:NAME', not {workload!r}")
+        function = getattr(workload, "func", workload)
+        module = sys.modules.get(getattr(function, "__module__", ""))
+        name = getattr(function, "__name__", type(function).__name__)
+        file = getattr(module, "__file__", None)
+        if module is None or file is None or module.__name__ == "__main__":
+            return cls(name, None, pickled=pack(workload, f"workload {name}"))
+        by_name = getattr(module, name, None) is workload
+        pickled = None if by_name else pack(workload, f"workload {name}")
+        return cls(name, str(Path(file).resolve()), module.__name__, pickled)
+
+    @classmethod
+    def _parse(cls, text: str) -> WorkloadRef:
+        file, _, name = text.rpartition(":")
+        if not file or not name:
+            raise UsageError(f"expected a workload as FILE:NAME, got {text!r}")
+        if not Path(file).is_file():
+            siblings = (str(path) for path in Path(file).parent.glob("*.py"))
+            raise UsageError(f"there is no file {file!r}{suggest(file, siblings)}")
+        return cls(name, str(Path(file).resolve()))
+
+    def import_module(self) -> ModuleType | None:
+        return _import_file(Path(self.file), self.module) if self.file else None
+
+    def load(self) -> Workload:
+        module = self.import_module()
+        if self.pickled is not None:
+            return pickle.loads(self.pickled)
+        workload = getattr(module, self.name, None)
+        if not callable(workload):
+            known = (
+                name
+                for name, value in vars(module).items()
+                if inspect.isfunction(value) and not name.startswith("_")
+            )
+            raise UsageError(f"{self.file} has no workload {self.name!r}{suggest(self.name, known)}")
+        return workload
+
+
+def pack(value: Any, what: str) -> bytes:
+    if is_plain(value):
+        return pickle.dumps(value)
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise UsageError(f"cannot send {what} to the ranks: {error}") from None
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is made of Python's literals alone."""
+    if type(value) is dict:
+        return all(map(is_plain, value.items()))
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def build(workload: Workload, name: str, env: Env, params: Mapping[str, Any]) -> Case:
+    signature = inspect.signature(workload)
+    try:
+        signature.bind(env, **params)
+    except TypeError as error:
+        known = list(signature.parameters)[1:]
+        unknown = next((key for key in params if key not in known), None)
+        if unknown is None:
+            raise UsageError(f"cannot call {name}(env, ...): {error}") from None
+        raise UsageError(f"{name} has no parameter {unknown!r}{suggest(unknown, known)}") from None
+    match workload(env, **params):
+        case Case() as case:
+            return case
+        case (fn, tuple() | list() as args) if callable(fn):
+            return Case(fn, args)
+        case (fn, args) if callable(fn):
+            raise UsageError(f"{name} must return its args as a tuple, not {type(args).__name__}")
+        case other:
+            kind = type(other).__name__
+            raise UsageError(f"{name} must return (fn, args) or a fusecheck.Case, not {kind}")
+
+
+def _import_file(file: Path, name: str | None) -> ModuleType:
+    """Import `file` once, under the name by which other modules would import it."""
+    if name is None:
+        root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+        while (root / "__init__.py").is_file():
+            root, parts = root.parent, [root.name, *parts]
+        sys.path.insert(0, str(root))
+        name = ".".join(parts)
+    while (taken := sys.modules.get(name)) is not None:
+        if getattr(taken, "__file__", None) and Path(taken.__file__ or "").resolve() == file:
+            return taken
+        name += "_"
+    importlib.invalidate_caches()
+    if _is_importable_as(name, file):
+        return importlib.import_module(name)
+    loader = importlib.machinery.SourceFileLoader(name, str(file))
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _is_importable_as(name: str, file: Path) -> bool:
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return False
+    return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == file
