@@ -21,7 +21,14 @@ from ..plan import Op
 from ..scheduler.patches import Patches
 
 _TAG = "_fusecheck_op"
-_USUAL_NAMES = {"convert_element_type": "_to_copy", "clamp_min": "clamp", "clamp_max": "clamp"}
+_USUAL_NAMES = {
+    "convert_element_type": "_to_copy",
+    "clamp_min": "clamp",
+    "clamp_max": "clamp",
+    "prepare_softmax_online": "softmax",
+}
+# Ops that hold a reduction or a call, even where a pass has replaced it or it ran in the forward.
+_COMPOSITE = re.compile(r"softmax|_norm|_loss|logsumexp|attention|mm$|^(mean|var|std|sum)")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?! *File ")(.*)')
 _NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", sysconfig.get_path("stdlib") + "/functools")
 
@@ -76,7 +83,8 @@ class Provenance:
     def _names(self, node: Node, composites: set[str | None]) -> list[str]:
         own, original = _name(node.target), _original_name(node)
         usual = _USUAL_NAMES.get(own, own)
-        if original is None or (original in composites and node not in self._anchored):
+        composite = original is None or original in composites or _COMPOSITE.search(original)
+        if original is None or (composite and node not in self._anchored):
             names = [usual, own]  # The `exp` of a softmax must not pass for the softmax.
         elif node in self._anchored:
             names = [usual, original]

@@ -20,7 +20,7 @@ _BOOKKEEPING = (
 _COLLECTIVE = re.compile(
     r"c10d|symm_mem|_dtensor|all_?(gather|reduce|to_?all)|reduce_?scatter", re.IGNORECASE
 )
-_FINAL_REDUCTION = re.compile(r"\bworkspace\w*\[.*\.(sum|amax|amin|prod)\(dim=0")
+_FINAL_REDUCTION = re.compile(r"\bworkspace\w*\[.*?\.view\((.*?)\)\.(sum|amax|amin|prod)\(dim=0")
 
 
 @dataclass(eq=False)
@@ -36,6 +36,8 @@ class Step:
     args: list[str] = field(default_factory=list)
     finishes: "Step | None" = None
     """For the sum that ends a mix-order reduction, its kernel."""
+    partials: list[str] = field(default_factory=list)
+    """For a mix-order kernel, the shape of each table of partial results, as Python source."""
 
 
 class Schedule:
@@ -94,15 +96,17 @@ class Schedule:
             return
         # C++ kernels are held back and merged, so one call may stand for several nodes.
         upto = self._waiting.index(current) + 1 if current in self._waiting else 0
-        fused, self._waiting = self._waiting[:upto] or [current], self._waiting[upto:]
+        held, self._waiting, kind = self._waiting[:upto], self._waiting[upto:], _kind(current, name)
+        fused = [node for node in held if kind == "cpp" and _on_cpu(node)] or [current]
         nodes = [part for node in fused for part in node.get_nodes()]
-        self._steps.append(Step(_kind(current, name), name, nodes, V.graph, current, [*map(str, args)]))
+        self._steps.append(Step(kind, name, nodes, V.graph, current, [*map(str, args)]))
 
     def _line(self, stock: Callable[..., None], wrapper: Any, line: Any) -> None:
         stock(wrapper, line)
         if self._steps and isinstance(line, str) and (found := _FINAL_REDUCTION.search(line)):
             kernel = next(step for step in reversed(self._steps) if step.kind == "mix_order")
-            self._steps.append(Step("extern", found[1], [], V.graph, finishes=kernel))
+            kernel.partials.append(found[1])
+            self._steps.append(Step("extern", found[2], [], V.graph, finishes=kernel))
 
 
 def _is_bookkeeping(operation: Any) -> bool:
@@ -114,10 +118,14 @@ def _call_name(operation: Any) -> str:
     return str(name or type(operation).__name__)
 
 
+def _on_cpu(node: Any) -> bool:
+    return bool(node.get_device().type == "cpu")
+
+
 def _kind(node: Any, kernel_name: str) -> str:
     if node.is_template():
         return "template"
-    if kernel_name.startswith("cpp_") or node.get_device().type == "cpu":
+    if kernel_name.startswith("cpp_") or _on_cpu(node):
         return "cpp"
     if node.is_foreach():
         return "combo"

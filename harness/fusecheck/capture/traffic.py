@@ -1,5 +1,7 @@
 """The bytes that a launch moves. Inductor's own estimate differs by release and skips unbacked sizes."""
 
+import ast
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -10,13 +12,14 @@ from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
+from ..outputcode.arithmetic import evaluate
 from .schedule import Step
 from .sizes import Sizes
 
 
 def bytes_moved(step: Step, sizes: Sizes) -> int:
     if step.finishes is not None:
-        return 0
+        return _partial_bytes(step.finishes.partials[0], sizes)
     if step.kind in ("extern", "collective"):
         operation = step.nodes[0].node
         tensors = [*tree_leaves(operation.inputs), *results(step)]
@@ -32,7 +35,13 @@ def bytes_moved(step: Step, sizes: Sizes) -> int:
         if dep.name not in produced and (isinstance(dep, MemoryDep) or dep.name not in mutated)
     }
     writes = {dep: node for dep, node in writes.items() if dep.name not in step.graph.removed_buffers}
-    return _distinct_bytes(reads, sizes) + _distinct_bytes(writes, sizes)
+    partials = sum(_partial_bytes(shape, sizes) for shape in step.partials)
+    return _distinct_bytes(reads, sizes) + _distinct_bytes(writes, sizes) + partials
+
+
+def _partial_bytes(shape: str, sizes: Sizes) -> int:
+    dimensions = getattr(ast.parse(shape, mode="eval").body, "elts", ())
+    return 4 * math.prod(evaluate(size, sizes.symbols) or 0 for size in dimensions)  # float32
 
 
 def results(step: Step) -> Iterator[Any]:
@@ -41,8 +50,9 @@ def results(step: Step) -> Iterator[Any]:
         if isinstance(output.node.get_output_spec(), ir.Layout):
             yield output.node
         elif isinstance(output.node.get_output_spec(), ir.MultiOutputLayout):
-            parts = (getattr(user.node, "node", None) for user in output.users)
-            yield from (part for part in dict.fromkeys(parts) if isinstance(part, ir.MultiOutput))
+            users = dict.fromkeys(user.node for user in output.users)
+            parts = (getattr(user, "node", None) for user in users)
+            yield from (part for part in parts if isinstance(part, ir.MultiOutput))
         else:
             yield from map(step.graph.get_buffer, output.get_mutations())
 

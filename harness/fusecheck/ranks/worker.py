@@ -1,6 +1,8 @@
 """A rank's inner process, which imports torch and runs one job after another."""
 
 import faulthandler
+import gc
+import itertools
 import os
 import signal
 import threading
@@ -30,10 +32,11 @@ def serve(
         signal.pause()
     threading.Thread(target=_answer, args=(questions, executor), daemon=True).start()
     jobs.send(None)
-    while True:
-        answer = executor.run(jobs.recv())
-        jobs.send(answer)
+    for served in itertools.count():
+        jobs.send(executor.run(jobs.recv()))
         executor.target.tidy()
+        if served == 0:
+            gc.freeze()  # What is left is torch itself, which every collection would walk again.
 
 
 def _start(target: str, folder: str) -> "Executor":

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -96,26 +97,24 @@ def _all_gather_matmul(
     return whole if return_A else None, [(rows @ weight).movedim(0, dim) for weight in weights]
 
 
-def _all_gather_scaled_matmul(
-    shard: Tensor,
-    weights: Sequence[Tensor],
-    scale: Tensor,
-    weight_scales: Sequence[Tensor],
-    dim: int,
-    group: Any,
-    biases: Sequence[Tensor | None],
-    result_scales: Sequence[Tensor | None],
-    out_dtypes: Sequence[Any],
-    use_fast_accum: Sequence[bool],
-) -> tuple[Tensor, list[Tensor]]:
-    whole = _gather(shard, dim, group)
-    if scale.shape[:-1] == shard.shape[:-1]:
-        scale = _gather(scale, dim, group)
-    scale = scale.movedim(dim, 0) if scale.numel() > 1 else scale
-    dtypes = torch.distributed._symmetric_memory._maybe_convert_scalar_types_to_dtypes(out_dtypes)
+def _named(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> SimpleNamespace:
+    """Arguments by name, since 2.16 has put new ones in between."""
+    declared = op.default._schema.arguments
+    values = {argument.name: argument.default_value for argument in declared}
+    return SimpleNamespace(**values | dict(zip(values, args, strict=False)) | kwargs)
+
+
+def _all_gather_scaled_matmul(*args: Any, **kwargs: Any) -> tuple[Tensor, list[Tensor]]:
+    x = _named(torch.ops.symm_mem.fused_all_gather_scaled_matmul, args, kwargs)
+    dim, scale = x.gather_dim, x.A_scale
+    whole = _gather(x.A, dim, x.group_name)
+    if scale.shape[:-1] == x.A.shape[:-1]:
+        scale = _gather(scale, dim, x.group_name)
+    rows, scale = whole.movedim(dim, 0), scale.movedim(dim, 0) if scale.numel() > 1 else scale
+    dtypes = torch.distributed._symmetric_memory._maybe_convert_scalar_types_to_dtypes(x.out_dtypes)
     return whole, [
-        _scaled_mm(whole.movedim(dim, 0), weight, scale, weight_scale, bias, None, dtype).movedim(0, dim)
-        for weight, weight_scale, bias, dtype in zip(weights, weight_scales, biases, dtypes, strict=True)
+        _scaled_mm(rows, weight, scale, weight_scale, bias, None, dtype).movedim(0, dim)
+        for weight, weight_scale, bias, dtype in zip(x.Bs, x.B_scales, x.biases, dtypes, strict=True)
     ]
 
 
@@ -123,18 +122,8 @@ def _matmul_reduce_scatter(a: Tensor, b: Tensor, reduce_op: str, dim: int, group
     return _scatter(a @ b, reduce_op, dim, group)
 
 
-def _scaled_matmul_reduce_scatter(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    reduce_op: str,
-    dim: int,
-    dim_after_reshape: int,
-    group: Any,
-    output_shape: Sequence[int],
-    *options: Any,
-    **named_options: Any,
-) -> Tensor:
-    product = _scaled_mm(a, b, scale_a, scale_b, *options, **named_options)
-    return _scatter(product.view(*output_shape[:-1], b.shape[1]), reduce_op, dim, group)
+def _scaled_matmul_reduce_scatter(*args: Any, **kwargs: Any) -> Tensor:
+    x = _named(torch.ops.symm_mem.fused_scaled_matmul_reduce_scatter, args, kwargs)
+    product = _scaled_mm(x.A, x.B, x.A_scale, x.B_scale, x.bias, None, x.out_dtype)
+    whole = product.view(*x.output_shape[:-1], x.B.shape[1])
+    return _scatter(whole, x.reduce_op, x.orig_scatter_dim, x.group_name)

@@ -29,6 +29,8 @@ class Executor:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.peers: Peers | None = None
+        self.busy = False
+        """Whether an exception raised from a signal handler would be caught as the job's."""
         self._import_effects: dict[str | None, settings.Settings] = {}
 
     def run(self, job: Job) -> Done | Raised:
@@ -36,10 +38,13 @@ class Executor:
         try:
             with settings.restored(), self.target.world(job) as env:
                 try:
+                    self.busy = True
                     return self._run(job, env)
                 except BaseException as error:
                     failed_at, first = time.time(), error
                     raise
+                finally:
+                    self.busy = False
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # Also sys.exit and pytest.skip in a workload.

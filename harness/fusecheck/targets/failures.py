@@ -24,7 +24,7 @@ def describe_failure(error: BaseException, at: float) -> Raised:
         if isinstance(cause, FusecheckError):
             return Raised(str(cause), wrong_usage=isinstance(cause, UsageError), at=at)
     lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
-    lines = [line[:1000] for line in lines if line.strip() and not line.startswith(_ADVICE)]
+    lines = [_cut(line, 600) for line in lines if line.strip() and not line.startswith(_ADVICE)]
     if len(lines) > _MESSAGE_LINES:
         lines[_MESSAGE_LINES - 8 : -8] = ["  ..."]
     return Raised("\n".join(lines), short_stack(traceback.extract_tb(error.__traceback__)), at=at)
@@ -32,10 +32,16 @@ def describe_failure(error: BaseException, at: float) -> Raised:
 
 def short_stack(frames: traceback.StackSummary) -> str:
     """The user's frames, and the innermost frames wherever they are."""
-    frames = traceback.StackSummary.from_list([f for f in frames if not f.filename.startswith(_OURS)])
-    kept = [f for f in frames if _is_users(f.filename) or any(f is last for last in frames[-2:])]
+    users = [frame for frame in frames if _is_users(frame.filename)]
+    innermost = [] if users and users[-1] is frames[-1] else frames[-2:]
+    kept = [frame for frame in frames if any(frame is other for other in (*users, *innermost))]
     text = "".join(traceback.format_list(kept[-_FRAMES:]))
-    return "\n".join(line[:300] for line in text.splitlines() if line.strip(" ^~"))
+    return "\n".join(_cut(line, 300) for line in text.splitlines() if line.strip(" ^~"))
+
+
+def _cut(line: str, length: int) -> str:
+    """Dynamo puts the cause at the end of a long line, after all the arguments."""
+    return line if len(line) <= length else f"{line[: length // 2]} ... {line[-length // 2 :]}"
 
 
 def _is_users(file: str) -> bool:

@@ -24,10 +24,13 @@ from .peers import Peers
 
 # We enforce time limits ourselves, because torch's timeout blames the rank that waits.
 FOREVER = timedelta(days=7)
+_NAMES_PER_JOIN = 100_000
 
 
 class RealRank(Target):
     def __init__(self, kind: str, rank: int, local_rank: int, local_size: int) -> None:
+        self._group: Any = None
+        self._joins = 0
         if kind == "cpu":
             self.device, self.device_model = torch.device("cpu"), "cpu"
             cpu_ops.install()
@@ -48,10 +51,41 @@ class RealRank(Target):
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=world_size, timeout=FOREVER
         )
-        self.use(dist.group.WORLD, store)
+        self._use(dist.group.WORLD, store)
 
-    def use(self, group: Any, store: Any) -> None:
-        self._store = store
+    def join_first(self, store: Any, name: str, rank: int, size: int) -> None:
+        """Form a group of the first `size` among ranks that all call this."""
+        store = dist.PrefixStore(name, store)
+        if dist.is_initialized():  # The tests' own default group.
+            group = dist.new_group(list(range(size)), timeout=FOREVER)
+            if rank < size:
+                self._use(group, store)
+        elif rank < size:
+            # The subgroup is the default group, so that a workload sees what it would elsewhere.
+            # Symmetric memory remembers groups by name, which is their count, so skip ahead.
+            distributed_c10d._world.group_count = self._joins * _NAMES_PER_JOIN
+            self.join(store, rank, size)
+        self._joins += 1
+
+    def leave(self) -> None:
+        if self._group in distributed_c10d._world.pg_map:
+            dist.destroy_process_group(None if self._group is dist.group.WORLD else self._group)
+        self._group = None
+
+    def abort(self) -> None:
+        """End NCCL's pending work, which frees whoever waits for it."""
+        if self._group is not None:
+            self._group.abort()
+
+    def is_healthy(self) -> bool:
+        try:
+            torch.zeros(1, device=self.device).item()
+        except RuntimeError:  # A CUDA error that sticks to the process.
+            return False
+        return True
+
+    def _use(self, group: Any, store: Any) -> None:
+        self._group, self._store = group, store
         mesh = DeviceMesh.from_group(group, self.device.type)
         self._env = Env(self.device, group.rank(), group.size(), group, mesh)
         # NCCL connects at first use, which should not count against a test's time.

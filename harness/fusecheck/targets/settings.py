@@ -38,6 +38,23 @@ _CONFIGS = (
     torch.compiler.config,
 )
 _cuda = torch.backends.cuda
+
+
+def _matmul_precision() -> tuple[str, str | None]:
+    """From 2.9 there are two ways to set it, and the older raises when they disagree."""
+    newer = getattr(_cuda.matmul, "fp32_precision", None)
+    try:
+        return torch.get_float32_matmul_precision(), newer
+    except RuntimeError:
+        return "highest", newer
+
+
+def _set_matmul_precision(precision: tuple[str, str | None]) -> None:
+    torch.set_float32_matmul_precision(precision[0])
+    if precision[1] is not None:
+        _cuda.matmul.fp32_precision = precision[1]
+
+
 _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "device": (
@@ -51,10 +68,7 @@ _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         torch.are_deterministic_algorithms_enabled,
         torch.use_deterministic_algorithms,
     ),
-    "matmul": (
-        lambda: _cuda.matmul.fp32_precision == "tf32",
-        lambda tf32: torch.set_float32_matmul_precision("high" if tf32 else "highest"),
-    ),
+    "matmul": (_matmul_precision, _set_matmul_precision),
     **{
         f"{name} attention": (
             getattr(_cuda, f"{name}_sdp_enabled"),

@@ -1,0 +1,113 @@
+"""The Runner of one of torchrun's ranks. All of them make each call together."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..errors import FusecheckError, RankError, UsageError
+from ..job import Done, Job
+from ..runner import Runner
+from . import blame
+from .meetings import Absent, Meetings
+from .status import Snapshot, Status
+from .torchrun import Place
+
+if TYPE_CHECKING:
+    from .in_process import InProcessRank
+
+_START_SECONDS = 600.0
+
+
+class TooFewRanks(FusecheckError):
+    """The test needs more ranks than torchrun started."""
+
+
+class JointRunner(Runner):
+    def __init__(
+        self,
+        target: str | None,
+        require_gpu: bool,
+        place: Place,
+        meetings: Meetings,
+        give_up: Callable[[FusecheckError], None],
+    ) -> None:
+        super().__init__(target, require_gpu=require_gpu)
+        self._place, self._meetings, self._give_up = place, meetings, give_up
+        self._rank: InProcessRank | None = None
+        self.broken: str | None = None
+        """Why no further test can run."""
+
+    def describe(self) -> str:
+        return f"{super().describe()}, {self._place.world_size} ranks started by torchrun"
+
+    def _ranks_per_machine(self, world_size: int) -> int:
+        return min(world_size, self._place.local_size)
+
+    def _agree_on(self, job: Job, seconds: float) -> Job:
+        """Ranks that paired up different jobs would mix their collectives."""
+        request = (job.workload.name, job.world_size, job.scheduler, self.target)
+        requests = self._meetings.within_phase((request, job.id), seconds)
+        for rank, (theirs, _) in requests.items():
+            if theirs != requests[0][0]:
+                details = f"rank 0: {requests[0][0]}\nrank {rank}: {theirs}"
+                raise RankError(rank, "the ranks called fusion.run with different arguments", details)
+        if job.world_size > self._place.world_size:
+            started = self._place.world_size
+            raise TooFewRanks(f"needs {job.world_size} ranks, and torchrun started {started}")
+        return dataclasses.replace(job, id=requests[0][1])
+
+    def _generate(self, job: Job, ranks: Sequence[int], timeout: float) -> list[Done]:
+        job = self._agree_on(job, timeout)
+        mine: list[Done] | FusecheckError = []
+        if self._place.rank in ranks:
+            try:
+                mine = super()._generate(job, [self._place.rank], timeout)
+            except FusecheckError as error:
+                mine = error
+        answers = self._meetings.within_phase(mine, timeout + _START_SECONDS).values()
+        if errors := [answer for answer in answers if isinstance(answer, FusecheckError)]:
+            raise errors[0]
+        return [done for answer in answers for done in answer]
+
+    def _run_ranks(self, job: Job, timeout: float) -> list[Done]:
+        rank = self._started()
+        job = self._agree_on(job, timeout)
+        rank.prepare(job.world_size)
+        self._meetings.within_phase(None, _START_SECONDS)
+        status = rank.run(job, timeout)
+        # A bystander waits out the whole job; the others only for those that finish after them.
+        statuses = self._statuses(status, timeout)
+        if all(isinstance(status.state, Done) for status in statuses.values()):
+            return [status.state for status in statuses.values() if isinstance(status.state, Done)]
+        error = blame.failure(statuses) or blame.hang(statuses, timeout)
+        if not isinstance(error, UsageError) or len({type(s.state) for s in statuses.values()}) > 1:
+            rank.reset()
+            health = self._meetings.within_phase(rank.is_healthy(), _START_SECONDS)
+            if not all(health.values()):
+                self.broken = "a CUDA error has left a rank's process unusable"
+        raise error
+
+    def _statuses(self, mine: Status | None, timeout: float) -> dict[int, Status]:
+        patience = timeout + 10 if mine is None or isinstance(mine.state, Done) else 8
+        try:
+            statuses: dict[int, Any] = self._meetings.within_phase(mine, patience)
+        except Absent as absent:
+            topic = self._meetings.topic
+            statuses = self._meetings.read(topic, self._meetings.posted(topic))
+            known = {rank: status for rank, status in statuses.items() if status is not None}
+            known.setdefault(absent.rank, Status(Snapshot()))
+            self._give_up(blame.failure(known) or blame.hang(known, timeout))
+            raise
+        return {rank: status for rank, status in statuses.items() if status is not None}
+
+    def _started(self) -> "InProcessRank":
+        from .in_process import InProcessRank
+
+        if self._rank is None:
+            self._rank = InProcessRank(self.target, self._place, self._meetings, self._give_up)
+        return self._rank
+
+    def close(self) -> None:
+        super().close()
+        if self._rank is not None and self.broken is None:
+            self._rank.close()

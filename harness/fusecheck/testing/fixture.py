@@ -1,0 +1,144 @@
+"""The `fusion` fixture."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+import shlex
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from ..errors import UsageError
+from ..golden import inline, store
+from ..outline import sketch
+from ..plan import Plan
+from ..report.changes import short_diff
+from ..report.terminal import case_name
+from ..workload import Workload
+
+if TYPE_CHECKING:
+    from .session import Session
+
+
+class Fusion:
+    def __init__(self, session: Session, item: pytest.Item, new_folder: Callable[[], Path]) -> None:
+        self._session, self._item, self._new_folder = session, item, new_folder
+        self._plans: list[Plan] = []
+        self._golden_files: set[Path] = set()
+
+    @property
+    def target(self) -> str:
+        return self._session.runner.target
+
+    def run(
+        self,
+        workload: Workload | str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        world_size: int = 1,
+        scheduler: str = "stock",
+        config: Mapping[str, Any] | None = None,
+        all_ranks: bool = False,
+        ranks_may_differ: bool = False,
+    ) -> Plan:
+        """Compile `workload` on `world_size` ranks, and check its results where the target runs it."""
+        __tracebackhide__ = True
+        # Plans that differ are recorded rank by rank, so every target must capture the same ranks.
+        all_ranks = all_ranks or ranks_may_differ or self._item.config.getoption("fusion_all_ranks")
+        plan = self._session.runner.run(
+            workload,
+            params=params,
+            world_size=world_size,
+            scheduler=scheduler,
+            config=config,
+            all_ranks=all_ranks,
+            timeout=self._session.timeout(self._item),
+        )
+        plan.code_folder = self._new_folder()
+        self._plans.append(plan)
+        moved = sum(kernel.bytes for kernel in plan.kernels)
+        self._record("run", [case_name(plan), world_size, scheduler, plan.kernel_count, moved])
+        for note in plan.notes if plan.target != "h100" else ():
+            self._record("note", f"{case_name(plan)}: {note}" if "eager" in note else note)
+        if not ranks_may_differ:
+            plan.assert_ranks_agree()
+        return plan
+
+    def assert_golden(self, plan: Plan, *, name: str | None = None) -> None:
+        """`name` tells apart several golden files of one test."""
+        __tracebackhide__ = True
+        test = ".".join(node.name for node in self._item.listchain() if _is_in_file(node))
+        path = store.golden_path(self._item.config.rootpath, self._item.path, test, name, plan.device)
+        if path in self._golden_files:
+            raise UsageError("this test already has that golden file: tell them apart with name=")
+        self._golden_files.add(path)
+        if not self._session.writes:
+            return
+        if self._session.updates:
+            if store.update(path, plan):
+                self._record("golden", str(path))
+            return
+        problem, stand_in = store.check(path, plan)
+        if problem:
+            self._fail(problem, plan.code_note())
+        if stand_in:
+            note = f"golden files that do not list torch {plan.release} were compared with {stand_in}"
+            self._record("note", note)
+
+    def assert_inline(self, actual: object, expected: str = "") -> None:
+        """Compare a Plan's kinds and ops, or any other value's text, with a literal in the test."""
+        __tracebackhide__ = True
+        text = inline.normal(sketch(actual) if isinstance(actual, Plan) else str(actual))
+        if self._session.updates:
+            caller = inspect.stack(0)[1]
+            sighting = inline.sight(caller.filename, caller.lineno, expected, text)
+            self._record("inline", dataclasses.asdict(sighting))
+        elif text != inline.normal(expected):
+            plans = [actual] if isinstance(actual, Plan) else self._plans[-1:]
+            self._fail(
+                "the result (+) differs from the inline expectation (-)",
+                short_diff(inline.normal(expected), text),
+                *(plan.code_note() for plan in plans),
+            )
+
+    @contextmanager
+    def known_defect(
+        self, what: str, *, releases: Collection[str], when: bool = True
+    ) -> Iterator[None]:
+        """On `releases`, an assertion in the block must fail. Elsewhere the block must pass."""
+        __tracebackhide__ = True
+        if not self._plans:
+            raise UsageError("run the workload before known_defect, and only assert within it")
+        release = self._plans[-1].release
+        if not when or release not in ([releases] if isinstance(releases, str) else releases):
+            yield
+            return
+        try:
+            yield
+        except AssertionError:
+            self._record("note", f"known defect of torch {release}: {what}")
+        else:
+            raise AssertionError(
+                f"the known defect is gone on torch {release}: {what}\n"
+                "If that is right, take this release off the test's list."
+            )
+
+    def _record(self, kind: str, value: Any) -> None:
+        self._session.record(self._item, kind, value)
+
+    def _fail(self, *lines: str) -> NoReturn:
+        __tracebackhide__ = True
+        config = self._item.config
+        file = os.path.relpath(self._item.path, config.invocation_params.dir)
+        test = "::".join([file, *self._item.nodeid.split("::", 1)[1:]])
+        command = ["pytest", test, f"--fusion-target={self.target}", "--update-golden"]
+        raise AssertionError("\n".join([*lines, f"to accept: {shlex.join(command)}"]))
+
+
+def _is_in_file(node: Any) -> bool:
+    return isinstance(node, pytest.Class | pytest.Item)

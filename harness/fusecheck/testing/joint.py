@@ -1,0 +1,156 @@
+"""pytest under torchrun: every rank runs each test, and all reach one verdict."""
+
+import os
+import sys
+import time
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any
+
+import pytest
+
+from ..errors import FusecheckError, UsageError
+from ..outline import name_ranks
+from ..ranks import torchrun
+from ..ranks.joint_runner import JointRunner, TooFewRanks
+from ..ranks.meetings import Absent, Meetings, PeerLeft, PeerStopped
+from .session import Session
+
+_COLLECTION_SECONDS = 600.0
+_FILE_OPTIONS = ("xmlpath", "log_file", "report_log", "htmlpath")
+
+
+def join(
+    config: pytest.Config, place: torchrun.Place, target: str | None, require_gpu: bool
+) -> Session:
+    if getattr(config.option, "numprocesses", None):
+        raise UsageError("use either torchrun or pytest -n: each starts ranks in its own way")
+    meetings = Meetings(torchrun.connect(place), place.rank, place.world_size)
+    joint = Joint(config, meetings)
+    joint.runner = JointRunner(target, require_gpu, place, meetings, joint.give_up)
+    joint.session = Session(config, joint.runner, writes=place.rank == 0)
+    config.pluginmanager.register(joint, "fusecheck-joint")
+    if place.rank:
+        for option in _FILE_OPTIONS:
+            if hasattr(config.option, option):
+                setattr(config.option, option, None)
+        if config.option.basetemp:
+            config.option.basetemp = f"{config.option.basetemp}-rank{place.rank}"
+    return joint.session
+
+
+class Joint:
+    runner: JointRunner
+    session: Session
+
+    def __init__(self, config: pytest.Config, meetings: Meetings) -> None:
+        self._config, self._meetings = config, meetings
+        self._test = "collection"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._meetings.rank == 0:
+            return
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            terminal._tw._file = open(os.devnull, "w")  # noqa: SIM115
+            self._config.add_cleanup(terminal._tw._file.close)
+        if cache := getattr(self._config, "cache", None):
+            cache.set = lambda key, value: None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        mine = [item.nodeid for item in session.items], session.testsfailed
+        collected = self._end_phase(mine, _COLLECTION_SECONDS)
+        tests, errors = collected[0]
+        for rank, (theirs, their_errors) in collected.items():
+            if their_errors and not errors:
+                raise session.Interrupted(f"rank {rank} had errors during collection")
+            if odd := sorted(set(tests) ^ set(theirs)):
+                owner = 0 if odd[0] in tests else rank
+                raise session.Interrupted(
+                    f"rank 0 and rank {rank} collected different tests: only rank {owner} has {odd[0]}"
+                )
+        # Parameters from a set, or a shuffling plugin, give each rank its own order.
+        position = {test: at for at, test in enumerate(tests)}
+        if mine[0] != tests:
+            session.items.sort(key=lambda item: position[item.nodeid])
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
+        report = yield
+        self._test, error = item.nodeid, call.excinfo and call.excinfo.value
+        if isinstance(error, Absent):
+            self.give_up(error)
+        if isinstance(error, PeerStopped):
+            pytest.exit(str(error))
+        if isinstance(error, TooFewRanks):
+            file, line, _ = item.reportinfo()
+            report.outcome, report.longrepr = "skipped", (str(file), (line or 0) + 1, f"Skipped: {error}")
+        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        stop = item.session.shouldfail or item.session.shouldstop or self.runner.broken
+        verdicts = self._end_phase((data, isinstance(error, PeerLeft), stop), self._patience(item))
+        if stop := next((stop for _, _, stop in verdicts.values() if stop), None):
+            item.session.shouldfail = stop
+        return self._joint_report(report, verdicts)
+
+    def _patience(self, item: pytest.Item) -> float:
+        with suppress(UsageError):
+            return self.session.timeout(item)
+        return _COLLECTION_SECONDS
+
+    def _joint_report(self, mine: Any, verdicts: dict[int, Any]) -> Any:
+        """A failure on any rank, else a skip. A rank that was only left waiting has no say."""
+        outcomes = {
+            outcome: [r for r, (data, left, _) in verdicts.items() if data["outcome"] == outcome and not left]
+            for outcome in ("failed", "skipped")
+        }
+        waiting = [rank for rank, (_, left, _) in verdicts.items() if left]
+        ranks = outcomes["failed"] or outcomes["skipped"] or waiting
+        if not ranks:
+            return mine
+        data = dict(verdicts[ranks[0]][0])
+        report = self._config.hook.pytest_report_from_serializable(config=self._config, data=data)
+        if report.failed and len(ranks) < len(verdicts):
+            others = [rank for rank in verdicts if rank not in waiting]
+            odd = outcomes["failed"] or others
+            section = f"{name_ranks(odd)} of {len(verdicts)}", f"rank at fault: {odd[0]}"
+            if hasattr(report.longrepr, "addsection"):
+                report.longrepr.addsection(*section)
+            else:
+                report.longrepr = f"{report.longrepr}\n{section[1]}"
+        return report
+
+    def _end_phase(self, value: Any, seconds: float) -> dict[int, Any]:
+        try:
+            return self._meetings.end_phase(value, seconds)
+        except PeerStopped as error:
+            pytest.exit(str(error))
+        except Absent as error:
+            self.give_up(error)
+            raise
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        yield
+        with suppress(Absent, RuntimeError):  # After Ctrl-C, the store may be gone.
+            interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
+            seconds = 3.0 if interrupted and self._test != "collection" else _COLLECTION_SECONDS
+            statuses = self._meetings.end_session(int(session.exitstatus), seconds).values()
+            session.exitstatus = max(statuses, key=lambda status: (status != 0, status != 5, status))
+
+    def give_up(self, error: FusecheckError) -> None:
+        """A rank is stuck for good. Say so once and exit, which makes torchrun end the rest."""
+        if self._meetings.store.add("gave up", 1) > 1:
+            time.sleep(2)  # Let the first finish its report.
+        else:
+            if capture := self._config.pluginmanager.get_plugin("capturemanager"):
+                capture.suspend()
+            lines = f"\nFAILED {self._test}", str(error), "fusecheck: the ranks cannot go on"
+            print(*lines, sep="\n", file=sys.__stderr__, flush=True)
+        os._exit(pytest.ExitCode.TESTS_FAILED)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._test = nodeid

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+
+from fusecheck import Runner
+
+
+@pytest.fixture
+def sizes(fusion):
+    """The model's real sizes, except on the CPU, where its matmuls would take minutes."""
+    return {"hidden": 512} if fusion.target == "cpu" else {}
+
+
+@pytest.fixture
+def on_gpu(fusion):
+    """Whether Triton kernels are generated. The C++ backend has other defects."""
+    return fusion.target != "cpu"
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    """Real ranks whatever the run's target is."""
+    with Runner("cpu") as runner:
+        yield runner
+
+
+@pytest.fixture(scope="session")
+def h100():
+    with Runner("h100") as runner:
+        yield runner
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("starts_ranks") and "TORCHELASTIC_RUN_ID" in os.environ:
+        pytest.skip("starts processes of its own, which every one of torchrun's ranks would repeat")

@@ -1,0 +1,110 @@
+"""The fixed scheduler is off unless asked for, and no cache mixes it up with stock."""
+
+import threading
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.codegen.simd import SIMDKernel
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.utils import fresh_inductor_cache
+
+from fusecheck import fixed_scheduler
+from fusecheck.scheduler import releases
+from fusecheck.scheduler.activation import switch
+from fusecheck.scheduler.backend import compile_graph
+from fusecheck.scheduler.patches import Patches
+
+
+@pytest.fixture
+def compiled_under():
+    """The scheduler of each compilation. The functions here need no kernel, so no C++ compiler."""
+    seen = []
+
+    def note(stock, *args):
+        seen.append("fixed" if switch.current else "stock")
+        return stock(*args)
+
+    torch._dynamo.reset()
+    counters.clear()
+    with fresh_inductor_cache(), Patches() as patches:
+        patches.wrap(Scheduler, "codegen", note)
+        yield seen
+    torch._dynamo.reset()
+
+
+def square(x):
+    return x @ x
+
+
+def project(x):
+    return x @ WEIGHT
+
+
+WEIGHT = torch.eye(4)
+
+
+def test_everything_is_undone_on_exit():
+    before = [dict(vars(cls)) for cls in (SIMDKernel, Scheduler)]
+    with pytest.raises(ZeroDivisionError), fixed_scheduler():
+        with fixed_scheduler():
+            pass
+        assert dict(vars(Scheduler)) != before[1]
+        raise ZeroDivisionError
+    assert [dict(vars(cls)) for cls in (SIMDKernel, Scheduler)] == before
+
+
+def test_dynamo_keeps_one_entry_for_each_scheduler(compiled_under):
+    compiled = torch.compile(square)
+    for _ in range(3):
+        compiled(torch.ones(4, 4))
+        with fixed_scheduler():
+            compiled(torch.ones(4, 4))
+    assert compiled_under == ["stock", "fixed"]
+
+
+def test_disk_caches_serve_each_scheduler_its_own_code(compiled_under):
+    for _ in range(2):
+        for fixes in ([], None):
+            torch._dynamo.reset()
+            with fixed_scheduler(fixes):
+                torch.compile(square)(torch.ones(4, 4))
+    assert compiled_under == ["stock", "fixed"]
+    assert counters["inductor"]["fxgraph_cache_hit"] == 2
+
+
+@pytest.mark.parametrize(("forward", "backward"), [(None, []), ([], None)])
+def test_a_late_backward_gets_its_forwards_scheduler(compiled_under, forward, backward):
+    with fixed_scheduler(forward):
+        out = torch.compile(project)(torch.ones(4, 4, requires_grad=True))
+    with fixed_scheduler(backward):
+        thread = threading.Thread(target=out.backward, args=(torch.ones(4, 4),))
+        thread.start()
+        thread.join()
+    assert compiled_under == ["fixed" if forward is None else "stock"] * 2
+
+
+def test_the_backend_fixes_only_its_own_graphs(compiled_under):
+    x = torch.ones(4, 4, requires_grad=True)
+    out = torch.compile(project, backend=compile_graph, options={"max_fusion_size": 8})(x)
+    torch.compile(square)(x.detach())
+    out.backward(torch.ones(4, 4))
+    assert compiled_under == ["fixed", "stock", "fixed"]
+
+
+def test_an_unknown_fix_is_refused():
+    with pytest.raises(ValueError, match="no fix is called 'rows'"), fixed_scheduler("rows"):
+        pass
+
+
+def test_a_fix_without_its_hook_stands_aside(monkeypatch):
+    stock = vars(SIMDKernel)["_split_iteration_ranges"]
+    monkeypatch.delattr(Scheduler, "dep_size_hint")
+    with pytest.warns(UserWarning, match="symbolic_rows is off"), fixed_scheduler("symbolic_rows"):
+        assert vars(SIMDKernel)["_split_iteration_ranges"] is stock
+
+
+@pytest.mark.parametrize("version", ["2.7.1", "2.17.0.dev20270101+cu130", "3.0.0a0"])
+def test_an_unsupported_torch_gets_a_warning(version):
+    with pytest.warns(UserWarning, match=r"supports torch 2\.8 to 2\.16"):
+        releases.warn_if_unsupported(version)

@@ -1,0 +1,52 @@
+"""The norm and the quantisation between two matmuls are one kernel, however the layer is sharded."""
+
+import pytest
+
+from fixtures.seams import async_tensor_parallel, sequence_parallel, tensor_parallel
+
+pytestmark = [
+    pytest.mark.parametrize("scheduler", ["stock", "fixed"]),
+    pytest.mark.parametrize("world_size", [4, 8]),
+]
+
+
+def assert_seam_is_one_kernel(plan):
+    plan.assert_fused("mean", "clamp")
+    plan.assert_kernel_count(2)  # The seam, and the quantisation before the first matmul.
+
+
+def assert_stock_splits_seam_on_old_releases(fusion, plan):
+    with fusion.known_defect(
+        "the seam splits over `tokens // world_size` rows",
+        releases=["2.8", "2.9"],
+        when=plan.scheduler == "stock" and plan.device != "cpu",
+    ):
+        assert_seam_is_one_kernel(plan)
+
+
+def test_tensor_parallel(fusion, sizes, world_size, scheduler):
+    plan = fusion.run(tensor_parallel, params=sizes, world_size=world_size, scheduler=scheduler)
+    assert_seam_is_one_kernel(plan)
+    plan.assert_collectives("all_reduce")
+    fusion.assert_golden(plan)
+
+
+def test_sequence_parallel(fusion, sizes, world_size, scheduler):
+    plan = fusion.run(sequence_parallel, params=sizes, world_size=world_size, scheduler=scheduler)
+    assert_stock_splits_seam_on_old_releases(fusion, plan)
+    plan.assert_collectives("reduce_scatter", "all_gather")
+    fusion.assert_golden(plan)
+
+
+@pytest.mark.parametrize("partition", [False, True], ids=["whole", "partitioned"])
+def test_async_tensor_parallel(fusion, sizes, world_size, scheduler, partition):
+    plan = fusion.run(
+        async_tensor_parallel,
+        params=sizes,
+        world_size=world_size,
+        scheduler=scheduler,
+        config={"graph_partition": partition},
+    )
+    assert_stock_splits_seam_on_old_releases(fusion, plan)
+    plan.assert_collectives("fused_scaled_matmul_reduce_scatter", "fused_all_gather_scaled_matmul")
+    fusion.assert_golden(plan)
