@@ -18,7 +18,7 @@ def assert_seam_is_one_kernel(plan):
 def assert_stock_splits_seam_on_old_releases(fusion, plan):
     with fusion.known_defect(
         "the seam splits over `tokens // world_size` rows",
-        releases=["2.8", "2.9"],
+        releases=["2.8", "2.9", "2.10"],
         when=plan.scheduler == "stock" and plan.device != "cpu",
     ):
         assert_seam_is_one_kernel(plan)

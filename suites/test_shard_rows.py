@@ -1,43 +1,52 @@
 """A reduction and its pointwise consumer fuse whatever expression counts the rows."""
 
 import pytest
-import torch
 
-from fixtures.shards import ROWS, shard_norm_quant, unbacked_norm_quant
-from fusecheck import RankError
+from fixtures.shards import shard_norm_quant, unbacked_norm_quant
 
-schedulers = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
+pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
+
+DIVISION = ["2.8", "2.9", "2.10"]
+# For each row count and batch size, the releases on which stock splits the seam.
+SPLITS = {
+    ("floor", None): DIVISION,
+    ("ceil", None): DIVISION,
+    ("nested", None): DIVISION,
+    ("floor", 3): DIVISION,
+    ("last", None): ["2.8", "2.9"],
+    ("last", 3): ["2.8", "2.9", "2.13"],
+}
 
 
-@schedulers
-@pytest.mark.parametrize(
-    ("rows", "batch"), [*((rows, None) for rows in ROWS), ("floor", 3), ("last", 3)]
-)
+def check_seam(fusion, plan, defect, releases):
+    with fusion.known_defect(
+        defect, releases=releases, when=plan.scheduler == "stock" and plan.device != "cpu"
+    ):
+        plan.assert_fused("mean", "clamp")
+        assert [len(graph.kernels) for graph in plan.graphs] == [1]
+    fusion.assert_golden(plan)
+
+
+@pytest.mark.parametrize(("rows", "batch"), SPLITS, ids=lambda value: str(value).lower())
 def test_backed_rows(fusion, sizes, on_gpu, rows, batch, scheduler):
-    params = {"rows": rows, "batch": batch, **sizes}
-    plan = fusion.run(shard_norm_quant, params=params, scheduler=scheduler)
     with fusion.known_defect(
-        "the seam splits over a symbolic row count",
-        releases=["2.8", "2.9"],
-        when=scheduler == "stock" and on_gpu,
+        "the seam is fused over the last rank's rows, and then fails to compile",
+        releases=["2.13"],
+        when=(rows, batch, scheduler) == ("last", None, "stock") and on_gpu,
+        raises="CantSplit",
     ):
-        plan.assert_fused("mean", "clamp")
-        plan.assert_kernel_count(1)
-    fusion.assert_golden(plan)
+        params = {"rows": rows, "batch": batch, **sizes}
+        plan = fusion.run(shard_norm_quant, params=params, scheduler=scheduler)
+        check_seam(fusion, plan, "the seam splits over a symbolic row count", SPLITS[rows, batch])
 
 
-@schedulers
-def test_unbacked_rows(fusion, sizes, on_gpu, scheduler):
-    if scheduler == "stock" and torch.__version__.startswith("2.8."):
-        with pytest.raises(RankError, match="data-dependent expression"):
-            fusion.run(unbacked_norm_quant, params=sizes)
-        return
-    plan = fusion.run(unbacked_norm_quant, params=sizes, scheduler=scheduler)
+def test_unbacked_rows(fusion, sizes, scheduler):
     with fusion.known_defect(
-        "the seam becomes three kernels over an unbacked row count",
-        releases=["2.9", "2.10", "2.11"],
-        when=scheduler == "stock" and on_gpu,
+        "the seam fails to compile over an unbacked row count",
+        releases=["2.8"],
+        when=scheduler == "stock",
+        raises="data-dependent expression",
     ):
-        plan.assert_fused("mean", "clamp")
-        plan.assert_kernel_count(1)
-    fusion.assert_golden(plan)
+        plan = fusion.run(unbacked_norm_quant, params=sizes, scheduler=scheduler)
+        defect = "the seam becomes three kernels over an unbacked row count"
+        check_seam(fusion, plan, defect, [f"2.{minor}" for minor in range(9, 17)])

@@ -6,12 +6,14 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .errors import UsageError, suggest
@@ -112,8 +114,17 @@ def pack(value: Any, what: str) -> bytes:
         return pickle.dumps(value)
     import cloudpickle
 
+    class Pickler(cloudpickle.CloudPickler):
+        def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, CodeType):  # cloudpickle would drop its file name.
+                return marshal.loads, (marshal.dumps(part),)
+            if isinstance(part, ModuleType) and type(part) is not ModuleType:  # torch's configs.
+                return importlib.import_module, (part.__name__,)
+            return super().reducer_override(part)
+
     try:
-        return cloudpickle.dumps(value)
+        Pickler(packed := io.BytesIO()).dump(value)
+        return packed.getvalue()
     except Exception as error:
         raise UsageError(f"cannot send {what} to the ranks: {error}") from None
 

@@ -39,7 +39,7 @@ def test_a_call_belongs_to_no_kernel(h100):
     plan = h100.run(workload, world_size=2)
     assert [(x.kind, x.ops) for x in plan.launches] == [
         ("pointwise", ["copy"]),
-        ("collective", ["all_reduce_"]),
+        ("collective", ["all_reduce"]),
         ("pointwise", ["relu"]),
         ("extern", ["mm"]),
     ]

@@ -55,7 +55,7 @@ class Recorder:
             rank,
             self.graphs,
             graph_breaks=[_first_line(reason) for reason in breaks.elements()],
-            recompiles=list(dict.fromkeys(_first_line(failure.reason) for failure in failures)),
+            recompiles=list(dict.fromkeys(_first_line(getattr(x, "reason", x)) for x in failures)),
         )
 
     def _nested(self, stock: Callable[..., Any], *args: Any) -> Any:

@@ -43,9 +43,9 @@ class Step:
 class Schedule:
     def __init__(self, patches: Patches) -> None:
         self._steps: list[Step] | None = None
-        self._waiting: list[Any] = []
+        self._held: list[Any] = []
         self._subgraph_steps: dict[str, list[Step]] = {}
-        self._extern: Any = None
+        self._current: Any = None
         patches.wrap(Scheduler, "enter_context", self._enter)
         patches.wrap(Scheduler, "codegen_extern_call", self._extern_call)
         patches.wrap(PythonWrapperCodegen, "generate_kernel_call", self._kernel_call)
@@ -53,19 +53,21 @@ class Schedule:
 
     @contextmanager
     def recording(self, steps: list[Step] | None) -> Iterator[None]:
-        outer = self._steps, self._waiting, self._subgraph_steps
-        self._steps, self._waiting, self._subgraph_steps = steps, [], {}
+        outer = self._steps, self._held, self._subgraph_steps
+        self._steps, self._held, self._subgraph_steps = steps, [], {}
         try:
             yield
         finally:
-            self._steps, self._waiting, self._subgraph_steps = outer
+            self._steps, self._held, self._subgraph_steps = outer
         if steps:
             _share_out(steps)
 
     def _enter(self, stock: Callable[..., None], scheduler: Any, node: Any) -> None:
         stock(scheduler, node)
-        if any(isinstance(part, SchedulerNode) for part in node.get_nodes()):
-            self._waiting.append(node)
+        self._current = node
+        is_loop = any(isinstance(part, SchedulerNode) for part in node.get_nodes())
+        if is_loop and _on_cpu(node) and not node.is_template():
+            self._held.append(node)
 
     def _extern_call(self, stock: Callable[..., None], scheduler: Any, node: Any) -> None:
         steps, operation = self._steps, node.get_nodes()[0].node
@@ -74,11 +76,7 @@ class Schedule:
             name = _call_name(operation)
             kind = "collective" if _COLLECTIVE.search(name) else "extern"
             steps.append(Step(kind, name, list(node.get_nodes()), V.graph, node))
-        outer, self._extern = self._extern, node
-        try:
-            stock(scheduler, node)
-        finally:
-            self._extern = outer
+        stock(scheduler, node)
         if steps is not None and isinstance(operation, ir.InvokeSubgraph):
             # Generated at its first use only, but launched at each.
             first = self._subgraph_steps.setdefault(operation.subgraph.name, steps[start:])
@@ -88,18 +86,22 @@ class Schedule:
         self, stock: Callable[..., None], wrapper: Any, name: str, args: Any, **options: Any
     ) -> None:
         stock(wrapper, name, args, **options)
-        current = V.graph.scheduler.current_node
         if self._steps is None:
             return
-        if current is self._extern:  # The user's own Triton kernel.
+        if name.startswith("cpp_"):
+            # C++ kernels are held back and merged, so one call may stand for several nodes.
+            done = V.graph.scheduler.completed_operations
+            fused = [node for node in self._held if node.get_operation_names() <= done]
+            self._held = [node for node in self._held if node not in fused]
+            fused = fused or [self._current]
+        elif self._current.is_extern():  # The user's own Triton kernel.
             self._steps[-1].name = name
             return
-        # C++ kernels are held back and merged, so one call may stand for several nodes.
-        upto = self._waiting.index(current) + 1 if current in self._waiting else 0
-        held, self._waiting, kind = self._waiting[:upto], self._waiting[upto:], _kind(current, name)
-        fused = [node for node in held if kind == "cpp" and _on_cpu(node)] or [current]
+        else:
+            fused = [self._current]
         nodes = [part for node in fused for part in node.get_nodes()]
-        self._steps.append(Step(kind, name, nodes, V.graph, current, [*map(str, args)]))
+        kind = _kind(fused[-1], name)
+        self._steps.append(Step(kind, name, nodes, V.graph, fused[-1], [*map(str, args)]))
 
     def _line(self, stock: Callable[..., None], wrapper: Any, line: Any) -> None:
         stock(wrapper, line)

@@ -1,5 +1,6 @@
 """The code that a GPU would get, generated from fake tensors. No kernel is compiled or run."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._subclasses import fake_tensor
+from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.distributed import _symmetric_memory
 from torch.distributed.device_mesh import DeviceMesh
 from torch.fx.experimental import proxy_tensor
@@ -72,6 +74,8 @@ class DescribedGpu(Target):
             Patches() as patches,
         ):
             patches.wrap(OutputGraph, "example_inputs", _inputs_in_dynamos_mode)
+            if hasattr(ShapeEnv, "transfer_symbols_from_foreign_shape_env"):
+                patches.wrap(MetaTensorDescriber, "describe_tensor", self._describe_as_real)
             patches.wrap(GraphLowering, "compile_to_module", self._generate_only)
             patches.wrap(AlgorithmSelectorCache, "make_precompile_fn", _cannot_time)
             # Tracing and folding compute real one-element constants, which decide what remains.
@@ -85,6 +89,13 @@ class DescribedGpu(Target):
             patches.replace(output_code, "cudagraph_post_compile", returns(None))
             patches.replace(output_code, "cudagraph_partition_post_compile", returns(None))
             yield
+
+    def _describe_as_real(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """From 2.13, `mark_unbacked` on a tensor of another fake mode is silently ignored."""
+        description = stock(*args, **kwargs)
+        if description.fake_mode is self._mode:
+            return dataclasses.replace(description, fake_mode=None)
+        return description
 
     def _generate_only(self, stock: Callable[..., Any], graph: Any) -> SimpleNamespace:
         outputs = tree_leaves(graph.graph.output_node().args[0])

@@ -33,7 +33,7 @@ def describe_failure(error: BaseException, at: float) -> Raised:
 def short_stack(frames: traceback.StackSummary) -> str:
     """The user's frames, and the innermost frames wherever they are."""
     users = [frame for frame in frames if _is_users(frame.filename)]
-    innermost = [] if users and users[-1] is frames[-1] else frames[-2:]
+    innermost = [] if users and users[-1] is frames[-1] else frames[-1:]
     kept = [frame for frame in frames if any(frame is other for other in (*users, *innermost))]
     text = "".join(traceback.format_list(kept[-_FRAMES:]))
     return "\n".join(_cut(line, 300) for line in text.splitlines() if line.strip(" ^~"))

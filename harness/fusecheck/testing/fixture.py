@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import os
+import re
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from ..errors import UsageError
+from ..errors import RankError, UsageError
 from ..golden import inline, store
 from ..outline import sketch
 from ..plan import Plan
@@ -34,6 +36,11 @@ class Fusion:
     @property
     def target(self) -> str:
         return self._session.runner.target
+
+    @property
+    def release(self) -> str:
+        """The installed torch release, such as `2.11`."""
+        return ".".join(metadata.version("torch").split(".")[:2])
 
     def run(
         self,
@@ -108,19 +115,23 @@ class Fusion:
 
     @contextmanager
     def known_defect(
-        self, what: str, *, releases: Collection[str], when: bool = True
+        self, what: str, *, releases: Collection[str], when: bool = True, raises: str | None = None
     ) -> Iterator[None]:
-        """On `releases`, an assertion in the block must fail. Elsewhere the block must pass."""
+        """On `releases`, an assertion in the block must fail. Elsewhere the block must pass.
+
+        With `raises`, a run must fail instead, with a message that matches that expression.
+        """
         __tracebackhide__ = True
-        if not self._plans:
-            raise UsageError("run the workload before known_defect, and only assert within it")
-        release = self._plans[-1].release
+        release = self.release
         if not when or release not in ([releases] if isinstance(releases, str) else releases):
             yield
             return
+        expected = RankError if raises else AssertionError
         try:
             yield
-        except AssertionError:
+        except expected as error:
+            if raises and not re.search(raises, str(error)):
+                raise
             self._record("note", f"known defect of torch {release}: {what}")
         else:
             raise AssertionError(

@@ -1,7 +1,7 @@
 """Fuse a reduction with its pointwise consumer whatever expression counts the rows.
 
 Defect: over `n = tokens // 4` rows, a norm and the quantisation after it become two kernels
-(torch 2.8, 2.9). If `tokens` is unbacked they become three (2.9 to 2.15) or fail to compile (2.8).
+(torch 2.8, 2.9). If `tokens` is unbacked they become three (from 2.9) or fail to compile (2.8).
 
 Causes: to fuse, Inductor must split the consumer's flat loop of `8192 * n` into `n` rows of 8192.
 It asks whether `8192 * n > n`, which is false for `n = 0`, and divides with a floor division that
@@ -10,8 +10,9 @@ share no data. 2.8 demands to know whether an unbacked `n` is 1, and so a broadc
 
 Safe because: the split is tried only where stock gives up, and only accepted if the sizes multiply
 out as an identity of polynomials, which holds for every value, 0 included. The score ranks
-candidates and has no part in deciding what is legal. Broadcasts were settled while tracing, with
-the same answer that we give: only a size known to be 1 is broadcast.
+candidates and has no part in deciding what is legal. We answer "not 1" only to size-oblivious
+questions, whose askers must be right for sizes 0 and 1 under that answer; torch gives it for `u`
+and we extend it to `u // 4`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -45,9 +46,9 @@ def _not_known_to_be_one(
     try:
         return stock(shape_env, question, *args, **kwargs)
     except GuardOnDataDependentSymNode:
-        lowering = hasattr(V.graph, "sizevars") and kwargs.get("size_oblivious")
-        if lowering and isinstance(question, sympy.Eq) and question.rhs == 1:
-            return sympy.false
+        oblivious = kwargs.get("size_oblivious", args[2:3] == (True,))
+        if oblivious and isinstance(question, sympy.Eq | sympy.Ne) and question.rhs == 1:
+            return sympy.true if isinstance(question, sympy.Ne) else sympy.false
         raise
 
 
