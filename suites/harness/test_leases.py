@@ -83,6 +83,8 @@ def test_runs_that_see_different_devices_share_one_pool(ask):
 class Group:
     """Stands in for ranks, which would need the devices to exist."""
 
+    worked = 0
+
     def __init__(self, target, size, variables):
         self.devices, self.closed = variables["CUDA_VISIBLE_DEVICES"].split(","), False
 

@@ -35,6 +35,8 @@ class RankGroup:
     def __init__(self, target: str, size: int, variables: Mapping[str, str] | None = None) -> None:
         self.target, self.size = target, size
         self.closed = False
+        self.worked = 0.0
+        """The seconds spent on jobs, which leaves out starting."""
         self._variables = {**environment.for_ranks(size), **(variables or {})}
         self._inherited = environment.inherited()
         self._links: dict[int, Connection] = {}
@@ -48,11 +50,14 @@ class RankGroup:
         healthy = False
         try:
             self.start()
+            started = time.monotonic()
             self._tell_all(pickle.dumps(job))
             statuses = self._collect(seconds, job.rank)
+            self.worked += time.monotonic() - started
             states = [status.state for status in statuses.values()]
-            healthy = len(states) == self.size and all(map(self._leaves_healthy, states))
-            if error := blame.failure(statuses) or blame.flood(statuses):
+            flood = blame.flood(statuses)
+            healthy = len(states) == self.size and all(map(self._leaves_healthy, states)) and not flood
+            if error := blame.failure(statuses) or flood:
                 raise error
         finally:
             if not healthy:

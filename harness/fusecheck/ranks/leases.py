@@ -21,7 +21,6 @@ _POLL_SECONDS = 0.05
 class Lease:
     def __init__(self, locks: dict[str, int]) -> None:
         self.devices = tuple(locks)
-        self.since = time.monotonic()
         self._descriptors = list(locks.values())
 
     def release(self) -> None:

@@ -13,7 +13,7 @@ MAX_RANKS = 16
 IDLE_SECONDS = 1.0
 """Longer than pytest takes between two tests, so that a run of tests keeps its ranks."""
 TURN_SECONDS = 60.0
-"""How long a busy holder keeps GPUs that others wait for. Each change of hands restarts ranks."""
+"""How much work a holder does on GPUs that others wait for. Each handover restarts ranks."""
 
 
 class WarmRanks:
@@ -24,15 +24,18 @@ class WarmRanks:
         self._groups: dict[int, RankGroup] = {}
         self._lease: Lease | None = None
         self._busy = threading.RLock()
-        self._last_used = 0.0
+        self._last_used = self._turn_used = 0.0
 
     @contextmanager
     def group(self, size: int) -> Iterator[RankGroup]:
         with self._busy:
+            group = self._group(size, self._lease_for(size, self._pool) if self._pool else {})
+            before = group.worked
             try:
-                variables = self._lease_for(size, self._pool) if self._pool else {}
-                yield self._group(size, variables)
+                yield group
             finally:
+                # A fault counts as a whole turn: its ranks have to start again anyway.
+                self._turn_used += TURN_SECONDS if group.closed else group.worked - before
                 self._last_used = time.monotonic()
 
     def _group(self, size: int, variables: dict[str, str]) -> RankGroup:
@@ -48,11 +51,11 @@ class WarmRanks:
     def _lease_for(self, size: int, pool: GpuPool) -> dict[str, str]:
         needed = min(size, len(pool.devices))
         if self._lease is not None:
-            held, overdue = len(self._lease.devices), time.monotonic() - self._lease.since > TURN_SECONDS
+            held, overdue = len(self._lease.devices), self._turn_used >= TURN_SECONDS
             if held < needed or ((held > needed or overdue) and pool.is_wanted(self._lease)):
                 self.close()
         if self._lease is None:
-            self._lease = pool.acquire(needed)
+            self._lease, self._turn_used = pool.acquire(needed), 0.0
             threading.Thread(target=self._give_way, args=(pool, self._lease), daemon=True).start()
         return {"CUDA_VISIBLE_DEVICES": ",".join(self._lease.devices[:needed])}
 
