@@ -49,7 +49,9 @@ def main() -> None:
         for path in options.plans:
             plan = Plan.load(path)
             if not plan.ranks_agree or any(graph.phase != "inference" for graph in plan.graphs):
-                parser.error(f"{path}: only inference plans on which the ranks agree can be replayed")
+                parser.error(
+                    f"{path}: only inference plans on which the ranks agree can be replayed"
+                )
             params = {"file": options.file, "path": path}
             ran = runner.run(f"{__file__}:replay", params=params, world_size=plan.world_size)
             print(f"{title(plan)}: {plan.kernel_count} kernels, matches eager: {ran.matches_eager}")

@@ -36,10 +36,18 @@ def check_fault(runner: Runner, fault: str, culprit: int, world_size: int) -> li
         try:
             runner.run(faulty, params=params, world_size=world_size, timeout=limit)
         except RankError as error:
-            due = start + limit if fault in HANGS else stamp.stat().st_mtime if stamp.exists() else start
+            due = (
+                start + limit
+                if fault in HANGS
+                else stamp.stat().st_mtime
+                if stamp.exists()
+                else start
+            )
             late = time.time() - due
             print(f"{fault} on rank {culprit}: blamed rank {error.rank} after {late:.1f} s")
-            right = error.rank == culprit and MESSAGES[fault] in str(error) and late < REPORT_SECONDS
+            right = (
+                error.rank == culprit and MESSAGES[fault] in str(error) and late < REPORT_SECONDS
+            )
             return [] if right else [f"{fault} on rank {culprit} gave, {late:.1f} s late:\n{error}"]
     return [f"{fault} on rank {culprit} passed"]
 
@@ -68,16 +76,24 @@ def main() -> int:
             seam = {"hidden": 512, "tokens": (128, 48)}
             workload, params = (sequence_parallel, seam) if number % 4 == 3 else (faulty, {})
             scheduler = chance.choice(("stock", "fixed"))
-            if not runner.run(workload, params=params, world_size=size, scheduler=scheduler).matches_eager:
+            if not runner.run(
+                workload, params=params, world_size=size, scheduler=scheduler
+            ).matches_eager:
                 problems.append(f"case {number} was not compared with eager")
             memory.append(megabytes())
     settled = memory[-half * 4 // 5 :]
-    for name, series in zip(("this process", "the largest rank"), zip(*settled, strict=True), strict=True):
+    for name, series in zip(
+        ("this process", "the largest rank"), zip(*settled, strict=True), strict=True
+    ):
         early, late = statistics.median(series[:8]), statistics.median(series[-8:])
         print(f"{name}: {early:.0f} MB, and {late:.0f} MB {len(series)} cases later")
         if late - early > GROWTH_MB:
             problems.append(f"{name} grew by {late - early:.0f} MB")
-    print(*problems, f"{options.cases} cases, {len(planned)} faults, {len(problems)} problems", sep="\n")
+    print(
+        *problems,
+        f"{options.cases} cases, {len(planned)} faults, {len(problems)} problems",
+        sep="\n",
+    )
     return 1 if problems else 0
 
 

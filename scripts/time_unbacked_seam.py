@@ -1,4 +1,4 @@
-"""Time the unbacked seam under stock and fixed, side by side: `python -m scripts.time_unbacked_seam`.
+"""Time the unbacked seam under both schedulers: `python -m scripts.time_unbacked_seam`.
 
 Medians of interleaved CUDA-graph replays, with the L2 cache flushed before each.
 """

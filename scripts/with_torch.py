@@ -33,11 +33,15 @@ def prepare(release: str) -> Path:
     python = folder / "bin" / "python"
     if not python.exists():
         print(f"installing torch {release} in {folder}", file=sys.stderr)
-        subprocess.run([uv, "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True)
+        subprocess.run(
+            [uv, "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True
+        )
     # Every time, since the environment may last have served another checkout. Without bytecode,
     # each rank would spend most of its start compiling torch's source.
     install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", str(python)]
-    subprocess.run([*install, f"torch=={release}.*", "--editable", ".[dev]"], check=True, cwd=CHECKOUT)
+    subprocess.run(
+        [*install, f"torch=={release}.*", "--editable", ".[dev]"], check=True, cwd=CHECKOUT
+    )
     return folder
 
 
@@ -47,7 +51,9 @@ def main(arguments: list[str]) -> None:
     release, *command = arguments
     try:
         folder = prepare(release)
-        os.environ.update(VIRTUAL_ENV=str(folder), PATH=f"{folder}/bin{os.pathsep}{os.environ['PATH']}")
+        os.environ.update(
+            VIRTUAL_ENV=str(folder), PATH=f"{folder}/bin{os.pathsep}{os.environ['PATH']}"
+        )
         os.execvp(command[0], command)
     except subprocess.CalledProcessError:
         sys.exit(f"could not install torch {release}: see the message above")

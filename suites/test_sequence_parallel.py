@@ -1,4 +1,4 @@
-"""The norm and the quantisation between two matmuls are one kernel, however the layer is sharded."""
+"""The norm and the quantisation between two matmuls are one kernel in every parallel form."""
 
 import pytest
 

@@ -14,7 +14,7 @@ SPLITS = {
     ("nested", None): DIVISION,
     ("floor", 3): DIVISION,
     ("last", None): ["2.8", "2.9"],
-    ("last", 3): ["2.8", "2.9", "2.13"],
+    ("last", 3): ["2.8", "2.9", "2.12", "2.13"],
 }
 
 
@@ -31,7 +31,7 @@ def check_seam(fusion, plan, defect, releases):
 def test_backed_rows(fusion, sizes, on_gpu, rows, batch, scheduler):
     with fusion.known_defect(
         "the seam is fused over the last rank's rows, and then fails to compile",
-        releases=["2.13"],
+        releases=["2.12", "2.13"],
         when=(rows, batch, scheduler) == ("last", None, "stock") and on_gpu,
         raises="CantSplit",
     ):

@@ -59,7 +59,7 @@ class PlanAssertions:
                 self._fail(rank, f"{producer} and {consumer} are fused in", [launch])
 
     def assert_collectives(self, *expected: str, phase: str | None = None) -> None:
-        """These collectives run, in this order, and no others. `all_gather` names any of its forms."""
+        """Just these collectives run, in this order. `all_gather` names any of its forms."""
         __tracebackhide__ = True
         for rank, graphs in self._graphs(phase):
             found = [x for graph in graphs for x in graph.launches if x.kind == "collective"]

@@ -57,4 +57,6 @@ def check_plans(ranks: Sequence[RankPlan]) -> None:
     for graphs in zip(*(rank.graphs for rank in ranks), strict=True):
         groups = {r.rank: by_group(graph.launches) for r, graph in zip(ranks, graphs, strict=True)}
         for members in dict.fromkeys(members for found in groups.values() for members in found):
-            check_order({rank: found[members] for rank, found in groups.items() if members in found})
+            check_order(
+                {rank: found[members] for rank, found in groups.items() if members in found}
+            )

@@ -43,8 +43,8 @@ def feeds(graph: Graph, producer: str, consumer: str) -> Iterator[Feed]:
     """
     launches_of: dict[int, list[int]] = {}
     for position, launch in enumerate(graph.launches):
-        for op in launch.computes:
-            launches_of.setdefault(op, []).append(position)
+        for computed in launch.computes:
+            launches_of.setdefault(computed, []).append(position)
     producers = {i for i, op in enumerate(graph.dataflow) if answers_to(op, producer)}
     consumers = {i for i, op in enumerate(graph.dataflow) if answers_to(op, consumer)}
     calls = {op for launch in graph.launches if not launch.is_kernel for op in launch.computes}

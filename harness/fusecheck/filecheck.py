@@ -29,7 +29,9 @@ def mismatch(checks: Any, code: str) -> str | None:
             continue
         start, end = _window(form, code, done)
         taken = {match.start() for match in unordered}
-        found = next((m for m in pattern.finditer(code, start, end) if m.start() not in taken), None)
+        found = next(
+            (m for m in pattern.finditer(code, start, end) if m.start() not in taken), None
+        )
         if found is None:
             return f"no match for {line!r}" + (f" after {_quote(code, done)}" if done else "")
         if problem := _banned(banned, code, done, found.start()):

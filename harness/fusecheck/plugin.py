@@ -24,7 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         type=seconds,
         default=DEFAULT_TIMEOUT,
         metavar="SECONDS",
-        help="the limit for each fusion.run, not counting the start of ranks (default: %(default)g)",
+        help="the limit for each fusion.run, once its ranks are up (default: %(default)g)",
     )
     add("--fusion-all-ranks", action="store_true", help="on h100, capture every rank")
     add("--update-golden", action="store_true", help="accept golden files and inline expectations")

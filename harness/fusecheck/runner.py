@@ -164,7 +164,9 @@ class Runner:
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
     return {
-        name: repr(value) if is_plain(value) or " at 0x" not in repr(value) else type(value).__name__
+        name: repr(value)
+        if is_plain(value) or " at 0x" not in repr(value)
+        else type(value).__name__
         for name, value in values.items()
     }
 

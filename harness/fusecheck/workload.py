@@ -105,7 +105,9 @@ class WorkloadRef:
                 for name, value in vars(module).items()
                 if inspect.isfunction(value) and not name.startswith("_")
             )
-            raise UsageError(f"{self.file} has no workload {self.name!r}{suggest(self.name, known)}")
+            raise UsageError(
+                f"{self.file} has no workload {self.name!r}{suggest(self.name, known)}"
+            )
         return workload
 
 

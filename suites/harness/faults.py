@@ -72,9 +72,15 @@ def faulty(env, fault=None, culprit=1, stamp=None):
     def fn(x):
         x = misbehave(x)
         if fault == "wrong_order":
-            return funcol.all_gather_tensor(funcol.reduce_scatter_tensor(x, "sum", 0, env.group), 0, env.group)
+            return funcol.all_gather_tensor(
+                funcol.reduce_scatter_tensor(x, "sum", 0, env.group), 0, env.group
+            )
         x = funcol.all_gather_tensor(x, 0, env.group)
-        return x if fault == "skips_collective" else funcol.reduce_scatter_tensor(x, "sum", 0, env.group)
+        return (
+            x
+            if fault == "skips_collective"
+            else funcol.reduce_scatter_tensor(x, "sum", 0, env.group)
+        )
 
     return fn, (torch.randn(24, device=env.device),)
 

@@ -5,7 +5,7 @@ from fusecheck.plan import Op
 
 
 def graph(ops, *launches):
-    """`ops` maps `name#tag` to its inputs. Each launch is a kind followed by the ops it computes."""
+    """`ops` maps `name#tag` to its inputs. A launch is a kind followed by the ops it computes."""
     order = list(ops)
     dataflow = [Op([op.split("#")[0]], [order.index(x) for x in ops[op]]) for op in order]
     made = [

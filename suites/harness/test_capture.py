@@ -15,7 +15,10 @@ pytestmark = pytest.mark.starts_ranks
 
 
 def applied(fn, *shapes, grad=False):
-    return lambda env: (fn, [randn(env, *shape, dtype=torch.float32, grad=grad) for shape in shapes])
+    return lambda env: (
+        fn,
+        [randn(env, *shape, dtype=torch.float32, grad=grad) for shape in shapes],
+    )
 
 
 def test_a_reduction_belongs_only_to_the_launch_that_reduces(h100):

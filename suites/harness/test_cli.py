@@ -52,7 +52,9 @@ def test_a_workload_that_raises_exits_with_1(command, project):
     project.makepyfile(broken="def load(env):\n    raise OSError('no weights')")
     result = command("explain", "broken.py:load", "--target=h100", "--json")
     assert (result.ret, result.outlines) == (1, [])
-    result.stderr.fnmatch_lines(["*OSError: no weights", "rank at fault: 0", '*broken.py", line 2*'])
+    result.stderr.fnmatch_lines(
+        ["*OSError: no weights", "rank at fault: 0", '*broken.py", line 2*']
+    )
     assert len(result.errlines) < 10
 
 

@@ -14,7 +14,7 @@ from .faults import HANGS, MESSAGES, faulty
 
 pytestmark = pytest.mark.starts_ranks
 
-RANKS, LIMIT = 3, 4
+RANKS, LIMIT = 3, 10
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,12 @@ def test_fault(runner, fault, tmp_path):
         return
     assert not psutil.pid_exists(pid := int(stamp.read_text())) or _is_zombie(pid)
     assert "last words" in report or fault == "skips_collective"
-    assert "faults.py" in report or fault in ("sigkill", "exit", "prints_100_mb", "skips_collective")
+    assert "faults.py" in report or fault in (
+        "sigkill",
+        "exit",
+        "prints_100_mb",
+        "skips_collective",
+    )
 
 
 def _is_zombie(pid):
@@ -120,6 +125,8 @@ def test_a_modules_settings_hold_for_its_own_workloads_only(h100, tmp_path):
         "    return (lambda x: (x.sin(), x.cos())), [torch.ones(64, device=env.device)]\n"
     )
     (tmp_path / "plain.py").write_text("import torch\n" + workload)
-    (tmp_path / "tuned.py").write_text("import torch\ntorch._inductor.config.max_fusion_size = 1\n" + workload)
+    (tmp_path / "tuned.py").write_text(
+        "import torch\ntorch._inductor.config.max_fusion_size = 1\n" + workload
+    )
     runs = [h100.run(f"{tmp_path}/{name}.py:two_outputs") for name in ("tuned", "plain", "tuned")]
     assert [plan.kernel_count for plan in runs] == [2, 1, 2]

@@ -68,7 +68,17 @@ def test_a_damaged_file_is_explained_and_kept(path, damage, message, action):
 
 
 def test_any_test_name_gets_a_safe_file_of_its_own(tmp_path):
-    names = ["t[a/b]", "t[a_b]", "t[A_b]", "t[../../x]", "t[é]", "t[è]", "t[*?]", "t" * 400, "t" * 401]
+    names = [
+        "t[a/b]",
+        "t[a_b]",
+        "t[A_b]",
+        "t[../../x]",
+        "t[é]",
+        "t[è]",
+        "t[*?]",
+        "t" * 400,
+        "t" * 401,
+    ]
     test_file = tmp_path / "suites" / "deep" / "test_x.py"
     paths = [store.golden_path(tmp_path, test_file, name, None, "h100") for name in names]
     assert {path.parent for path in paths} == {tmp_path / "golden" / "deep" / "test_x"}

@@ -34,7 +34,9 @@ def ask(tmp_path):
     def start(count, visible=EIGHT):
         home, queue = Path(fusecheck.__file__).parents[1], set(tmp_path.glob("wait-*"))
         command = [sys.executable, "-c", HOLDER, home, tmp_path, str(count), *visible]
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
         processes.append(process)
         while is_waiting(process, 0.05) and set(tmp_path.glob("wait-*")) <= queue:
             pass
@@ -129,7 +131,13 @@ def test_more_ranks_than_gpus_take_them_all(tmp_path):
 def test_visible_devices_by_index_and_by_uuid(monkeypatch):
     if not (gpus := find_gpus().gpus):
         pytest.skip("needs a GPU")
-    for visible, expected in (("0", 1), (gpus[-1].uuid, 1), (gpus[-1].uuid[:12], 1), ("", 0), ("99", 0)):
+    for visible, expected in (
+        ("0", 1),
+        (gpus[-1].uuid, 1),
+        (gpus[-1].uuid[:12], 1),
+        ("", 0),
+        ("99", 0),
+    ):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         found = find_gpus().gpus
         assert len(found) == expected

@@ -25,9 +25,13 @@ def test_from_a_missing_golden_file_to_a_caught_split(project):
     project.makepyfile(test_mine=test.format(dims="-1"))
     missing = project.runpytest_subprocess("--fusion-target=h100")
     missing.assert_outcomes(failed=1)
-    missing.stdout.fnmatch_lines(["fusecheck: target h100, torch 2*, triton 3*", "*no golden file*"])
+    missing.stdout.fnmatch_lines(
+        ["fusecheck: target h100, torch 2*, triton 3*", "*no golden file*"]
+    )
     accept = next(line for line in missing.outlines if "to accept: " in line)
-    project.runpytest_subprocess(*shlex.split(accept.partition("pytest ")[2])).assert_outcomes(passed=1)
+    project.runpytest_subprocess(*shlex.split(accept.partition("pytest ")[2])).assert_outcomes(
+        passed=1
+    )
 
     project.makepyfile(test_mine=test.format(dims="(0, 1)"))
     caught = project.runpytest_subprocess("--fusion-target=h100")
@@ -56,7 +60,7 @@ def test_parallel_updates_lose_nothing(project, monkeypatch):
     assert source.read_text().count('pointwise: add, clamp""")  # é') == 40
 
 
-@pytest.mark.parametrize("text", ['say "hi"', "back\\slash\nand \"\"\" quotes", "naïve\r\x00", "{x}"])
+@pytest.mark.parametrize("text", ['say "hi"', 'back\\slash\nand """ quotes', "naïve\r\x00", "{x}"])
 def test_any_text_survives_an_inline_update(project, text):
     source = project.path / "test_text.py"
     source.write_bytes(f"def test(fusion):\r\n    fusion.assert_inline({text!r}, '')\r\n".encode())
@@ -94,7 +98,8 @@ def test_verdicts_of_the_fixture(project):
         import pytest, torch
 
         def uneven(env):
-            return (lambda x: x.sin() if env.rank < 3 else x.sum()), (torch.ones(64, device=env.device),)
+            x = torch.ones(64, device=env.device)
+            return (lambda x: x.sin() if env.rank < 3 else x.sum()), (x,)
 
         def test_ranks_differ(fusion):
             fusion.run(uneven, world_size=4)

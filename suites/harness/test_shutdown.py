@@ -57,7 +57,9 @@ def test_no_rank_survives(project, pytestconfig, monkeypatch, victim, how):
     project.makepyfile(TEST)
     options = ["-n", "1", "--max-worker-restart=0"] if victim != "pytest" else []
     command = [sys.executable, "-m", "pytest", f"--fusion-target={target}", *options]
-    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as run:
+    with subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as run:
         while not (project.path / "stamp").exists():
             assert run.poll() is None
             time.sleep(0.1)

@@ -88,7 +88,9 @@ def _codes(steps: Sequence[Step], module: OutputModule, walk: Walk) -> Iterator[
     for step in steps:
         at = next((i for i in range(after, len(names)) if _calls(names[i], step.name)), None)
         after = after if at is None else at + 1
-        yield module.kernels.get(step.name) or ("" if at is None else module.line_of(walk.calls[at]))
+        yield module.kernels.get(step.name) or (
+            "" if at is None else module.line_of(walk.calls[at])
+        )
 
 
 def _calls(callee_name: str, step_name: str) -> bool:

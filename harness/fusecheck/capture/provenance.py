@@ -30,7 +30,10 @@ _USUAL_NAMES = {
 # Ops that hold a reduction or a call, even where a pass has replaced it or it ran in the forward.
 _COMPOSITE = re.compile(r"softmax|_norm|_loss|logsumexp|attention|mm$|^(mean|var|std|sum)")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?! *File ")(.*)')
-_NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", sysconfig.get_path("stdlib") + "/functools")
+_NOT_THE_USERS = (
+    str(Path(torch.__file__).parent) + "/",
+    sysconfig.get_path("stdlib") + "/functools",
+)
 
 
 class Provenance:
@@ -48,7 +51,8 @@ class Provenance:
         if not isinstance(operation, ir.ComputedBuffer):
             return {creator} if creator else set()
         loops = operation.data
-        self._inlined = found = set()
+        found: set[Node] = set()
+        self._inlined = found
         try:
             with V.set_graph_handler(graph):
                 V.KernelFormatterHandler.ir_to_string(loops.inner_fn, *loops.inner_fn_args())

@@ -72,7 +72,9 @@ class Recorder:
             with self._schedule.recording(None):
                 return stock(graph)
         if graph.cpp_wrapper or getattr(graph, "fx_wrapper", False):
-            raise UsageError("fusecheck reads the Python wrapper: turn cpp_wrapper and fx_wrapper off")
+            raise UsageError(
+                "fusecheck reads the Python wrapper: turn cpp_wrapper and fx_wrapper off"
+            )
         steps: list[Step] = []
         with self._schedule.recording(steps):
             result = self._nested(stock, graph)

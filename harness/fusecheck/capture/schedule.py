@@ -13,10 +13,17 @@ from torch._inductor.virtualized import V
 
 from ..scheduler.patches import Patches
 
-_BOOKKEEPING = (
-    "MultiOutput _WaitKernel AssertScalar DynamicSelectStorageOffset DynamicSliceSize "
-    "Conditional WhileLoop InvokeSubgraph Switch"
-).split()
+_BOOKKEEPING = [
+    "MultiOutput",
+    "_WaitKernel",
+    "AssertScalar",
+    "DynamicSelectStorageOffset",
+    "DynamicSliceSize",
+    "Conditional",
+    "WhileLoop",
+    "InvokeSubgraph",
+    "Switch",
+]
 _COLLECTIVE = re.compile(
     r"c10d|symm_mem|_dtensor|all_?(gather|reduce|to_?all)|reduce_?scatter", re.IGNORECASE
 )

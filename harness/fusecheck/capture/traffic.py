@@ -1,4 +1,4 @@
-"""The bytes that a launch moves. Inductor's own estimate differs by release and skips unbacked sizes."""
+"""The bytes that a launch moves. Inductor's estimate varies by release and skips unbacked sizes."""
 
 import ast
 import math
@@ -28,13 +28,17 @@ def bytes_moved(step: Step, sizes: Sizes) -> int:
     reads = {dep: node for node in step.nodes for dep in node.read_writes.reads}
     writes = {dep: node for node in step.nodes for dep in node.read_writes.writes}
     # A mutation is recorded as a whole-buffer read of its target too, which is only an ordering.
-    mutated = {name for node in step.nodes for out in node.get_outputs() for name in out.get_mutations()}
+    mutated = {
+        name for node in step.nodes for out in node.get_outputs() for name in out.get_mutations()
+    }
     reads = {
         dep: node
         for dep, node in reads.items()
         if dep.name not in produced and (isinstance(dep, MemoryDep) or dep.name not in mutated)
     }
-    writes = {dep: node for dep, node in writes.items() if dep.name not in step.graph.removed_buffers}
+    writes = {
+        dep: node for dep, node in writes.items() if dep.name not in step.graph.removed_buffers
+    }
     partials = sum(_partial_bytes(shape, sizes) for shape in step.partials)
     return _distinct_bytes(reads, sizes) + _distinct_bytes(writes, sizes) + partials
 

@@ -45,12 +45,14 @@ def sight(file: str, line: int, expected: str, actual: str) -> Sighting:
         and ast.unparse(node.func).endswith("assert_inline")
     ]
     match calls:
-        case [ast.Call(args=[_, literal]) | ast.Call(keywords=[*_, ast.keyword("expected", literal)])] if (
-            isinstance(literal, ast.Constant) and literal.value == expected
-        ):
+        case [
+            ast.Call(args=[_, literal]) | ast.Call(keywords=[*_, ast.keyword("expected", literal)])
+        ] if isinstance(literal, ast.Constant) and literal.value == expected:
             start = _offset(source, literal.lineno, literal.col_offset)
             end = _offset(source, literal.end_lineno or line, literal.end_col_offset or 0)
-            return Sighting(file, _digest(source), line, start, end, normal(expected), normal(actual))
+            return Sighting(
+                file, _digest(source), line, start, end, normal(expected), normal(actual)
+            )
     raise UsageError(f"cannot update {file}:{line}: give assert_inline a string literal of its own")
 
 

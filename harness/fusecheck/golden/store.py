@@ -34,7 +34,7 @@ def safe_name(text: str) -> str:
 
 
 def check(path: Path, plan: Plan) -> tuple[str | None, str | None]:
-    """How `plan` differs from the file, and the release that stood in for one that is not listed."""
+    """How `plan` differs from the file, and the release that stood in if its own is unlisted."""
     golden = _read(path)
     if golden is None:
         return f"there is no golden file {path}", None
@@ -45,7 +45,9 @@ def check(path: Path, plan: Plan) -> tuple[str | None, str | None]:
         return None, stand_in
     lines = [f"the plan (+) differs from the golden file (-) {path}"]
     if stand_in:
-        lines.append(f"torch {plan.release} is not listed there: compared with {release}, the nearest")
+        lines.append(
+            f"torch {plan.release} is not listed there: compared with {release}, the nearest"
+        )
     lines += [*splits_and_merges(expected, actual), short_diff(expected, actual)]
     return "\n".join(lines), stand_in
 

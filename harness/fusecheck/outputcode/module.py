@@ -39,7 +39,9 @@ class OutputModule:
                     self._define(member)
             case ast.FunctionDef(name):
                 self.functions[name] = statement
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile"))) as c):
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile"))) as c
+            ):
                 texts = [arg.value for arg in c.args if isinstance(arg, ast.Constant)]
                 self.kernels[name] = str(texts[-1]) if texts else self._choices(c)
 

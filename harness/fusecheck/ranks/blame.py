@@ -33,7 +33,9 @@ def failure(statuses: Mapping[int, Status]) -> FusecheckError | None:
     if error.culprit is not None:
         return RankError(error.culprit, error.summary, error.traceback)
     others = f"the same on {name_ranks(alike[1:])}" if alike[1:] else ""
-    return RankError(rank, error.summary, _joined(others, error.traceback, _output(rank, statuses[rank])))
+    return RankError(
+        rank, error.summary, _joined(others, error.traceback, _output(rank, statuses[rank]))
+    )
 
 
 def hang(statuses: Mapping[int, Status], seconds: float) -> RankError:
@@ -49,7 +51,7 @@ def hang(statuses: Mapping[int, Status], seconds: float) -> RankError:
 
 
 def flood(statuses: Mapping[int, Status]) -> RankError | None:
-    """Output beyond the limit is a fault: it is a runaway print, and most of it has been dropped."""
+    """Output beyond the limit is a fault: a runaway print, most of which has been dropped."""
     try:
         limit = float(os.environ.get(_LIMIT_VARIABLE) or 64)
     except ValueError:
@@ -58,7 +60,9 @@ def flood(statuses: Mapping[int, Status]) -> RankError | None:
     megabytes = statuses[rank].printed / 1e6
     if megabytes <= limit:
         return None
-    what = f"rank {rank} printed {megabytes:.0f} MB, over the limit of {limit:g} ({_LIMIT_VARIABLE})"
+    what = (
+        f"rank {rank} printed {megabytes:.0f} MB, over the limit of {limit:g} ({_LIMIT_VARIABLE})"
+    )
     return RankError(rank, what, _output(rank, statuses[rank]))
 
 
@@ -93,7 +97,9 @@ def _death(died: Died) -> str:
         return f"exited with status {died.status}"
     number = -died.status
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    hint = "as when the machine runs out of memory" if name == "SIGKILL" else signal.strsignal(number)
+    hint = (
+        "as when the machine runs out of memory" if name == "SIGKILL" else signal.strsignal(number)
+    )
     return f"was killed by {name} ({hint})"
 
 

@@ -13,7 +13,7 @@ _PREFIXES = ("TORCHELASTIC_", "GROUP_", "ROLE_", "PET_", "PYTEST_", "EXPECTTEST_
 
 
 def inherited() -> dict[str, str]:
-    """Ours, less what belongs to a launcher or to pytest. Only one process may accept expectations."""
+    """Ours, less a launcher's and pytest's. Only one process may accept expectations."""
     return {
         name: value
         for name, value in os.environ.items()

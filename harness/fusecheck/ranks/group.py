@@ -56,7 +56,9 @@ class RankGroup:
             self.worked += time.monotonic() - started
             states = [status.state for status in statuses.values()]
             flood = blame.flood(statuses)
-            healthy = len(states) == self.size and all(map(self._leaves_healthy, states)) and not flood
+            healthy = (
+                len(states) == self.size and all(map(self._leaves_healthy, states)) and not flood
+            )
             if error := blame.failure(statuses) or flood:
                 raise error
         finally:
@@ -121,7 +123,9 @@ class RankGroup:
                     return False
                 continue
             link, _ = listener.accept()
-            pid, user, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            pid, user, _ = struct.unpack(
+                "3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            )
             if user != os.geteuid():  # We unpickle what arrives.
                 link.close()
                 continue

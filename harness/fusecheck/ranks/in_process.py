@@ -35,7 +35,11 @@ class _Interrupted(BaseException):
 
 class InProcessRank:
     def __init__(
-        self, target: str, place: Place, meetings: Meetings, give_up: Callable[[FusecheckError], None]
+        self,
+        target: str,
+        place: Place,
+        meetings: Meetings,
+        give_up: Callable[[FusecheckError], None],
     ) -> None:
         self._real = RealRank(target, place.rank, place.local_rank, place.local_size)
         self._executor = Executor(self._real)
@@ -85,7 +89,11 @@ class InProcessRank:
             self._size, self._sockets = size, _open_sockets().keys() - before.keys()
 
     def _watch(self, job: Job, seconds: float, topic: str, finished: threading.Event) -> None:
-        meetings, deadline, ranks = self._meetings, time.monotonic() + seconds, range(job.world_size)
+        meetings, deadline, ranks = (
+            self._meetings,
+            time.monotonic() + seconds,
+            range(job.world_size),
+        )
         while time.monotonic() < deadline:
             if finished.wait(0.1):
                 return
@@ -95,7 +103,9 @@ class InProcessRank:
         meetings.post(f"{topic}/stuck", Status(self._stuck))
         # Interrupting wakes the peers, so first let them say where they are.
         deadline = time.monotonic() + _ANSWER_SECONDS
-        while len(statuses := self._known(topic, ranks)) < len(ranks) and time.monotonic() < deadline:
+        while (
+            len(statuses := self._known(topic, ranks)) < len(ranks) and time.monotonic() < deadline
+        ):
             time.sleep(0.05)
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
         threading.Thread(target=self._break_connections, daemon=True).start()
@@ -105,7 +115,9 @@ class InProcessRank:
 
     def _known(self, topic: str, ranks: range) -> dict[int, Status]:
         meetings, keys = self._meetings, (f"{topic}/stuck", f"{topic}/failed")
-        return {r: s for key in keys for r, s in meetings.read(key, meetings.posted(key, ranks)).items()}
+        return {
+            r: s for key in keys for r, s in meetings.read(key, meetings.posted(key, ranks)).items()
+        }
 
     def _interrupt(self, *_: Any) -> None:
         if self._executor.busy:

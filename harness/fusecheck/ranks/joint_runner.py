@@ -50,7 +50,9 @@ class JointRunner(Runner):
         for rank, (theirs, _) in requests.items():
             if theirs != requests[0][0]:
                 details = f"rank 0: {requests[0][0]}\nrank {rank}: {theirs}"
-                raise RankError(rank, "the ranks called fusion.run with different arguments", details)
+                raise RankError(
+                    rank, "the ranks called fusion.run with different arguments", details
+                )
         if job.world_size > self._place.world_size:
             started = self._place.world_size
             raise TooFewRanks(f"needs {job.world_size} ranks, and torchrun started {started}")

@@ -33,11 +33,15 @@ class GpuPool:
         """`devices` are the UUIDs that this process may use; other processes may see others."""
         self.devices = tuple(devices)
         # Not under TMPDIR, which differs between the runs that have to share.
-        self._folder = folder or Path(os.environ.get("FUSECHECK_LEASE_DIR") or "/tmp/fusecheck-leases")
+        self._folder = folder or Path(
+            os.environ.get("FUSECHECK_LEASE_DIR") or "/tmp/fusecheck-leases"
+        )
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise FusecheckError(f"cannot keep GPU leases ({error}); set FUSECHECK_LEASE_DIR") from None
+            raise FusecheckError(
+                f"cannot keep GPU leases ({error}); set FUSECHECK_LEASE_DIR"
+            ) from None
         with suppress(PermissionError):
             self._folder.chmod(0o1777)
 

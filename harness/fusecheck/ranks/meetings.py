@@ -38,7 +38,9 @@ class Meetings:
         self.store.set(f"{key}/{self.rank}", pickle.dumps(value))
 
     def posted(self, key: str, ranks: Iterable[int] | None = None) -> list[int]:
-        return [r for r in (self.ranks if ranks is None else ranks) if self.store.check([f"{key}/{r}"])]
+        return [
+            r for r in (self.ranks if ranks is None else ranks) if self.store.check([f"{key}/{r}"])
+        ]
 
     def read(self, key: str, ranks: Iterable[int]) -> dict[int, Any]:
         return {rank: pickle.loads(self.store.get(f"{key}/{rank}")) for rank in ranks}
@@ -57,7 +59,11 @@ class Meetings:
         self.post("left", None)
         # Rank 0 may be hosting the store, so it leaves last.
         deadline = time.monotonic() + 10
-        while self.rank == 0 and len(self.posted("left")) < len(self.ranks) and time.monotonic() < deadline:
+        while (
+            self.rank == 0
+            and len(self.posted("left")) < len(self.ranks)
+            and time.monotonic() < deadline
+        ):
             time.sleep(0.01)
         return values
 

@@ -46,9 +46,15 @@ def connect(place: Place) -> Any:
     options: dict[str, Any] = {"is_master": False}
     if place.rank == 0 and not hosted:
         # Left to itself, the store would listen on every interface.
-        local = socket.gethostbyname(host).startswith("127.") and (place.on_one_machine or host[0].isdigit())
+        local = socket.gethostbyname(host).startswith("127.") and (
+            place.on_one_machine or host[0].isdigit()
+        )
         listener = socket.create_server((host if local else "", port))
-        options = {"is_master": True, "master_listen_fd": listener.detach(), "wait_for_workers": False}
+        options = {
+            "is_master": True,
+            "master_listen_fd": listener.detach(),
+            "wait_for_workers": False,
+        }
     # As a multi-tenant store it can serve the tests' own `init_process_group` too.
     store = dist.TCPStore(host, port, timeout=_JOIN, multi_tenant=True, **options)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

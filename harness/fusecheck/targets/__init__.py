@@ -1,4 +1,4 @@
-"""Where code is generated and run. This module and `gpus` import no torch; the rest run in ranks."""
+"""Where code is generated and run. All but this module and `gpus` run in the ranks."""
 
 DESCRIBED = ("h100",)
 TARGETS = (*DESCRIBED, "cuda", "cpu")

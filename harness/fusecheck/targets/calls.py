@@ -20,7 +20,9 @@ def call(fn: Callable[..., Any], args: Sequence[Any], real: bool) -> tuple[Resul
     # Outputs may be views of a buffer that the backward reuses.
     results = {name: _kept(value) for name, value in outputs.items()} if real else {}
     if tracked:
-        weights = [_weights(out, i) if real else torch.empty_like(out) for i, out in enumerate(tracked)]
+        weights = [
+            _weights(out, i) if real else torch.empty_like(out) for i, out in enumerate(tracked)
+        ]
         # On this thread, because Inductor's options are thread-local in newer releases.
         with torch.autograd.set_multithreading_enabled(False):
             torch.autograd.backward(tracked, weights, retain_graph=_has_history(args) or None)
@@ -69,7 +71,7 @@ def _weights(output: torch.Tensor, seed: int) -> torch.Tensor:
 
 
 def _has_history(args: Sequence[Any]) -> bool:
-    """Whether the backward goes on into a graph that the workload built, and that eager needs too."""
+    """Whether the backward enters a graph that the workload built, which eager needs too."""
     return any(getattr(leaf, "grad_fn", None) for _, leaf in _leaves("", tuple(args)))
 
 

@@ -29,10 +29,9 @@ class Distance:
 def difference(actual: Any, expected: Any, tolerance: float | None, unrounded: Any) -> str | None:
     """What is wrong with `actual`, if anything. `unrounded` is None on the first try."""
     if not (torch.is_tensor(actual) and torch.is_tensor(expected)):
-        both_floats = isinstance(actual, float) and isinstance(expected, float)
-        if both_floats:
-            pair = (torch.tensor(x, dtype=torch.float32) for x in (actual, expected))
-            return difference(*pair, tolerance, None if unrounded is None else torch.tensor(unrounded))
+        if isinstance(actual, float) and isinstance(expected, float):
+            second = None if unrounded is None else torch.tensor(unrounded)
+            return difference(torch.tensor(actual), torch.tensor(expected), tolerance, second)
         same = type(actual) is type(expected) and actual == expected
         return None if same else f"is {_brief(actual)}, and in eager {_brief(expected)}"
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 import torch.distributed._symmetric_memory  # Declares the fused ops.
+from torch import Tensor
 from torch.distributed import distributed_c10d
 
-Tensor = torch.Tensor
 _MOVERS = ("all_gather_into_tensor", "all_to_all_single", "broadcast")
 _libraries: list[Any] = []
 
@@ -60,7 +60,9 @@ def _group_size(group: Any) -> int:
 
 def _gather(shard: Tensor, dim: int, group: Any) -> Tensor:
     gather = torch.ops._c10d_functional.all_gather_into_tensor
-    return _wait(gather(shard.movedim(dim, 0).contiguous(), _group_size(group), group)).movedim(0, dim)
+    return _wait(gather(shard.movedim(dim, 0).contiguous(), _group_size(group), group)).movedim(
+        0, dim
+    )
 
 
 def _scatter(whole: Tensor, reduce_op: str, dim: int, group: Any) -> Tensor:
@@ -114,7 +116,9 @@ def _all_gather_scaled_matmul(*args: Any, **kwargs: Any) -> tuple[Tensor, list[T
     dtypes = torch.distributed._symmetric_memory._maybe_convert_scalar_types_to_dtypes(x.out_dtypes)
     return whole, [
         _scaled_mm(rows, weight, scale, weight_scale, bias, None, dtype).movedim(0, dim)
-        for weight, weight_scale, bias, dtype in zip(x.Bs, x.B_scales, x.biases, dtypes, strict=True)
+        for weight, weight_scale, bias, dtype in zip(
+            x.Bs, x.B_scales, x.biases, dtypes, strict=True
+        )
     ]
 
 

@@ -132,7 +132,7 @@ class DescribedGpu(Target):
 
 
 def _inputs_in_dynamos_mode(stock: Callable[..., list[Any]], output: Any) -> list[Any]:
-    """Before 2.11 the backend rejects tensors of another fake mode, so convert them like real ones."""
+    """Before 2.11 the backend rejects another fake mode's tensors: convert them like real ones."""
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         dims = output.tracing_context.tensor_to_context.get(tensor)

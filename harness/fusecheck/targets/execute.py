@@ -70,7 +70,7 @@ class Executor:
             return self._compile_and_check(job, env, case)
 
     def _load(self, job: Job) -> Workload:
-        """A module is imported once, but the settings that it makes hold for each of its workloads."""
+        """A module is imported once, but the settings that it makes hold for all its workloads."""
         file = job.workload.file
         if file in self._import_effects:
             settings.apply(self._import_effects[file])
@@ -85,7 +85,7 @@ class Executor:
         self.peers = peers = self.target.peers(job)
         calls = [case.args, *case.calls]
         state = peers and State(case)
-        with self.target.compiling(), Recorder(peers and peers.check_order) as recorder:
+        with self.target.compiling(), Recorder(peers.check_order if peers else None) as recorder:
             compiled = torch.compile(case.fn, **case.compile)
             if state:
                 results = run_all(compiled, calls, state)
@@ -95,7 +95,9 @@ class Executor:
         plan = recorder.rank_plan(env.rank)
         if not plan.graphs:
             why = "".join(f"\n  graph break: {reason}" for reason in plan.graph_breaks)
-            raise FusecheckError(f"nothing was compiled: no graph of {job.workload.name} reached Inductor{why}")
+            raise FusecheckError(
+                f"nothing was compiled: no graph of {job.workload.name} reached Inductor{why}"
+            )
         done = Done(plan, torch.__version__, self.target.device_model)
         done.compile_seconds = compile_seconds()
         if not (peers and state):
@@ -113,5 +115,7 @@ def _check_compile_arguments(case: Case) -> None:
     for name in case.compile:
         if name not in known:
             raise UsageError(f"torch.compile has no argument {name!r}{suggest(name, known)}")
-    options = {k: v for k, v in (case.compile.get("options") or {}).items() if k not in _NOT_INDUCTORS}
+    options = {
+        k: v for k, v in (case.compile.get("options") or {}).items() if k not in _NOT_INDUCTORS
+    }
     settings.checked_options(torch._inductor.config, options, "Inductor")

@@ -70,7 +70,9 @@ def _built_shim() -> Path:
         except FileNotFoundError:
             raise FusecheckError(f"generating code without a GPU needs {compiler}") from None
         except subprocess.CalledProcessError as error:
-            raise FusecheckError(f"{compiler} failed on {source}:\n{error.stderr[-2000:]}") from None
+            raise FusecheckError(
+                f"{compiler} failed on {source}:\n{error.stderr[-2000:]}"
+            ) from None
         return unfinished.replace(library)
 
 

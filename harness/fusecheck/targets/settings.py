@@ -4,7 +4,6 @@ import copy
 import os
 import random
 import sys
-import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -103,7 +102,6 @@ def checked_options(config: ConfigModule, options: Mapping[str, Any], what: str)
         if name not in config._config:
             raise UsageError(f"{what} has no option {name!r}{suggest(name, config._config)}")
         expected = config.get_type(name)
-        expected = expected if typing.get_origin(expected) is None else None
         accepted = {bool: (bool, int), int: (int,), float: (int, float), str: (str,)}.get(expected)
         if accepted and value is not None and not isinstance(value, accepted):
             raise UsageError(f"{what}'s option {name} takes a {expected.__name__}, not {value!r}")

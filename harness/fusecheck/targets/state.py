@@ -108,10 +108,9 @@ class State:
 
 def _is_infrastructure(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
-    return package in ("torch", "triton", "fusecheck", "_pytest") or package in sys.stdlib_module_names
-
-
-
+    return (
+        package in ("torch", "triton", "fusecheck", "_pytest") or package in sys.stdlib_module_names
+    )
 
 
 def _holds_users_state(value: Any) -> bool:

@@ -53,7 +53,7 @@ class Fusion:
         all_ranks: bool = False,
         ranks_may_differ: bool = False,
     ) -> Plan:
-        """Compile `workload` on `world_size` ranks, and check its results where the target runs it."""
+        """Compile `workload` on `world_size` ranks, and check its results if the target runs it."""
         __tracebackhide__ = True
         # Plans that differ are recorded rank by rank, so every target must capture the same ranks.
         all_ranks = all_ranks or ranks_may_differ or self._item.config.getoption("fusion_all_ranks")
@@ -80,7 +80,9 @@ class Fusion:
         """`name` tells apart several golden files of one test."""
         __tracebackhide__ = True
         test = ".".join(node.name for node in self._item.listchain() if _is_in_file(node))
-        path = store.golden_path(self._item.config.rootpath, self._item.path, test, name, plan.device)
+        path = store.golden_path(
+            self._item.config.rootpath, self._item.path, test, name, plan.device
+        )
         if path in self._golden_files:
             raise UsageError("this test already has that golden file: tell them apart with name=")
         self._golden_files.add(path)
@@ -94,7 +96,9 @@ class Fusion:
         if problem:
             self._fail(problem, plan.code_note())
         if stand_in:
-            note = f"golden files that do not list torch {plan.release} were compared with {stand_in}"
+            note = (
+                f"golden files that do not list torch {plan.release} were compared with {stand_in}"
+            )
             self._record("note", note)
 
     def assert_inline(self, actual: object, expected: str = "") -> None:

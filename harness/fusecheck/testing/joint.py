@@ -68,7 +68,8 @@ class Joint:
             if odd := sorted(set(tests) ^ set(theirs)):
                 owner = 0 if odd[0] in tests else rank
                 raise session.Interrupted(
-                    f"rank 0 and rank {rank} collected different tests: only rank {owner} has {odd[0]}"
+                    f"rank 0 and rank {rank} collected different tests: "
+                    f"only rank {owner} has {odd[0]}"
                 )
         # Parameters from a set, or a shuffling plugin, give each rank its own order.
         position = {test: at for at, test in enumerate(tests)}
@@ -88,7 +89,10 @@ class Joint:
             pytest.exit(str(error))
         if isinstance(error, TooFewRanks):
             file, line, _ = item.reportinfo()
-            report.outcome, report.longrepr = "skipped", (str(file), (line or 0) + 1, f"Skipped: {error}")
+            report.outcome, report.longrepr = (
+                "skipped",
+                (str(file), (line or 0) + 1, f"Skipped: {error}"),
+            )
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         stop = item.session.shouldfail or item.session.shouldstop or self.runner.broken
         verdicts = self._end_phase((data, isinstance(error, PeerLeft), stop), self._patience(item))
@@ -104,7 +108,11 @@ class Joint:
     def _joint_report(self, mine: Any, verdicts: dict[int, Any]) -> Any:
         """A failure on any rank, else a skip. A rank that was only left waiting has no say."""
         outcomes = {
-            outcome: [r for r, (data, left, _) in verdicts.items() if data["outcome"] == outcome and not left]
+            outcome: [
+                r
+                for r, (data, left, _) in verdicts.items()
+                if data["outcome"] == outcome and not left
+            ]
             for outcome in ("failed", "skipped")
         }
         waiting = [rank for rank, (_, left, _) in verdicts.items() if left]
@@ -139,7 +147,9 @@ class Joint:
             interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
             seconds = 3.0 if interrupted and self._test != "collection" else _COLLECTION_SECONDS
             statuses = self._meetings.end_session(int(session.exitstatus), seconds).values()
-            session.exitstatus = max(statuses, key=lambda status: (status != 0, status != 5, status))
+            session.exitstatus = max(
+                statuses, key=lambda status: (status != 0, status != 5, status)
+            )
 
     def give_up(self, error: FusecheckError) -> None:
         """A rank is stuck for good. Say so once and exit, which makes torchrun end the rest."""

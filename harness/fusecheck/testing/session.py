@@ -20,7 +20,13 @@ class Session:
         self.config, self.runner = config, runner
         self.writes = writes
         """False on all of torchrun's ranks but the first."""
-        accept = os.environ.get("EXPECTTEST_ACCEPT", "").lower() not in ("", "0", "false", "no", "off")
+        accept = os.environ.get("EXPECTTEST_ACCEPT", "").lower() not in (
+            "",
+            "0",
+            "false",
+            "no",
+            "off",
+        )
         self.updates: bool = config.getoption("update_golden") or accept
         self._records: dict[str, list[Any]] = {}
         self._problems: list[str] = []
@@ -46,7 +52,11 @@ class Session:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
         report = yield
-        if call.excinfo is not None and report.failed and isinstance(call.excinfo.value, FusecheckError):
+        if (
+            call.excinfo is not None
+            and report.failed
+            and isinstance(call.excinfo.value, FusecheckError)
+        ):
             report.longrepr = item._repr_failure_py(_without_chain(call.excinfo), style="short")
         # On the report, so that xdist carries them to the one process that writes and prints.
         if records := item.stash.get(_RECORDS, None):
@@ -84,7 +94,9 @@ class Session:
             terminalreporter.line(problem, red=True)
 
 
-def _without_chain(excinfo: pytest.ExceptionInfo[BaseException]) -> pytest.ExceptionInfo[BaseException]:
+def _without_chain(
+    excinfo: pytest.ExceptionInfo[BaseException],
+) -> pytest.ExceptionInfo[BaseException]:
     """The message says it all, so show it under the test's own line and nothing else."""
     error = excinfo.value
     error.__cause__, error.__suppress_context__ = None, True
