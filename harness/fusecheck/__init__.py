@@ -1,7 +1,7 @@
 """Check what torch.compile fuses, and repair what it misses. Importing this imports no torch."""
 
 from .errors import FusecheckError, RankError, UsageError
-from .plan import Graph, Launch, Plan, RankPlan
+from .plan import Graph, Launch, Missed, Plan, RankPlan
 from .runner import Runner
 from .scheduler import fixed_scheduler
 from .workload import Case, Env
@@ -12,6 +12,7 @@ __all__ = [
     "FusecheckError",
     "Graph",
     "Launch",
+    "Missed",
     "Plan",
     "RankError",
     "RankPlan",

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import filecheck
+from .categories import CATEGORIES
 from .dataflow import Feed, answers_to, feeds, plain_name
 from .errors import UsageError, suggest
 from .files import write_atomically
@@ -48,7 +49,7 @@ class PlanAssertions:
             if not feed.fused:
                 halves = [graph.launches[i] for i in (feed.producer_launch, feed.consumer_launch)]
                 message = f"{producer} and {consumer} are not fused: the work is split between"
-                self._fail(rank, message, halves)
+                self._fail(rank, message, halves, _reasons(graph, feed))
 
     def assert_not_fused(self, producer: str, consumer: str, *, phase: str | None = None) -> None:
         """No `producer` that feeds a `consumer` shares its launch, and there is one."""
@@ -57,6 +58,16 @@ class PlanAssertions:
             if feed.fused:
                 launch = graph.launches[feed.consumer_launch]
                 self._fail(rank, f"{producer} and {consumer} are fused in", [launch])
+
+    def assert_missed(self, category: str, *, phase: str | None = None) -> None:
+        """Some fusion was missed for a reason of this category."""
+        __tracebackhide__ = True
+        if category not in CATEGORIES:
+            raise UsageError(f"no category {category!r}{suggest(category, CATEGORIES)}")
+        for rank, graphs in self._graphs(phase):
+            found = sorted({miss.category for graph in graphs for miss in graph.missed})
+            if category not in found:
+                self._fail(rank, f"no {category} miss; there are: {', '.join(found) or 'none'}")
 
     def assert_collectives(self, *expected: str, phase: str | None = None) -> None:
         """Just these collectives run, in this order. `all_gather` names any of its forms."""
@@ -143,14 +154,32 @@ class PlanAssertions:
                 self._fail(rank, _why_no_feed(rank, graphs, producer, consumer))
             yield from found
 
-    def _fail(self, rank: RankPlan, message: str, launches: list[Launch] | None = None) -> NoReturn:
+    def _fail(
+        self,
+        rank: RankPlan,
+        message: str,
+        launches: list[Launch] | None = None,
+        reasons: Sequence[str] = (),
+    ) -> NoReturn:
         __tracebackhide__ = True
         launches = launches or []
         where = f"on rank {rank.rank}, " if rank is not self.ranks[0] else ""
         lines = [where + message, *map(launch_line, launches[:_LISTED])]
         if len(launches) > _LISTED:
             lines.append(f"  and {len(launches) - _LISTED} more")
-        raise AssertionError("\n".join([*lines, self.code_note(rank)]))
+        raise AssertionError("\n".join([*lines, *reasons, self.code_note(rank)]))
+
+
+def _reasons(graph: Graph, feed: Feed) -> list[str]:
+    """The miss between the two launches, or else the last one on the way to the consumer."""
+    first, last = feed.producer_launch, feed.consumer_launch
+    pairs = [m for m in graph.missed if not m.shared and m.launches[1] == last]
+    misses = sorted((m for m in pairs if m.launches[0] >= first), key=lambda m: m.launches[0])
+    return [
+        line
+        for miss in misses[:1]
+        for line in (f"because ({miss.category}): {miss.reason}", *(f"  {s}" for s in miss.sources))
+    ]
 
 
 def _is_form_of(collective: Launch, name: str) -> bool:

@@ -64,6 +64,40 @@ class Launch:
 
 
 @dataclass
+class Access:
+    """How one launch reads or writes the buffer of a miss."""
+
+    launch: int
+    mode: str
+    """`read` or `write`."""
+    index: str | None
+    """The element that a loop step touches. None for a call, which takes the whole tensor."""
+    ranges: dict[str, str]
+    source: str | None
+
+
+@dataclass
+class Missed:
+    """Why a producer and a consumer, or the readers of one buffer, are different launches."""
+
+    category: str
+    reason: str
+    bytes: int
+    """The memory traffic that fusing would save."""
+    fixable: bool
+    shared: bool
+    """True for the readers of one buffer, False for a producer and a consumer."""
+    launches: list[int]
+    """Positions in `Graph.launches`: the producer and the consumer, or all readers."""
+    buffer: str
+    accesses: list[Access]
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(access.source for access in self.accesses if access.source))
+
+
+@dataclass
 class Graph:
     phase: str
     launches: list[Launch]
@@ -72,6 +106,7 @@ class Graph:
     recompiled: bool = False
     code: str = field(default="", repr=False)
     dataflow: list[Op] = field(default_factory=list, repr=False)
+    missed: list[Missed] = field(default_factory=list, repr=False)
 
     @property
     def kernels(self) -> list[Launch]:
@@ -126,6 +161,15 @@ class Plan(PlanAssertions):
         return len(self.kernels)
 
     @property
+    def missed(self) -> list[Missed]:
+        return [miss for graph in self.graphs for miss in graph.missed]
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether it was read from output code, which tells less than a capture does."""
+        return self.target == "imported"
+
+    @property
     def code(self) -> str:
         return "\n".join(graph.code for graph in self.graphs)
 
@@ -154,7 +198,7 @@ class Plan(PlanAssertions):
     def from_json(cls, data: dict[str, Any]) -> Plan:
         if data["format"] != FORMAT:
             raise ValueError(f"it has format {data['format']}, and this fusecheck reads {FORMAT}")
-        return _make(cls, data, ranks=[_rank(rank) for rank in data["ranks"]])
+        return _make(cls, data, ranks=[rank_from_json(rank) for rank in data["ranks"]])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), json.dumps(self.to_json(), indent=1) + "\n")
@@ -169,7 +213,7 @@ class Plan(PlanAssertions):
             raise FusecheckError(f"cannot read the plan {path}: {error}") from None
 
 
-def _rank(data: dict[str, Any]) -> RankPlan:
+def rank_from_json(data: dict[str, Any]) -> RankPlan:
     return _make(RankPlan, data, graphs=[_graph(graph) for graph in data["graphs"]])
 
 
@@ -179,6 +223,10 @@ def _graph(data: dict[str, Any]) -> Graph:
         data,
         launches=[_make(Launch, launch) for launch in data["launches"]],
         dataflow=[_make(Op, op) for op in data.get("dataflow", ())],
+        missed=[
+            _make(Missed, miss, accesses=[_make(Access, access) for access in miss["accesses"]])
+            for miss in data.get("missed", ())
+        ],
     )
 
 

@@ -1,16 +1,18 @@
 """The pytest plugin: options, markers and the `fusion` fixture."""
 
 import sys
+from importlib.util import find_spec
 
 import pytest
 
-from .cli import seconds
+from .cli.options import output_file, seconds
 from .errors import UsageError
 from .ranks import torchrun
 from .runner import DEFAULT_TIMEOUT, Runner
 from .targets import TARGETS
 from .testing import lifeline
 from .testing.fixture import Fusion
+from .testing.page import Page
 from .testing.session import Session
 
 _SESSION = pytest.StashKey[Session]()
@@ -29,6 +31,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--fusion-all-ranks", action="store_true", help="on h100, capture every rank")
     add("--update-golden", action="store_true", help="accept golden files and inline expectations")
     add("--require-gpu", action="store_true", help="stop with an error if there is no usable GPU")
+    # pytest-html has the shorter name, if it is there.
+    names = ["--fusion-html"] if find_spec("pytest_html") else ["--fusion-html", "--html"]
+    add(*names, type=output_file, metavar="PATH", help="write the tests' plans as one page")
 
 
 # First, so that torchrun's other ranks can turn off the reports that pytest is about to set up.
@@ -52,6 +57,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_SESSION] = session
     config.pluginmanager.register(session, "fusecheck-session")
     config.pluginmanager.register(lifeline.Lifeline(), "fusecheck-lifeline")
+    if page := config.getoption("fusion_html"):
+        writes = session.writes and not hasattr(config, "workerinput")
+        config.pluginmanager.register(Page(config.invocation_params.dir / page, writes))
     lifeline.hold(config, session.runner.kill)
 
 

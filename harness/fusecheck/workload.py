@@ -140,6 +140,14 @@ def is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
+def size_parameters(workload: Workload, params: Mapping[str, Any]) -> dict[str, int]:
+    """The parameters that may be sizes, defaults included. Of a list, the first call's."""
+    declared = inspect.signature(workload).parameters
+    values = {**{name: parameter.default for name, parameter in declared.items()}, **params}
+    firsts = {k: v[0] if isinstance(v, list | tuple) and v else v for k, v in values.items()}
+    return {name: value for name, value in firsts.items() if type(value) is int}
+
+
 def build(workload: Workload, name: str, env: Env, params: Mapping[str, Any]) -> Case:
     signature = inspect.signature(workload)
     try:

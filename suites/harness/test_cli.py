@@ -38,7 +38,7 @@ def test_json_is_alone_on_standard_output(command, project):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ([str(SHARDS)], "expected a workload as FILE:NAME"),
+        ([str(SHARDS)], "name a workload as FILE:NAME"),
         ([f"{SHARDS.with_name('shard.py')}:x"], "did you mean"),
         ([SEAM, "--world-size=0"], "whole number from 1"),
     ],

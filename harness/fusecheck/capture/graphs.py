@@ -1,6 +1,6 @@
 """One compiled graph as plain data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -8,24 +8,35 @@ import torch.distributed as dist
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from ..outputcode.module import OutputModule, Walk, callee
+from ..outputcode.module import OutputModule
+from ..outputcode.walk import Call, walk
 from ..plan import Graph, Launch, Op
+from .misses import Refusals, find_misses
 from .provenance import Provenance
 from .schedule import Step
 from .sizes import Sizes
 from .traffic import bytes_moved, results
 
 
-def describe_graph(graph: Any, steps: Sequence[Step], code: str, provenance: Provenance) -> Graph:
-    sizes, module = Sizes(graph), OutputModule(code)
+def describe_graph(
+    graph: Any,
+    steps: Sequence[Step],
+    code: str,
+    provenance: Provenance,
+    refusals: Refusals,
+    parameters: Mapping[str, int],
+) -> Graph:
+    sizes, module = Sizes(graph, parameters), OutputModule(code)
     computed = [
         set().union(*(provenance.computed_by(step.graph, node.node) for node in step.nodes))
         for step in steps
     ]
+    for step in steps:
+        step.creators = {node: provenance.creator(step.graph, node.node) for node in step.nodes}
     dataflow, positions = provenance.describe(computed)
-    walk = module.walk(sizes.symbols, dict(_returned_buffers(steps, sizes)))
+    run = walk(module, sizes.symbols, dict(_returned_buffers(steps, sizes)))
     launches = []
-    for step, nodes, text in zip(steps, computed, _codes(steps, module, walk), strict=True):
+    for step, nodes, text in zip(steps, computed, _codes(steps, module, run.calls), strict=True):
         computes = sorted(positions[node] for node in nodes)
         with V.set_graph_handler(step.graph):
             launches.append(
@@ -41,7 +52,11 @@ def describe_graph(graph: Any, steps: Sequence[Step], code: str, provenance: Pro
                 )
             )
     phase = "backward" if graph.is_backward else "inference" if graph.is_inference else "forward"
-    return Graph(phase, launches, walk.allocations, walk.peak_bytes, code=code, dataflow=dataflow)
+    described = Graph(
+        phase, launches, run.allocations, run.peak_bytes, code=code, dataflow=dataflow
+    )
+    described.missed = find_misses(described, steps, sizes, refusals)
+    return described
 
 
 def _op_names(step: Step, ops: Sequence[Op]) -> list[str]:
@@ -83,14 +98,13 @@ def _returns_new_tensors(operation: Any) -> bool:
     return schema is not None and all(value.alias_info is None for value in schema.returns)
 
 
-def _codes(steps: Sequence[Step], module: OutputModule, walk: Walk) -> Iterator[str]:
-    names, after = [callee(call) for call in walk.calls], 0
+def _codes(steps: Sequence[Step], module: OutputModule, calls: Sequence[Call]) -> Iterator[str]:
+    after = 0
     for step in steps:
-        at = next((i for i in range(after, len(names)) if _calls(names[i], step.name)), None)
+        later = range(after, len(calls))
+        at = next((i for i in later if _calls(calls[i].callee, step.name)), None)
         after = after if at is None else at + 1
-        yield module.kernels.get(step.name) or (
-            "" if at is None else module.line_of(walk.calls[at])
-        )
+        yield module.kernels.get(step.name) or ("" if at is None else calls[at].text)
 
 
 def _calls(callee_name: str, step_name: str) -> bool:

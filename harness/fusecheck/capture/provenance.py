@@ -46,8 +46,15 @@ class Provenance:
         patches.wrap(ir.Pointwise, "make_loader", self._traceable_loader)
         patches.wrap(GraphLowering, "register_operation", self._register)
 
+    def clear(self) -> None:
+        for notes in (self._creators, self._anchored, self._graphs):
+            notes.clear()
+
+    def creator(self, graph: Any, operation: Any) -> Node | None:
+        return self._creators.get((id(graph), operation.get_operation_name()))
+
     def computed_by(self, graph: Any, operation: Any) -> set[Node]:
-        creator = self._creators.get((id(graph), operation.get_operation_name()))
+        creator = self.creator(graph, operation)
         if not isinstance(operation, ir.ComputedBuffer):
             return {creator} if creator else set()
         loops = operation.data

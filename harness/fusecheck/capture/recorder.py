@@ -1,7 +1,7 @@
 """Recording every graph that Inductor compiles within a block."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,14 +15,24 @@ from ..errors import UsageError
 from ..plan import Graph, RankPlan
 from ..scheduler.patches import Patches
 from .graphs import describe_graph
+from .misses import Refusals
 from .provenance import Provenance
 from .schedule import Schedule, Step
 
 
 class Recorder:
-    """`before_run` is called with each graph just before its compiled code runs."""
+    """`before_run` is called with each graph just before its compiled code runs.
 
-    def __init__(self, before_run: Callable[[Graph], None] | None = None) -> None:
+    Explanations call a dynamic size by the name of the one among `parameters` that has its value.
+    """
+
+    def __init__(
+        self,
+        before_run: Callable[[Graph], None] | None = None,
+        parameters: Mapping[str, int] | None = None,
+        on_graph: Callable[[Graph], None] | None = None,
+    ) -> None:
+        self._parameters, self._on_graph = parameters or {}, on_graph
         self.graphs: list[Graph] = []
         self.own_seconds = 0.0
         """The time that describing the graphs has added to their compilation."""
@@ -34,6 +44,7 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         with Patches() as patches:
             self._provenance, self._schedule = Provenance(patches), Schedule(patches)
+            self._refusals = Refusals(patches)
             self._earlier_breaks = dynamo_utils.counters["graph_break"].copy()
             # A cache hit would skip the scheduler. Both caches ask this, whatever the options say.
             patches.wrap(FxGraphCache, "_check_can_cache", _refuse_cache)
@@ -79,11 +90,17 @@ class Recorder:
         with self._schedule.recording(steps):
             result = self._nested(stock, graph)
         start = time.perf_counter()
-        described = describe_graph(graph, steps, result[0].value, self._provenance)
+        described = describe_graph(
+            graph, steps, result[0].value, self._provenance, self._refusals, self._parameters
+        )
+        self._refusals.clear()
+        self._provenance.clear()
         compile_id = CompileContext.current_compile_id()
         described.recompiled = bool(compile_id and compile_id.frame_compile_id)
         self.graphs.append(described)
         self.own_seconds += time.perf_counter() - start
+        if self._on_graph:
+            self._on_graph(described)
         return result
 
     def _compile(self, stock: Callable[..., Any], graph: Any) -> Any:

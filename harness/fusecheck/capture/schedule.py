@@ -11,6 +11,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.virtualized import V
 
+from ..categories import COLLECTIVE_NAME
 from ..scheduler.patches import Patches
 
 _BOOKKEEPING = [
@@ -24,9 +25,6 @@ _BOOKKEEPING = [
     "InvokeSubgraph",
     "Switch",
 ]
-_COLLECTIVE = re.compile(
-    r"c10d|symm_mem|_dtensor|all_?(gather|reduce|to_?all)|reduce_?scatter", re.IGNORECASE
-)
 _FINAL_REDUCTION = re.compile(r"\bworkspace\w*\[.*?\.view\((.*?)\)\.(sum|amax|amin|prod)\(dim=0")
 
 
@@ -43,6 +41,8 @@ class Step:
     args: list[str] = field(default_factory=list)
     finishes: "Step | None" = None
     """For the sum that ends a mix-order reduction, its kernel."""
+    creators: dict[Any, Any] = field(default_factory=dict)
+    """For each of `nodes`, the graph's op that made it."""
     partials: list[str] = field(default_factory=list)
     """For a mix-order kernel, the shape of each table of partial results, as Python source."""
 
@@ -81,7 +81,7 @@ class Schedule:
         start = len(steps or ())
         if steps is not None and not _is_bookkeeping(operation):
             name = _call_name(operation)
-            kind = "collective" if _COLLECTIVE.search(name) else "extern"
+            kind = "collective" if COLLECTIVE_NAME.search(name) else "extern"
             steps.append(Step(kind, name, list(node.get_nodes()), V.graph, node))
         stock(scheduler, node)
         if steps is not None and isinstance(operation, ir.InvokeSubgraph):

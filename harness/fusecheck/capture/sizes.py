@@ -1,6 +1,7 @@
 """Symbolic sizes as numbers, and as text that no renamed variable can change."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -11,8 +12,8 @@ _LETTERS = "nmkpqrtvw"
 
 
 class Sizes:
-    def __init__(self, graph: Any) -> None:
-        self._graph = graph
+    def __init__(self, graph: Any, parameters: Mapping[str, int]) -> None:
+        self._graph, self._parameters = graph, parameters
         self._sizevars = sizevars = graph.sizevars
         shape_env = sizevars.shape_env
         examples = getattr(sizevars, "backed_var_to_val", None)  # Renamed in 2.11.
@@ -30,7 +31,9 @@ class Sizes:
         return {symbol.name: int(value) for symbol, value in values if value.is_Integer}
 
     def number(self, size: Any) -> int:
-        size = self.simple(size).xreplace(self._values)
+        if isinstance(size, int | sympy.Integer):
+            return max(0, int(size))
+        size = self.at_example(size)
         return max(0, int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.S(UNBACKED_SIZE)))))
 
     def bytes_of(self, node: Any) -> int:
@@ -55,6 +58,36 @@ class Sizes:
                 self._letters[symbol] = _LETTERS[at] * (lap + 1)
         return show(size, self._letters)
 
+    def at_example(self, expr: Any) -> sympy.Expr:
+        return self.simple(expr).xreplace(self._values)
+
+    def in_users_words(self, expr: Any, variables: Mapping[Any, str] | None = None) -> str:
+        expr = self.simple(expr)
+        names = {symbol: self._users_name(symbol) for symbol in expr.free_symbols}
+        return show(expr, {**names, **(variables or {})}).replace("//", " // ")
+
+    def is_unbacked(self, expr: Any) -> bool:
+        return any(map(self._sizevars.shape_env.is_unbacked_symint, self.simple(expr).free_symbols))
+
+    def _users_name(self, symbol: sympy.Symbol) -> str:
+        """The workload's parameter that has this size's value, or else the size's origin."""
+        value = self._values.get(symbol)
+        if value is None:
+            return "loaded"  # A value read from another tensor.
+        named = [name for name, given in self._parameters.items() if given == value]
+        rivals = [s for s in self._input_order if self._values.get(self.simple(s)) == value]
+        if (
+            len(named) == 1
+            and not self.is_unbacked(symbol)
+            and symbol in map(self.simple, rivals[:1])
+        ):
+            return named[0]
+        for source in self._sizevars.shape_env.var_to_sources.get(symbol, ())[:1]:
+            text = source.name() if callable(source.name) else source.name  # A property from 2.10.
+            text = re.sub(r"[LG]\['(\w+)'\]", r"\1", text)
+            return re.sub(r"\.size\(\)\[(\d+)\]", r".size(\1)", text)
+        return self.formula(symbol)
+
     def simple(self, size: Any) -> sympy.Expr:
         size = sympy.sympify(size).xreplace(self._sizevars.inv_precomputed_replacements)
         return size.xreplace(self._sizevars.replacements)
@@ -76,15 +109,20 @@ def show(expr: sympy.Expr, names: dict[sympy.Symbol, str]) -> str:
 
     def tight(part: sympy.Expr) -> str:
         text = show(part, names)
-        bare = part.is_Symbol or part.is_Integer or text.startswith(("min(", "max("))
+        bare = part.is_Integer or text.isidentifier() or type(part).__name__ in ("Min", "Max")
+        bare = bare or part.is_Symbol
         return text if bare else f"({text})"
 
     def ordered(texts: Iterable[str]) -> Sequence[str]:
-        return sorted(texts, key=lambda text: (text.startswith("-"), text.isdigit(), text))
+        return sorted(
+            texts, key=lambda text: (text.startswith("-"), text.lstrip("-").isdigit(), text)
+        )
 
     kind, args = type(expr).__name__, expr.args
     if expr.is_Symbol:
         return names.get(expr, expr.name)
+    if kind == "Identity":
+        return show(args[0], names)
     if expr.is_Add:
         return " + ".join(ordered(show(arg, names) for arg in args)).replace("+ -", "- ")
     if expr.is_Mul:

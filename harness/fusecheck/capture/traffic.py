@@ -66,7 +66,8 @@ def access_bytes(dep: Any, node: Any, sizes: Sizes) -> int:
     whole = _buffer_bytes(dep.name, node, sizes)
     if not isinstance(dep, MemoryDep):
         return whole
-    elements = sympy.prod(dep.size) if dep.is_indirect() else dep.get_numel()
+    loops = (size for sizes in node.get_ranges() for size in sizes)
+    elements = sympy.prod(loops) if dep.is_indirect() else dep.get_numel()
     return min(whole, sizes.number(elements) * V.graph.get_dtype(dep.name).itemsize)
 
 

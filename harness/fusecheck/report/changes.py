@@ -38,15 +38,27 @@ def _kernels(lines: list[str]) -> list[tuple[str, set[str]]]:
 def _covered(
     wholes: list[tuple[str, set[str]]], parts: list[tuple[str, set[str]]], title: str, link: str
 ) -> list[str]:
-    sentences, parts = [], list(parts)
-    for whole, ops in wholes:
-        pieces, covered = [], set[str]()
-        for part in list(parts):
-            if part[1] <= ops | {"copy"} and not covered >= ops:
-                pieces.append(part[0])
-                covered |= part[1]
-                parts.remove(part)
+    return [
+        f"{title.format(len(pieces))} {wholes[whole][0]}"
+        + "".join(f"\n  {link} {parts[piece][0]}" for piece in pieces)
+        for whole, pieces in coverings([ops for _, ops in wholes], [ops for _, ops in parts])
+    ]
+
+
+def coverings(wholes: list[set[str]], parts: list[set[str]]) -> list[tuple[int, list[int]]]:
+    """The positions of each whole whose ops are spread over several parts, and of those parts."""
+    found, free = [], list(range(len(parts)))
+    for position, ops in enumerate(wholes):
+        pieces, covered = list[int](), set[str]()
+        # A kernel that is cut loose may gain an op or two, such as a copy.
+        fitting = [at for at in free if 2 * len(parts[at] & ops) > len(parts[at] - {"copy"})]
+        for at in fitting:
+            follows = pieces and at == pieces[-1] + 1 and parts[at] != parts[pieces[0]]
+            spare = len(free) - len(pieces) >= len(wholes) - position
+            if not parts[at] & ops <= covered or (follows and spare):
+                pieces.append(at)
+                covered |= parts[at]
+        free = [at for at in free if at not in pieces]
         if len(pieces) > 1:
-            listed = "".join(f"\n  {link} {piece}" for piece in pieces)
-            sentences.append(f"{title.format(len(pieces))} {whole}{listed}")
-    return sentences
+            found.append((position, pieces))
+    return found

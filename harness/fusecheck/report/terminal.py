@@ -1,35 +1,79 @@
 """A Plan, and stock beside fixed, for a terminal."""
 
+import re
 from collections.abc import Iterable, Iterator
 
-from ..outline import outline
-from ..plan import Plan
+from ..outline import count, name_ranks, rank_groups
+from ..plan import Graph, Launch, Plan
+from .folding import Entry, fixable_misses, runs
+from .words import access_text, graph_heading, megabytes, remarks, short_source, title, unavoidable
+
+_MISSES_SHOWN = 8
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def explanation(plan: Plan) -> str:
-    return "\n".join([title(plan), "", outline(plan), "", *_remarks(plan)])
+def explanation(plan: Plan, everything: bool = False) -> str:
+    """With `everything`, nothing is folded or left out."""
+    lines, groups = [title(plan)], rank_groups(plan.ranks).values()
+    for ranks in groups:
+        graphs = next(rank.graphs for rank in plan.ranks if rank.rank == ranks[0])
+        lines += ["", f"{name_ranks(ranks)}:"] if len(groups) > 1 else [""]
+        for graph in graphs:
+            lines += [graph_heading(graph), *_launches(graph, everything)]
+        if not plan.is_imported:
+            lines += ["", *_misses(graphs, everything)]
+    return printable("\n".join([*lines, "", *remarks(plan)]).rstrip())
 
 
-def title(plan: Plan) -> str:
-    facts = f"target {plan.target}, torch {plan.torch}, world size {plan.world_size}"
-    return f"{case_name(plan)}: {facts}, {plan.scheduler} scheduler"
+def printable(text: str) -> str:
+    """Text from a log or a source file must not steer the terminal."""
+    return _CONTROL.sub("?", text)
 
 
-def case_name(plan: Plan) -> str:
-    settings = [f"{name}={value}" for name, value in {**plan.params, **plan.config}.items()]
-    return plan.workload + (f"({', '.join(settings)})" if settings else "")
+def _launch(launch: Launch) -> str:
+    facts = [megabytes(launch.bytes)] if launch.bytes else []
+    if (registers := getattr(launch, "registers", None)) is not None:
+        facts.append(f"{registers} registers, {count(getattr(launch, 'spills', 0), 'spill')}")
+    size = f"[{launch.size}] " if launch.size != "?" else ""
+    return f"{launch.kind:<10} {size}{', '.join(launch.ops)}" + f" ({', '.join(facts)})" * bool(
+        facts
+    )
 
 
-def _remarks(plan: Plan) -> Iterator[str]:
-    yield from (f"graph break: {reason}" for reason in dict.fromkeys(plan.ranks[0].graph_breaks))
-    yield from (f"recompiled because: {reason}" for reason in plan.ranks[0].recompiles)
-    if len(plan.ranks) > 1:
-        some = " and ".join(str(rank.rank) for rank in plan.ranks)
-        which = "all ranks" if len(plan.ranks) == plan.world_size else f"ranks {some}"
-        yield f"{which} agree" if plan.ranks_agree else "the ranks' plans differ"
-    if plan.matches_eager is not None:
-        yield "results match eager" if plan.matches_eager else "results differ from eager"
-    yield from plan.notes
+def _launches(graph: Graph, everything: bool) -> Iterator[str]:
+    lines = [_launch(launch) for launch in graph.launches]
+    for run in runs(range(len(lines)) if everything else lines):
+        block = range(run.start, run.start + run.length)
+        if run.times > 1 and run.length > 1:
+            yield f"      {run.times} times, to {run.start + run.length * run.times}:"
+            yield from (f"{at + 1:>5} | {lines[at]}" for at in block)
+        else:
+            yield f"{run.start + 1:>5} {lines[run.start]}" + f", {run.times} times" * (
+                run.times > 1
+            )
+
+
+def _misses(graphs: list[Graph], everything: bool) -> Iterator[str]:
+    entries = fixable_misses(graphs)
+    shown = entries if everything else entries[:_MISSES_SHOWN]
+    total = megabytes(sum(entry.bytes for entry in entries))
+    yield f"fixable misses, costing {total}:" if entries else "no fixable misses"
+    for entry in shown:
+        yield from _miss(entry, len(graphs) > 1)
+    if rest := entries[len(shown) :]:
+        cost = megabytes(sum(entry.bytes for entry in rest))
+        yield f"  and {len(rest)} more, costing {cost} (--all shows them)"
+    yield from filter(None, [unavoidable(graphs)])
+
+
+def _miss(entry: Entry, name_phase: bool) -> Iterator[str]:
+    miss = entry.miss
+    where = f", {entry.graph.phase}" * name_phase + f", {entry.times} times" * (entry.times > 1)
+    yield f"  {megabytes(entry.bytes)}  {miss.category} on {miss.buffer}{where}: {miss.reason}"
+    for access in miss.accesses:
+        yield f"      launch {access.launch + 1} {access_text(access)}"
+        if access.source:
+            yield f"        {short_source(access.source)}"
 
 
 def side_by_side(runs: Iterable[tuple[str, int, str, int, int]]) -> list[str]:

@@ -20,7 +20,7 @@ from ..golden import inline, store
 from ..outline import sketch
 from ..plan import Plan
 from ..report.changes import short_diff
-from ..report.terminal import case_name
+from ..report.words import case_name
 from ..workload import Workload
 
 if TYPE_CHECKING:

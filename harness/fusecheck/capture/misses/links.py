@@ -1,0 +1,94 @@
+"""Which launches use which buffers, and which must run before which."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch._inductor.dependencies import WeakDep
+
+from ..schedule import Step
+
+
+@dataclass(frozen=True)
+class Use:
+    """One read or write."""
+
+    launch: int
+    node: Any
+    dep: Any
+    writes: bool
+
+
+class Links:
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = steps
+        self.pairs: dict[tuple[int, int], list[tuple[Use, Use]]] = {}
+        """For a producer and a consumer, each write with a read of it."""
+        self.readers: dict[tuple[Any, str], dict[int, list[Use]]] = {}
+        self.ordered: set[tuple[int, int]] = set()
+        """Launches of which the later overwrites what the earlier has used."""
+        self._home: dict[Any, int] = {}
+        self._parents: list[set[int]] = []
+        # As bit sets: the launches that each one waits for, and those it waits for through a call.
+        self._behind: list[int] = []
+        self._behind_call: list[int] = []
+        for position, step in enumerate(steps):
+            self._home.update(dict.fromkeys(step.nodes, position))
+            self._add(position, step)
+
+    def is_call(self, launch: int) -> bool:
+        return self.steps[launch].kind in ("extern", "collective")
+
+    def between(self, first: int, last: int) -> int | None:
+        """A launch that must run after `first` and before `last`: a call, if there is one."""
+        through = [p for p in self._parents[last] if self._behind[p] >> first & 1]
+        while through:
+            if calls := [p for p in through if self.is_call(p)]:
+                return max(calls)
+            deeper = [p for p in through if self._behind_call[p] >> first & 1]
+            if not deeper:
+                return max(through)
+            through = [p for p in self._parents[max(deeper)] if self._behind[p] >> first & 1]
+        return None
+
+    def _add(self, position: int, step: Step) -> None:
+        parents: set[int] = set()
+        if step.finishes is not None:
+            parents.add(max(i for i in range(position) if self.steps[i] is step.finishes))
+        for node in step.nodes:
+            for dep in node.read_writes.reads:
+                writes = list(self._writes(node.scheduler, dep.name))
+                if any(write.launch == position for write in writes):
+                    continue
+                parents.update(write.launch for write in writes)
+                if isinstance(dep, WeakDep):
+                    self.ordered.update((write.launch, position) for write in writes)
+                    continue
+                read = Use(position, node, dep, False)
+                readers = self.readers.setdefault((node.scheduler, dep.name), {})
+                readers.setdefault(position, []).append(read)
+                for write in writes:
+                    self.pairs.setdefault((write.launch, position), []).append((write, read))
+        behind = behind_call = 0
+        for parent in parents:
+            behind |= self._behind[parent] | 1 << parent
+            behind_call |= (
+                self._behind[parent] if self.is_call(parent) else self._behind_call[parent]
+            )
+        self._parents.append(parents)
+        self._behind.append(behind)
+        self._behind_call.append(behind_call)
+
+    def _writes(self, scheduler: Any, name: str) -> Iterator[Use]:
+        """The launches behind a buffer, through what launches nothing: a wait, a `cat`, a tuple."""
+        node = getattr(scheduler.name_to_buf.get(name), "defining_op", None)
+        if node is None:
+            return
+        if node in self._home:
+            deps = list(node.read_writes.writes)
+            dep = next((dep for dep in deps if dep.name == name), deps[0] if deps else None)
+            yield Use(self._home[node], node, dep, True)
+            return
+        for dep in node.read_writes.reads:
+            if dep.name != name and not isinstance(dep, WeakDep):
+                yield from self._writes(scheduler, dep.name)

@@ -1,0 +1,82 @@
+"""show what a workload compiles to, and why fusions were missed"""
+
+import argparse
+import dataclasses
+import json
+import sys
+from typing import Any
+
+from ..errors import UsageError
+from ..files import write_atomically
+from ..plan import Plan
+from ..report.progress import progress
+from ..report.table import misses_as_csv
+from ..report.terminal import explanation, printable
+from ..runner import Mismatch, Runner
+from ..suggest import Suggestion, suggestions
+from . import sources
+from .options import add_workload_options, output_file, run_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=sources.SOURCE_HELP)
+    add_workload_options(parser)
+    add("--suggest", action="store_true", help="recompile to find settings that remove misses")
+    add("--all", action="store_true", help="fold no layers and list every fixable miss")
+    add("--code", action="store_true", help="print the first rank's output code too")
+    add("--json", action="store_true", help="print the plan as one JSON object")
+    add("--save", type=output_file, metavar="PATH", help="write the plan")
+    add("--csv", type=output_file, metavar="PATH", help="write the table of misses")
+    add("--html", type=output_file, metavar="PATH", help="write a self-contained page")
+
+
+def main(options: argparse.Namespace) -> int:
+    if sources.is_file(options.source):
+        if options.suggest:
+            raise UsageError("--suggest recompiles, so it needs a workload as FILE:NAME")
+        _report(sources.read_plan(options.source), None, options)
+        return 0
+    sources.check_is_workload(options.source)
+    arguments = run_arguments(options)
+    with Runner(options.target) as runner:
+
+        def recompile(label: str, scheduler: str, more: dict[str, Any]) -> Plan:
+            print(f"trying {label}", file=sys.stderr)
+            changed = {"scheduler": scheduler, "config": arguments["config"] | more}
+            with progress(f"compiling with {label}"):
+                return runner.run(options.source, **arguments | changed)
+
+        try:
+            with progress(f"compiling {options.source}"):
+                plan = runner.run(options.source, **arguments)
+        except Mismatch as mismatch:
+            _report(mismatch.plan, None, options)
+            raise
+        found = suggestions(plan, recompile) if options.suggest else None
+    _report(plan, found, options)
+    return 0
+
+
+def _report(plan: Plan, found: list[Suggestion] | None, options: argparse.Namespace) -> None:
+    if options.save:
+        plan.save(options.save)
+    if options.csv:
+        write_atomically(options.csv, misses_as_csv(plan))
+    if options.html:
+        from ..report.html import plan_page
+
+        write_atomically(options.html, plan_page(plan))
+    if options.json:
+        extra = {} if found is None else {"suggestions": [*map(dataclasses.asdict, found)]}
+        print(json.dumps(plan.to_json() | extra), flush=True)
+        return
+    parts = [explanation(plan, options.all), *[printable(plan.code)] * options.code]
+    if found is not None:
+        lines = [f"  {suggestion}" for suggestion in found] or [
+            "  none of the likely settings removes a miss"
+        ]
+        parts.append(
+            "\n".join(["suggestions (fewer kernels can be slower, so time them):", *lines])
+        )
+    print(*parts, sep="\n\n", flush=True)

@@ -1,0 +1,59 @@
+"""Options that several commands share."""
+
+import argparse
+import ast
+from pathlib import Path
+from typing import Any
+
+from ..job import SCHEDULERS
+from ..runner import DEFAULT_TIMEOUT
+from ..targets import TARGETS
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text}")
+    return float(text)
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError):
+        return name, value
+
+
+def output_file(text: str) -> Path:
+    """Checked now, so that a slip does not cost a compilation."""
+    path = Path(text)
+    if path.is_dir() or any(parent.is_file() for parent in path.parents):
+        raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")
+    return path
+
+
+def add_assignments(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str) -> None:
+    parser.add_argument(
+        flag, type=assignment, action="append", default=[], metavar=metavar, help=text
+    )
+
+
+def add_workload_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--world-size", type=int, default=1, metavar="N")
+    add("--target", choices=TARGETS, help="default: cuda if there is a GPU, else h100")
+    add("--scheduler", choices=SCHEDULERS, default="stock")
+    add_assignments(parser, "--config", "OPTION=VALUE", "an Inductor option")
+    add_assignments(parser, "--param", "NAME=VALUE", "an argument of the workload")
+    add("--all-ranks", action="store_true", help="without a GPU, not only the first and the last")
+    add("--timeout", type=seconds, default=DEFAULT_TIMEOUT, metavar="SECONDS")
+
+
+def run_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of `Runner.run`."""
+    plain = {
+        name: getattr(options, name) for name in ("world_size", "scheduler", "all_ranks", "timeout")
+    }
+    return {**plain, "params": dict(options.param), "config": dict(options.config)}

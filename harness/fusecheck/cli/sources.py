@@ -1,0 +1,72 @@
+"""Where a command gets a Plan: a saved plan, a log, or a workload in this or another Python."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..errors import FusecheckError, UsageError
+from ..outputcode.importer import import_plan
+from ..plan import Plan
+from ..report.progress import progress
+
+SOURCE_HELP = "FILE:NAME of a workload, a saved plan, or a log, trace or debug folder of Inductor"
+
+
+def is_file(source: str) -> bool:
+    return os.path.exists(source)
+
+
+def read_plan(source: str) -> Plan:
+    path = Path(source)
+    if path.is_file():
+        with open(path, "rb") as file:
+            start = file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+        if start.startswith(b"{") and (b'"format"' in start or path.suffix == ".json"):
+            return Plan.load(path)
+    try:
+        with progress(f"reading {source}"):
+            return import_plan(path)
+    except FusecheckError as error:
+        if path.suffix == ".py" and not isinstance(error, UsageError):
+            raise UsageError(f"{source} is not output code; name a workload as FILE:NAME") from None
+        raise
+
+
+def check_is_workload(source: str) -> None:
+    if ":" not in source:
+        raise UsageError(f"there is no file {source!r}; a workload is given as FILE:NAME")
+
+
+def plan_from_other_python(
+    python: str, workload: str, target: str | None, arguments: dict[str, Any]
+) -> Plan:
+    """That environment needs only torch: it borrows this fusecheck."""
+    command = [python, "-m", "fusecheck", "explain", "--json"]
+    command += [
+        f"--{name.replace('_', '-')}={arguments[name]}"
+        for name in ("world_size", "scheduler", "timeout")
+    ]
+    command += [f"--param={name}={value!r}" for name, value in arguments["params"].items()]
+    command += [f"--config={name}={value!r}" for name, value in arguments["config"].items()]
+    command += ["--all-ranks"] * arguments["all_ranks"] + [f"--target={target}"] * bool(target)
+    with tempfile.TemporaryDirectory() as folder:
+        # Only the package, since the folder around it may hold this environment's torch.
+        Path(folder, "fusecheck").symlink_to(Path(__file__).parents[1])
+        path = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
+        try:
+            done = subprocess.run(
+                [*command, "--", workload],
+                env=os.environ | {"PYTHONPATH": path},
+                stdout=subprocess.PIPE,
+                stderr=sys.__stderr__,
+            )
+        except OSError as error:
+            raise UsageError(f"cannot run {python}: {error.strerror}") from None
+    if done.returncode:
+        kind = UsageError if done.returncode == 2 else FusecheckError
+        raise kind(f"{workload} failed under {python}")
+    return Plan.from_json(json.loads(done.stdout))

@@ -1,0 +1,206 @@
+"""What changed between two Plans, whatever was renamed."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..outline import count, name_ranks, rank_outline
+from ..plan import Graph, Launch, Plan, RankPlan
+from .changes import coverings
+from .words import megabytes, short_source, title
+
+_NOISE = 0.01
+"""Traffic and peak memory may move by this share before it counts."""
+
+
+@dataclass
+class Change:
+    verdict: str
+    """`regression`, `improvement` or `neutral`."""
+    summary: str
+    details: list[str] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+    times: int = 1
+    before: list[Launch] = field(default_factory=list, repr=False)
+    after: list[Launch] = field(default_factory=list, repr=False)
+
+
+@dataclass
+class Diff:
+    before: Plan
+    after: Plan
+    changes: list[Change]
+
+    @property
+    def regressed(self) -> bool:
+        return any(change.verdict == "regression" for change in self.changes)
+
+    def totals(self) -> str:
+        kernels = (plan.kernel_count for plan in (self.before, self.after))
+        moved = (megabytes(_bytes(plan.kernels)) for plan in (self.before, self.after))
+        verdict = "a regression" if self.regressed else "no regression"
+        return "{} -> {} kernels, moving {} -> {}: {}".format(*kernels, *moved, verdict)
+
+    def heading(self, change: Change) -> str:
+        where = f" on {name_ranks(change.ranks)}" if change.ranks else ""
+        times = f", {change.times} times" * (change.times > 1)
+        return f"{change.verdict}{where}{times}: {change.summary}"
+
+    def __str__(self) -> str:
+        lines = [f"before: {title(self.before)}", f"after:  {title(self.after)}", ""]
+        for change in self.changes:
+            lines += [self.heading(change), *(f"  {detail}" for detail in change.details)]
+        lines += [] if self.changes else ["no change"]
+        notes = (
+            note for plan in (self.before, self.after) if plan.is_imported for note in plan.notes
+        )
+        return "\n".join([*lines, "", self.totals(), *dict.fromkeys(notes)])
+
+
+def diff(before: Plan, after: Plan) -> Diff:
+    exact = before.is_imported == after.is_imported
+    pairs: dict[tuple[str, str], tuple[RankPlan, RankPlan, list[int]]] = {}
+    for old, new in _paired_ranks(before, after):
+        pairs.setdefault((rank_outline(old), rank_outline(new)), (old, new, []))[2].append(new.rank)
+    changes: list[Change] = []
+    for old, new, ranks in pairs.values():
+        folded: dict[tuple[str, ...], Change] = {}
+        for change in _rank_changes(old, new, exact):
+            change.ranks = ranks if len(pairs) > 1 else []
+            first = folded.setdefault((change.summary, *change.details), change)
+            if first is not change:
+                first.times += 1
+                first.before += change.before
+                first.after += change.after
+        changes += folded.values()
+    order = ("regression", "improvement", "neutral")
+    return Diff(before, after, sorted(changes, key=lambda change: order.index(change.verdict)))
+
+
+def _paired_ranks(before: Plan, after: Plan) -> Iterator[tuple[RankPlan, RankPlan]]:
+    old = {rank.rank: rank for rank in before.ranks}
+    for rank in after.ranks:
+        stand_in = before.ranks[-1] if rank is after.ranks[-1] and rank.rank else before.ranks[0]
+        yield old.get(rank.rank, stand_in), rank
+
+
+def _rank_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]:
+    if exact and (more := len(new.graph_breaks) - len(old.graph_breaks)):
+        reasons = [r for r in dict.fromkeys(new.graph_breaks) if r not in old.graph_breaks]
+        summary = f"graph breaks: {len(old.graph_breaks)} -> {len(new.graph_breaks)}"
+        yield Change(_verdict(more), summary, reasons)
+    for phase in dict.fromkeys(graph.phase for graph in (*old.graphs, *new.graphs)):
+        olds, news = ([g for g in rank.graphs if g.phase == phase] for rank in (old, new))
+        if len(olds) != len(news):
+            yield Change(
+                _verdict(len(news) - len(olds)), f"{phase} graphs: {len(olds)} -> {len(news)}"
+            )
+            groups = [(olds, news)]
+        else:
+            groups = [([a], [b]) for a, b in zip(olds, news, strict=True)]
+        for before, after in groups:
+            yield from _graph_changes(before, after, exact)
+
+
+def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) -> Iterator[Change]:
+    old, new = ([x for graph in graphs for x in graph.launches] for graphs in (olds, news))
+
+    def key(launch: Launch) -> tuple[str, ...]:
+        return (launch.kind, *launch.ops) if exact else (launch.kind,)
+
+    gone: list[Launch] = []
+    come: list[Launch] = []
+    matcher = difflib.SequenceMatcher(None, [*map(key, old)], [*map(key, new)], autojunk=False)
+    for kind, i1, i2, j1, j2 in matcher.get_opcodes():
+        if kind != "equal":
+            gone, come = gone + old[i1:i2], come + new[j1:j2]
+        elif exact:
+            for a, b in zip(old[i1:i2], new[j1:j2], strict=True):
+                yield from _traffic_change(a, b)
+    # What is in both lists has only moved.
+    unmatched: dict[tuple[str, ...], list[Launch]] = {}
+    for launch in reversed(come):
+        unmatched.setdefault(key(launch), []).append(launch)
+    moved = [(a, unmatched[key(a)].pop()) for a in gone if unmatched.get(key(a))]
+    if moved:
+        yield Change("neutral", f"the order of {count(len(moved), 'launch', 'launches')} changed")
+    for a, b in moved if exact else ():
+        yield from _traffic_change(a, b)
+    taken = [launch for pair in moved for launch in pair]
+    yield from _regroupings(_without(gone, taken), _without(come, taken), olds, news)
+    peaks = [max((graph.peak_bytes for graph in graphs), default=0) for graphs in (olds, news)]
+    if exact and olds and news and abs(peaks[1] - peaks[0]) > _NOISE * peaks[0]:
+        yield Change(
+            _verdict(peaks[1] - peaks[0]), "peak memory: {} -> {}".format(*map(megabytes, peaks))
+        )
+
+
+def _traffic_change(old: Launch, new: Launch) -> Iterator[Change]:
+    if abs(more := new.bytes - old.bytes) > _NOISE * old.bytes:
+        # At other sizes, other traffic says nothing about the compiler.
+        verdict = _verdict(more) if old.size == new.size else "neutral"
+        summary = f"this launch moves {megabytes(new.bytes)}, not {megabytes(old.bytes)}"
+        yield Change(verdict, summary, [str(new)], before=[old], after=[new])
+
+
+def _regroupings(
+    gone: list[Launch], come: list[Launch], olds: Sequence[Graph], news: Sequence[Graph]
+) -> Iterator[Change]:
+    for whole, parts in _covered(gone, come):
+        cost = _bytes(parts) - whole.bytes
+        summary = f"this kernel split into {len(parts)}, costing {megabytes(cost)}"
+        details = [str(whole), *(f"into {part}" for part in parts), *_because(parts, news)]
+        yield Change("regression", summary, details, before=[whole], after=parts)
+        gone, come = _without(gone, [whole]), _without(come, parts)
+    for whole, parts in _covered(come, gone):
+        saving = _bytes(parts) - whole.bytes
+        summary = f"{len(parts)} kernels fused into one, " + (
+            f"saving {megabytes(saving)}" if saving >= 0 else f"costing {megabytes(-saving)}"
+        )
+        details = [*map(str, parts), f"into {whole}", *_because(parts, olds, "they were apart ")]
+        verdict = "improvement" if saving >= -_NOISE * whole.bytes else "regression"
+        yield Change(verdict, summary, details, before=parts, after=[whole])
+        come, gone = _without(come, [whole]), _without(gone, parts)
+    if gone or come:
+        more = _bytes(come) - _bytes(gone)
+        verdict = _verdict(len(come) - len(gone))
+        if verdict == "neutral" and abs(more) > _NOISE * _bytes(gone) and not _resized(gone, come):
+            verdict = _verdict(more)
+        summary = f"{count(len(gone), 'launch', 'launches')} became {len(come)}"
+        details = [*(f"- {launch}" for launch in gone), *(f"+ {launch}" for launch in come)]
+        details = list(dict.fromkeys(details))
+        yield Change(verdict, summary, [*details, *_because(come, news)], before=gone, after=come)
+
+
+def _resized(gone: list[Launch], come: list[Launch]) -> bool:
+    return any(a.size != b.size for a, b in zip(gone, come, strict=True))
+
+
+def _covered(wholes: list[Launch], parts: list[Launch]) -> list[tuple[Launch, list[Launch]]]:
+    wholes, parts = ([x for x in launches if x.is_kernel] for launches in (wholes, parts))
+    if len(parts) <= len(wholes):
+        return []
+    found = coverings([set(x.ops) for x in wholes], [set(x.ops) for x in parts])
+    return [(wholes[whole], [parts[at] for at in pieces]) for whole, pieces in found]
+
+
+def _because(parts: Sequence[Launch], graphs: Sequence[Graph], lead: str = "") -> Iterator[str]:
+    for graph in graphs:
+        inside = {at for at, x in enumerate(graph.launches) if any(x is part for part in parts)}
+        misses = [m for m in graph.missed if all(a.launch in inside for a in m.accesses)]
+        for miss in sorted(misses, key=lambda miss: (miss.shared, -miss.bytes))[:1]:
+            yield f"{lead}because ({miss.category}): {miss.reason}"
+            yield from (f"  {short_source(source)}" for source in miss.sources)
+
+
+def _without(launches: Sequence[Launch], others: Sequence[Launch]) -> list[Launch]:
+    ids = set(map(id, others))
+    return [launch for launch in launches if id(launch) not in ids]
+
+
+def _bytes(launches: Sequence[Launch]) -> int:
+    return sum(launch.bytes for launch in launches)
+
+
+def _verdict(more: int) -> str:
+    return "regression" if more > 0 else "improvement" if more < 0 else "neutral"

@@ -1,0 +1,72 @@
+"""Phrases that the terminal and the HTML page share."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ..outline import count
+from ..plan import Access, Graph, Plan
+
+
+def megabytes(size: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(size) >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
+
+
+def case_name(plan: Plan) -> str:
+    settings = [f"{name}={value}" for name, value in {**plan.params, **plan.config}.items()]
+    return plan.workload + (f"({', '.join(settings)})" if settings else "")
+
+
+def title(plan: Plan) -> str:
+    if plan.is_imported:
+        return f"{plan.workload}: output code of {count(len(plan.ranks), 'rank')}"
+    facts = f"target {plan.target}, torch {plan.torch}, world size {plan.world_size}"
+    return f"{case_name(plan)}: {facts}, {plan.scheduler} scheduler"
+
+
+def graph_heading(graph: Graph) -> str:
+    facts = (
+        count(len(graph.launches), "launch", "launches"),
+        count(len(graph.kernels), "kernel"),
+        count(graph.allocations, "allocation"),
+        f"peak {megabytes(graph.peak_bytes)}",
+    )
+    return f"{graph.phase} graph{', recompiled' * graph.recompiled}: {', '.join(facts)}"
+
+
+def short_source(source: str) -> str:
+    """`file:line: text` with the file as seen from here, or from its package's top."""
+    found = re.match(r"(.*?)(:\d+: .*)", source, re.DOTALL)
+    if not found:
+        return source
+    file = found[1].rpartition("site-packages/")[2]
+    return min(file, os.path.relpath(file) if os.path.isabs(file) else file, key=len) + found[2]
+
+
+def access_text(access: Access) -> str:
+    if access.index is None:
+        return f"{access.mode}s all of it"
+    ranges = ", ".join(f"{name} < {length}" for name, length in access.ranges.items())
+    return f"{access.mode}s [{access.index}]" + (f" for {ranges}" if ranges else "")
+
+
+def unavoidable(graphs: Sequence[Graph]) -> str | None:
+    found = Counter(m.category for graph in graphs for m in graph.missed if not m.fixable)
+    listed = ", ".join(f"{times} {category}" for category, times in found.most_common())
+    return f"unavoidable: {listed}" if found else None
+
+
+def remarks(plan: Plan) -> Iterator[str]:
+    yield from (f"graph break: {reason}" for reason in dict.fromkeys(plan.ranks[0].graph_breaks))
+    yield from (f"recompiled because: {reason}" for reason in plan.ranks[0].recompiles)
+    if len(plan.ranks) > 1:
+        some = " and ".join(str(rank.rank) for rank in plan.ranks)
+        which = "all ranks" if len(plan.ranks) == plan.world_size else f"ranks {some}"
+        yield f"{which} agree" if plan.ranks_agree else "the ranks' plans differ"
+    if plan.matches_eager is not None:
+        yield "results match eager" if plan.matches_eager else "results differ from eager"
+    yield from plan.notes
