@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from .cli.options import output_file, seconds
+from .cli.options import seconds
 from .errors import UsageError
 from .ranks import torchrun
 from .runner import DEFAULT_TIMEOUT, Runner
@@ -33,7 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--require-gpu", action="store_true", help="stop with an error if there is no usable GPU")
     # pytest-html has the shorter name, if it is there.
     names = ["--fusion-html"] if find_spec("pytest_html") else ["--fusion-html", "--html"]
-    add(*names, type=output_file, metavar="PATH", help="write the tests' plans as one page")
+    add(*names, metavar="PATH", help="write the tests' plans as one page")
 
 
 # First, so that torchrun's other ranks can turn off the reports that pytest is about to set up.

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
+from ..outputcode.importer import kernel_kind
 from ..outputcode.module import OutputModule
 from ..outputcode.walk import Call, walk
 from ..plan import Graph, Launch, Op
@@ -37,6 +38,8 @@ def describe_graph(
     run = walk(module, sizes.symbols, dict(_returned_buffers(steps, sizes)))
     launches = []
     for step, nodes, text in zip(steps, computed, _codes(steps, module, run.calls), strict=True):
+        if step.kind == "combo":  # A group of one comes out as an ordinary kernel.
+            step.kind = kernel_kind(step.name, text) or step.kind
         computes = sorted(positions[node] for node in nodes)
         with V.set_graph_handler(step.graph):
             launches.append(
@@ -71,8 +74,8 @@ def _size(step: Step, sizes: Sizes) -> str:
     if step.kind in ("extern", "collective"):
         return ", ".join(dict.fromkeys(sizes.text(part.get_size()) for part in results(step)))
     nodes = step.nodes if step.kind in ("combo", "cpp") else [step.fused]
-    if step.kind == "pointwise":
-        nodes = step.nodes[:1] or nodes
+    if step.kind == "pointwise" or (step.kind == "reduction" and step.fused.is_foreach()):
+        nodes = sorted(step.nodes, key=lambda node: not node.is_reduction())[:1] or nodes
     return ", ".join(dict.fromkeys(_loops(node, sizes) for node in nodes))
 
 

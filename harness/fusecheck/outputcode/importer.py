@@ -106,7 +106,7 @@ def _origins(code: str) -> dict[str, list[str]]:
 def _launch(call: Call, module: OutputModule, origins: dict[str, list[str]]) -> Iterator[Launch]:
     name = call.callee.removesuffix(".run")
     source = module.kernels.get(name, "")
-    if kind := _kernel_kind(name, source):
+    if kind := kernel_kind(name, source):
         ops = origins.get(name) or [
             word for word in name.split("_fused_")[-1].split("_") if word.isalpha()
         ]
@@ -122,7 +122,7 @@ def _launch(call: Call, module: OutputModule, origins: dict[str, list[str]]) -> 
         yield Launch("extern", [name.rpartition(".")[2]], 0, "?", name, call.text)
 
 
-def _kernel_kind(name: str, source: str) -> str | None:
+def kernel_kind(name: str, source: str) -> str | None:
     if name.startswith("cpp_"):
         return "cpp"
     if name.startswith(("triton_tem_", "cutlass_", "cutedsl_")):

@@ -1,9 +1,9 @@
 """Telling repeated layers once."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ..plan import Graph, Missed
+from ..plan import Graph, Launch, Missed
 
 _PERIODS_TRIED = 40
 
@@ -40,24 +40,32 @@ def runs(items: Sequence[Hashable]) -> list[Run]:
 
 @dataclass
 class Entry:
-    """Misses that have one cause at one place in the source."""
+    """Misses that have one cause at one place in the source. `miss` is the costliest."""
 
     miss: Missed
     graph: Graph
-    times: int = 0
     bytes: int = 0
+    pairs: set[tuple[int, ...]] = field(default_factory=set)
 
-
-def cause(miss: Missed) -> tuple[Hashable, ...]:
-    return miss.category, miss.reason, miss.shared, miss.buffer, *miss.sources
+    @property
+    def times(self) -> int:
+        return len(self.pairs)
 
 
 def fixable_misses(graphs: Sequence[Graph]) -> list[Entry]:
     """The costliest first."""
     entries: dict[Hashable, Entry] = {}
-    for graph in graphs:
-        for miss in graph.missed:
+    for number, graph in enumerate(graphs):
+        places = [_place(graph, launch) for launch in graph.launches]
+        for miss in sorted(graph.missed, key=lambda miss: -miss.bytes):
             if miss.fixable:
-                entry = entries.setdefault((graph.phase, cause(miss)), Entry(miss, graph))
-                entry.times, entry.bytes = entry.times + 1, entry.bytes + miss.bytes
+                pair = [access.launch for access in miss.accesses]
+                cause = graph.phase, miss.category, miss.reason, *(places[at] for at in pair)
+                entry = entries.setdefault(cause, Entry(miss, graph))
+                entry.bytes += miss.bytes
+                entry.pairs.add((number, *pair))
     return sorted(entries.values(), key=lambda entry: -entry.bytes)
+
+
+def _place(graph: Graph, launch: Launch) -> Hashable:
+    return str(launch), frozenset(graph.dataflow[op].source for op in launch.computes)

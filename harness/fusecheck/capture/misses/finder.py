@@ -130,5 +130,7 @@ class _Finder:
                 if ops[op].source and not theirs.isdisjoint(ops[op].inputs):
                     return ops[op].source
         creator = self._steps[use.launch].creators.get(use.node)
-        lines = (ops[op].source for op in reversed(launches[use.launch].computes))
-        return (creator and source_line(creator)) or next(filter(None, lines), None)
+        lines = [ops[op].source for op in reversed(launches[use.launch].computes)]
+        own = source_line(creator) if creator else None
+        # A call may have made the node, as a copy of its argument.
+        return own if own and (own in lines or not lines) else next(filter(None, lines), None)

@@ -190,7 +190,7 @@ class Judge:
     def _group(self, use: Use) -> list[Any]:
         """The rows and the reduced length of the kernel that holds `use`."""
         step = self._links.steps[use.launch]
-        node = step.fused if step.kind == "reduction" else use.node
+        node = step.fused if step.kind == "reduction" and not step.fused.is_foreach() else use.node
         return [sympy.prod(x) if isinstance(x, Sequence) else x for x in node.group[1][:2]]
 
     def _rows(self, use: Use) -> tuple[int, int]:
