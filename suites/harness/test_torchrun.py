@@ -115,6 +115,7 @@ def test_ranks_reach_one_verdict(torchrun, project):
     result.stdout.fnmatch_lines(
         ["*weights are missing", "*rank 1 did not arrive*", "*different orders"]
     )
+    result.stdout.fnmatch_lines(["*Captured stdout call*", "last words"])
     result.stdout.fnmatch_lines(["updated 1 golden file", "updated 1 inline expectation"])
     result.stdout.fnmatch_lines(["*needs 8 ranks, and torchrun started 3", "*not on this one"])
     suite = ElementTree.parse(project.path / "report.xml").find("testsuite")

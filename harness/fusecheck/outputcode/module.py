@@ -88,7 +88,7 @@ class OutputModule:
         return end
 
 
-@functools.lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=2048)
 def parse_statement(text: str) -> Statement | None:
     """`a = b; del b` is two statements, which come back as one block."""
     if len(text) > _LONGEST_LINE:

@@ -29,12 +29,15 @@ _GRACE_SECONDS = 1.0
 """How long to listen after a failure, in case its real cause is still on the way."""
 _INSPECT_SECONDS = 5.0
 _EXIT_SECONDS = 10.0
+_JOBS_PER_GROUP = 400
+"""torch keeps about half a megabyte of every compilation for good, so ranks retire."""
 
 
 class RankGroup:
     def __init__(self, target: str, size: int, variables: Mapping[str, str] | None = None) -> None:
         self.target, self.size = target, size
         self.closed = False
+        self._jobs = 0
         self.worked = 0.0
         """The seconds spent on jobs, which leaves out starting."""
         self._variables = {**environment.for_ranks(size), **(variables or {})}
@@ -50,7 +53,7 @@ class RankGroup:
         healthy = False
         try:
             self.start()
-            started = time.monotonic()
+            started, self._jobs = time.monotonic(), self._jobs + 1
             self._tell_all(pickle.dumps(job))
             statuses = self._collect(seconds, job.rank)
             self.worked += time.monotonic() - started
@@ -75,7 +78,8 @@ class RankGroup:
 
     def is_usable(self) -> bool:
         """False also if a rank died while idle, which is no fault of the next test."""
-        return not self.closed and not wait(list(self._links.values()), 0)
+        fresh = self._jobs < _JOBS_PER_GROUP
+        return fresh and not self.closed and not wait(list(self._links.values()), 0)
 
     def start(self) -> None:
         if self._process is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from ..errors import FusecheckError, UsageError
+from ..errors import FusecheckError, RankError, UsageError
 from ..outline import name_ranks
 from ..ranks import torchrun
 from ..ranks.joint_runner import JointRunner, TooFewRanks
@@ -94,6 +94,8 @@ class Joint:
                 (str(file), (line or 0) + 1, f"Skipped: {error}"),
             )
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        if isinstance(error, RankError):  # The report of the rank at fault has that rank's output.
+            data["at_fault"] = error.rank == self._meetings.rank
         stop = item.session.shouldfail or item.session.shouldstop or self.runner.broken
         verdicts = self._end_phase((data, isinstance(error, PeerLeft), stop), self._patience(item))
         if stop := next((stop for _, _, stop in verdicts.values() if stop), None):
@@ -119,7 +121,7 @@ class Joint:
         ranks = outcomes["failed"] or outcomes["skipped"] or waiting
         if not ranks:
             return mine
-        data = dict(verdicts[ranks[0]][0])
+        data = dict(verdicts[max(ranks, key=lambda r: verdicts[r][0].get("at_fault", False))][0])
         report = self._config.hook.pytest_report_from_serializable(config=self._config, data=data)
         if report.failed and len(ranks) < len(verdicts):
             others = [rank for rank in verdicts if rank not in waiting]
