@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -197,7 +197,7 @@ class Plan(PlanAssertions):
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Plan:
         if data["format"] != FORMAT:
-            raise ValueError(f"it has format {data['format']}, and this fusecheck reads {FORMAT}")
+            raise ValueError(f"it has format {data['format']!r}, and this fusecheck reads {FORMAT}")
         return _make(cls, data, ranks=[rank_from_json(rank) for rank in data["ranks"]])
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -230,6 +230,18 @@ def _graph(data: dict[str, Any]) -> Graph:
     )
 
 
+_CHECKS: dict[str, Callable[[Any], bool]] = {
+    "int": lambda value: type(value) is int,
+    "str": lambda value: type(value) is str,
+    "bool": lambda value: type(value) is bool,
+    "list[int]": lambda value: all(type(item) is int for item in value),
+    "list[str]": lambda value: all(type(item) is str for item in value),
+}
+
+
 def _make(cls: Any, data: dict[str, Any], **parts: Any) -> Any:
-    known = {item.name for item in dataclasses.fields(cls)} - {"code_folder"}
+    known = {item.name: str(item.type) for item in dataclasses.fields(cls) if item.compare}
+    for key, declared in known.items():
+        if key in data and declared in _CHECKS and not _CHECKS[declared](data[key]):
+            raise ValueError(f"a {cls.__name__}'s {key} is {data[key]!r:.60}, not {declared}")
     return cls(**{**{key: data[key] for key in data if key in known}, **parts})

@@ -47,6 +47,7 @@ def test_a_call_belongs_to_no_kernel(h100):
         ("extern", ["mm"]),
     ]
     assert plan.launch("all_reduce").group == [0, 1]
+    plan.launch("relu").assert_code("CHECK: @triton.jit\nCHECK: tl.store")
     plan.launch("mm").assert_code("CHECK: extern_kernels.mm(")
 
 

@@ -102,7 +102,7 @@ def test_interleaved_ranks(seam, h100, imported):
     "keep",
     [
         lambda line: "tmp" not in line and "'''" not in line[:4],
-        lambda line: "= async_compile.triton(" in line,
+        lambda line: "= async_compile.triton(" in line or line.startswith("def triton_"),
         lambda line: ".run(" in line,
     ],
     ids=["bodies cut", "definitions only", "launches only"],

@@ -1,6 +1,7 @@
 """The `fusecheck` command. Exit status: 0 fine, 1 a failure or a regression, 2 wrong usage."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(command=module.main)
         module.add_arguments(command)
     options = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(options.command(options))
     except FusecheckError as error:

@@ -25,7 +25,7 @@ def read_plan(source: str) -> Plan:
     if path.is_file():
         with open(path, "rb") as file:
             start = file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-        if start.startswith(b"{") and (b'"format"' in start or path.suffix == ".json"):
+        if b'"workload":' in start or (start.startswith(b"{") and path.suffix == ".json"):
             return Plan.load(path)
     try:
         with progress(f"reading {source}"):

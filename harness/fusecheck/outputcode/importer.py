@@ -74,14 +74,13 @@ def read_graph(code: str) -> tuple[Graph, bool]:
     """The graph, and whether its code has gaps."""
     module = OutputModule(code)
     run = walk(module)
-    origins = _origins(code)
     calls = run.calls
     if module.is_cut and not any(
         call.callee.removesuffix(".run") in module.kernels for call in calls
     ):
-        defined = (Call(f"{name}.run", "", (), ()) for name in module.kernels)
+        defined = (Call(f"{name}.run", "", (), ()) for name in module.kernels if name)
         calls = calls if any(call.callee.endswith(".run") for call in calls) else [*defined, *calls]
-    launches = [launch for call in calls for launch in _launch(call, module, origins)]
+    launches = [launch for call in calls for launch in _launch(call, module)]
     dataflow: list[Op] = []
     for launch in launches:
         launch.computes = list(range(len(dataflow), len(dataflow) + len(launch.ops)))
@@ -91,27 +90,18 @@ def read_graph(code: str) -> tuple[Graph, bool]:
     return graph, module.is_cut
 
 
-def _origins(code: str) -> dict[str, list[str]]:
-    """The ATen ops in the comment above each kernel's definition."""
-    found, after = {}, 0
-    while (at := code.find(" = async_compile.", after)) >= 0:
-        start = code.rfind("\n", 0, at) + 1
-        comment = code.rfind("# kernel path", after, start)
-        if comment >= 0 and (listed := _ORIGINS.search(code, comment, start)):
-            found[code[start:at].strip()] = [op.rpartition(".")[2] for op in listed[1].split(", ")]
-        after = at + 1
-    return found
+def _labels(name: str, module: OutputModule) -> list[str]:
+    if listed := _ORIGINS.search(module.labels.get(name, "")):
+        return [op.rpartition(".")[2] for op in listed[1].split(", ")]
+    return [word for word in name.partition("_fused_")[2].split("_") if word.isalpha()]
 
 
-def _launch(call: Call, module: OutputModule, origins: dict[str, list[str]]) -> Iterator[Launch]:
+def _launch(call: Call, module: OutputModule) -> Iterator[Launch]:
     name = call.callee.removesuffix(".run")
     source = module.kernels.get(name, "")
     if kind := kernel_kind(name, source):
-        ops = origins.get(name) or [
-            word for word in name.split("_fused_")[-1].split("_") if word.isalpha()
-        ]
         size, moved = _size_and_bytes(call, source, kind)
-        yield Launch(kind, _computed(ops, kind), moved, size, name, source)
+        yield Launch(kind, _computed(_labels(name, module), kind), moved, size, name, source)
     elif source or call.callee.endswith(".run"):  # The user's own Triton kernel.
         yield Launch("extern", [name], 0, "?", name, source)
     elif found := _FINAL_REDUCTION.match(name) or _LIBRARY_CALL.match(name):

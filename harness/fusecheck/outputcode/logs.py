@@ -21,7 +21,7 @@ _PREFIX = re.compile(
     r"(?:\[(?:rank|default) ?\d+\]: ?|\[rank \d+\] |\([\w:=\- ]+ pid=\d+[^)]*\) "
     r"|\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]? |\[?\d\d:\d\d:\d\d(?:[.,]\d+)?\]? |\d+: |> )+"
 )
-_CODE = re.compile(r"= async_compile\.|triton_\w+\.run\(|extern_kernels\.|# AOT ID")
+_CODE = re.compile(r"= async_compile\.|def triton_|triton_\w+\.run\(|extern_kernels\.|# AOT ID")
 
 Stream = tuple[str, int]
 """`("rank", 3)`, or `("process", 1234)` where the text names no rank."""

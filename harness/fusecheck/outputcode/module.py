@@ -32,6 +32,8 @@ class Function:
 class OutputModule:
     def __init__(self, code: str) -> None:
         self.kernels: dict[str, str] = {}
+        self.labels: dict[str, str] = {}
+        """The comment above each kernel that lists its ATen ops."""
         self.functions: dict[str, Function] = {}
         self.is_cut = False
         self._lines = code.split("\n")
@@ -40,16 +42,21 @@ class OutputModule:
     def _read(self) -> None:
         lines, at = self._lines, 0
         loose = Function([], [])  # The statements of an excerpt that has lost its `def`.
-        function, depth = loose, -1
+        function, depth, labels = loose, -1, ""
         while at < len(lines):
             line, at = lines[at], at + 1
             text = line.strip()
             if not text or text[0] == "#":
+                labels = text if "Original ATen: [" in text else labels
                 continue
             if text.strip(".…[] ") == "":
                 self.is_cut = True
             elif defined := _DEFINITION.match(text):
                 at = self._read_kernel(defined[1], defined[2], text, at)
+                self.labels[defined[1]], labels = labels, ""
+            elif line.startswith(("@triton", "def triton_")):
+                name, at = self._read_plain_kernel(at - 1)
+                self.labels[name] = labels
             elif header := _FUNCTION.match(line):
                 function, depth = Function(re.findall(r"\w+", header[3]), []), len(header[1])
                 self.functions[header[2]] = function
@@ -63,6 +70,20 @@ class OutputModule:
             partitions = [name for name in self.functions if name.startswith("partition_")]
             calls = filter(None, (parse_statement(f"{name}()") for name in partitions))
             self.functions["call"] = Function([], [*loose.body, *calls])
+
+    def _read_plain_kernel(self, start: int) -> tuple[str, int]:
+        """From 2.16 a kernel may be a function of the module, not a string in it."""
+        lines, name, end = self._lines, "", start
+        while end < len(lines):
+            line = lines[end]
+            if ".run(" in line or (name and line[:1] not in ("", " ", ".")):
+                break
+            if header := _FUNCTION.match(line):
+                name = name or header[2]
+            self.is_cut |= line.strip() == "..."
+            end += 1
+        self.kernels[name] = "\n".join(lines[start:end]).rstrip()
+        return name, max(end, start + 1)
 
     def _read_kernel(self, name: str, language: str, first: str, start: int) -> int:
         lines = self._lines

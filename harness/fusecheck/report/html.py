@@ -95,7 +95,7 @@ class _Writer:
         return "".join(parts)
 
     def _graph(self, graph: Graph, changed: Collection[int], narrow: bool) -> str:
-        folded = runs([(str(launch), launch.bytes) for launch in graph.launches])
+        folded = runs([(str(launch), id(launch) in changed) for launch in graph.launches])
         anchor = f"graph{next(self._graph_numbers)}-launch"
         misses = [*map(_miss, fixable_misses([graph]))]
         misses.append(f'<p class="faint">{escape(words.unavoidable([graph]) or "")}</p>')

@@ -1,5 +1,6 @@
 """A Plan, and stock beside fixed, for a terminal."""
 
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 
@@ -8,7 +9,7 @@ from ..plan import Graph, Launch, Plan
 from .folding import Entry, fixable_misses, runs
 from .words import access_text, graph_heading, megabytes, remarks, short_source, title, unavoidable
 
-_MISSES_SHOWN = 8
+_LAUNCHES_SHOWN, _MISSES_SHOWN = 40, 6
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -42,7 +43,11 @@ def _launch(launch: Launch) -> str:
 
 def _launches(graph: Graph, everything: bool) -> Iterator[str]:
     lines = [_launch(launch) for launch in graph.launches]
-    for run in runs(range(len(lines)) if everything else lines):
+    folded = runs(range(len(lines)) if everything else lines)
+    if not everything and sum(run.length for run in folded) > _LAUNCHES_SHOWN:
+        yield from _distinct_launches(graph)
+        return
+    for run in folded:
         block = range(run.start, run.start + run.length)
         if run.times > 1 and run.length > 1:
             yield f"      {run.times} times, to {run.start + run.length * run.times}:"
@@ -51,6 +56,18 @@ def _launches(graph: Graph, everything: bool) -> Iterator[str]:
             yield f"{run.start + 1:>5} {lines[run.start]}" + f", {run.times} times" * (
                 run.times > 1
             )
+
+
+def _distinct_launches(graph: Graph) -> Iterator[str]:
+    """For layers that do not repeat exactly, as when a residual is stored in every fourth."""
+    places: dict[str, list[int]] = {}
+    for at, launch in enumerate(graph.launches):
+        places.setdefault(str(launch), []).append(at)
+    yield "      each distinct launch once, with its mean traffic (--all shows the sequence):"
+    for first, *others in places.values():
+        mean = sum(graph.launches[at].bytes for at in (first, *others)) // (1 + len(others))
+        line = _launch(dataclasses.replace(graph.launches[first], bytes=mean))
+        yield f"{first + 1:>5} {line}" + f", {1 + len(others)} times" * bool(others)
 
 
 def _misses(graphs: list[Graph], everything: bool) -> Iterator[str]:
