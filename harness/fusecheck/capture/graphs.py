@@ -1,5 +1,6 @@
 """One compiled graph as plain data."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,9 @@ def describe_graph(
     run = walk(module, sizes.symbols, dict(_returned_buffers(steps, sizes)))
     launches = []
     for step, nodes, text in zip(steps, computed, _codes(steps, module, run.calls), strict=True):
+        if step.kind == "extern" and step.name in module.kernels:  # The user's own Triton kernel.
+            for node in nodes:
+                dataflow[positions[node]].names.insert(0, re.sub(r"_\d+$", "", step.name))
         if step.kind == "combo":  # A group of one comes out as an ordinary kernel.
             step.kind = kernel_kind(step.name, text) or step.kind
         computes = sorted(positions[node] for node in nodes)

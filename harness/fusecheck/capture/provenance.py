@@ -105,7 +105,10 @@ class Provenance:
 
     def _tag(self, stock: Callable[..., None], loops: Any, *args: Any) -> None:
         stock(loops, *args)
-        if isinstance(node := getattr(V.graph, "current_node", None), Node):
+        if (
+            isinstance(node := getattr(V.graph, "current_node", None), Node)
+            and node.op == "call_function"
+        ):
             object.__setattr__(loops, _TAG, node)
 
     def _traceable_loader(self, stock: Callable[..., Any], loops: Any) -> Any:
@@ -124,7 +127,7 @@ class Provenance:
         name = stock(graph, operation, *args, **kwargs)
         loops = operation.data if isinstance(operation, ir.ComputedBuffer) else None
         creator = graph.current_node if loops is None else getattr(loops, _TAG, None)
-        if isinstance(creator, Node):
+        if isinstance(creator, Node) and creator.op == "call_function":
             if graph not in self._graphs:
                 self._graphs.append(graph)
             self._creators[id(graph), name] = creator

@@ -14,17 +14,11 @@ from torch._inductor.virtualized import V
 from ..categories import COLLECTIVE_NAME
 from ..scheduler.patches import Patches
 
-_BOOKKEEPING = [
-    "MultiOutput",
-    "_WaitKernel",
-    "AssertScalar",
-    "DynamicSelectStorageOffset",
-    "DynamicSliceSize",
-    "Conditional",
-    "WhileLoop",
-    "InvokeSubgraph",
-    "Switch",
-]
+_CONTROL_FLOW = ("Conditional", "WhileLoop", "InvokeSubgraph", "Switch")
+_BOOKKEEPING = (
+    *("MultiOutput", "_WaitKernel", "AssertScalar", "DynamicSelectStorageOffset"),
+    *("DynamicSliceSize", *_CONTROL_FLOW),
+)
 _FINAL_REDUCTION = re.compile(r"\bworkspace\w*\[.*?\.view\((.*?)\)\.(sum|amax|amin|prod)\(dim=0")
 
 
@@ -116,6 +110,10 @@ class Schedule:
             kernel = next(step for step in reversed(self._steps) if step.kind == "mix_order")
             kernel.partials.append(found[1])
             self._steps.append(Step("extern", found[2], [], V.graph, finishes=kernel))
+
+
+def runs_subgraphs(operation: Any) -> bool:
+    return any(cls.__name__ in _CONTROL_FLOW for cls in type(operation).__mro__)
 
 
 def _is_bookkeeping(operation: Any) -> bool:

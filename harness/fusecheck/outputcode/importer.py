@@ -103,7 +103,7 @@ def _launch(call: Call, module: OutputModule) -> Iterator[Launch]:
         size, moved = _size_and_bytes(call, source, kind)
         yield Launch(kind, _computed(_labels(name, module), kind), moved, size, name, source)
     elif source or call.callee.endswith(".run"):  # The user's own Triton kernel.
-        yield Launch("extern", [name], 0, "?", name, source)
+        yield Launch("extern", [re.sub(r"_\d+$", "", name)], 0, "?", name, source)
     elif found := _FINAL_REDUCTION.match(name) or _LIBRARY_CALL.match(name):
         if found[1] != "wait_tensor":
             kind = "collective" if COLLECTIVE_NAME.search(name) else "extern"

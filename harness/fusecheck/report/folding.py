@@ -40,7 +40,7 @@ def runs(items: Sequence[Hashable]) -> list[Run]:
 
 @dataclass
 class Entry:
-    """Misses that have one cause at one place in the source. `miss` is the costliest."""
+    """Misses that have one cause at one place in the source. `miss` stands for them all."""
 
     miss: Missed
     graph: Graph
@@ -57,7 +57,7 @@ def fixable_misses(graphs: Sequence[Graph]) -> list[Entry]:
     entries: dict[Hashable, Entry] = {}
     for number, graph in enumerate(graphs):
         places = [_place(graph, launch) for launch in graph.launches]
-        for miss in sorted(graph.missed, key=lambda miss: -miss.bytes):
+        for miss in sorted(graph.missed, key=lambda miss: (miss.shared, -miss.bytes)):
             if miss.fixable:
                 pair = [access.launch for access in miss.accesses]
                 cause = graph.phase, miss.category, miss.reason, *(places[at] for at in pair)

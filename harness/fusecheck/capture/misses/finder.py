@@ -16,6 +16,9 @@ from .links import Links, Use
 from .refusals import Refusals
 from .verdicts import Judge, Verdict
 
+_NO_TENSOR = "object"
+"""Such as the result of `item()`, which its users do not read from memory."""
+
 
 def find_misses(
     graph: Graph, steps: Sequence[Step], sizes: Sizes, refusals: Refusals
@@ -41,7 +44,8 @@ class _Finder:
         for readers in self._links.readers.values():
             if len(readers) > 1:
                 with V.set_graph_handler(self._steps[next(iter(readers))].graph):
-                    yield self._shared(readers)
+                    if (miss := self._shared(readers)).buffer != _NO_TENSOR:
+                        yield miss
 
     def _bytes(self, use: Use) -> int:
         return access_bytes(use.dep, use.node, self._sizes) if use.dep is not None else 0
@@ -108,7 +112,7 @@ class _Finder:
             shape = ", ".join(map(self._sizes.in_users_words, buffer.get_size()))
             return f"{str(buffer.get_dtype()).removeprefix('torch.')}[{shape}]"
         except (AttributeError, NotImplementedError, RuntimeError):  # Not a tensor.
-            return "object"
+            return _NO_TENSOR
 
     def _access(self, use: Use, other: Use) -> Access:
         index, ranges, words = None, {}, self._sizes.in_users_words

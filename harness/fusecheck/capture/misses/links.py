@@ -1,12 +1,13 @@
 """Which launches use which buffers, and which must run before which."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch._inductor.dependencies import WeakDep
 
-from ..schedule import Step
+from ..schedule import Step, runs_subgraphs
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Links:
         self._behind: list[int] = []
         self._behind_call: list[int] = []
         for position, step in enumerate(steps):
+            if step.nodes and step.nodes[0] in self._home:  # A subgraph that is launched again.
+                step = dataclasses.replace(step, nodes=[])
             self._home.update(dict.fromkeys(step.nodes, position))
             self._add(position, step)
 
@@ -82,7 +85,7 @@ class Links:
     def _writes(self, scheduler: Any, name: str) -> Iterator[Use]:
         """The launches behind a buffer, through what launches nothing: a wait, a `cat`, a tuple."""
         node = getattr(scheduler.name_to_buf.get(name), "defining_op", None)
-        if node is None:
+        if node is None or runs_subgraphs(node.node):
             return
         if node in self._home:
             deps = list(node.read_writes.writes)

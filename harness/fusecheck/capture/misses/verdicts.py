@@ -216,6 +216,9 @@ class Judge:
         asked = self._refusals.between(uses[0].node, uses[1].node)
         said = asked or ""
         no_match = "no shared data" in said or "deps did not match" in said
+        if "intermediate nodes" in said or "cycle" in said:
+            reason = "a subgraph, or a launch that another fusion put there, runs between them"
+            return Verdict("in_between", reason, uses, False)
         if no_match and (uses[0].launch, uses[1].launch) in self._links.ordered:
             return self._mutation(uses)
         if (no_match or "numel" in said) and (reason := self._unprovable(uses, no_match)):
