@@ -221,8 +221,8 @@ class Judge:
             return Verdict("in_between", reason, uses, False)
         if no_match and (uses[0].launch, uses[1].launch) in self._links.ordered:
             return self._mutation(uses)
-        if (no_match or "numel" in said) and (reason := self._unprovable(uses, no_match)):
-            return _verdict("symbolic_size", reason, uses)
+        if (no_match or "numel" in said) and (doubt := self._unprovable(uses, no_match)):
+            return _verdict("symbolic_size", doubt, uses)
         if no_match or "numel/rnumel incompatibility" in said:
             reason = "they visit the same elements in the same order, but a reshape spells the "
             return _verdict(
