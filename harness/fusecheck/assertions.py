@@ -81,6 +81,17 @@ class PlanAssertions:
             if at_most is not None and found > at_most:
                 self._fail(rank, f"expected at most {count(at_most, 'allocation')}, found {found}")
 
+    def assert_peak_within(self, factor: float) -> None:
+        """The compiled calls hold at most `factor` times the memory that eager's do."""
+        __tracebackhide__ = True
+        for rank in self.ranks:
+            compiled, eager = rank.compiled_peak_bytes, rank.eager_peak_bytes
+            if compiled is None or eager is None:
+                self._fail(rank, "eager's peak memory was not measured")
+            if compiled > factor * eager:
+                limit = f"over {factor:g} times eager's {eager:,}"
+                self._fail(rank, f"the peak is {compiled:,} bytes, {limit}")
+
     def assert_code(self, checks: Any, *, phase: str | None = None) -> None:
         """Match FileCheck directives against the output code."""
         __tracebackhide__ = True

@@ -24,6 +24,8 @@ class Job:
     config: bytes
     world_size: int
     scheduler: str
+    compile_kernels: bool = False
+    interpret: bool = False
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     folder: str = field(default_factory=os.getcwd)
     import_path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
@@ -40,13 +42,14 @@ class Job:
         config: Mapping[str, Any],
         world_size: int,
         scheduler: str,
+        **checks: bool,
     ) -> Job:
         if scheduler not in SCHEDULERS:
             raise UsageError(f"no scheduler {scheduler!r}{suggest(str(scheduler), SCHEDULERS)}")
         if type(world_size) is not int or world_size < 1:
             raise UsageError(f"the world size must be a whole number from 1, not {world_size!r}")
         packed = pack(dict(params), "params"), pack(dict(config), "config")
-        return cls(WorkloadRef.of(workload), *packed, world_size, scheduler)
+        return cls(WorkloadRef.of(workload), *packed, world_size, scheduler, **checks)
 
 
 @dataclass

@@ -48,6 +48,9 @@ class Launch:
     """Positions in `Graph.dataflow`."""
     group: list[int] | None = None
     """The ranks that take part in a collective."""
+    registers: int | None = None
+    """For each thread, if the kernel was compiled with `compile_kernels`."""
+    spills: int | None = None
 
     @property
     def is_kernel(self) -> bool:
@@ -85,6 +88,9 @@ class RankPlan:
     graph_breaks: list[str] = field(default_factory=list)
     recompiles: list[str] = field(default_factory=list)
     """The guard that failed, for each recompile."""
+    compiled_peak_bytes: int | None = None
+    """The most memory that the compiled calls held at once, arguments aside."""
+    eager_peak_bytes: int | None = None
 
     def launches(self, phase: str | None = None) -> Iterator[Launch]:
         for graph in self.graphs:

@@ -62,11 +62,14 @@ class Runner:
         scheduler: str = "stock",
         config: Mapping[str, Any] | None = None,
         all_ranks: bool = False,
+        compile_kernels: bool = False,
+        interpret: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Plan:
         """Raises RankError if a rank fails or differs from eager, UsageError on a wrong request."""
         __tracebackhide__ = True
-        job = Job.of(workload, params or {}, config or {}, world_size, scheduler)
+        checks = {"compile_kernels": compile_kernels, "interpret": interpret}
+        job = Job.of(workload, params or {}, config or {}, world_size, scheduler, **checks)
         if self.target in DESCRIBED:
             answers = self._describe(job, all_ranks, timeout)
         else:

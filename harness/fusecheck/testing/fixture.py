@@ -52,6 +52,8 @@ class Fusion:
         config: Mapping[str, Any] | None = None,
         all_ranks: bool = False,
         ranks_may_differ: bool = False,
+        compile_kernels: bool = False,
+        interpret: bool = False,
     ) -> Plan:
         """Compile `workload` on `world_size` ranks, and check its results if the target runs it."""
         __tracebackhide__ = True
@@ -64,6 +66,8 @@ class Fusion:
             scheduler=scheduler,
             config=config,
             all_ranks=all_ranks,
+            compile_kernels=compile_kernels,
+            interpret=interpret,
             timeout=self._session.timeout(self._item),
         )
         plan.code_folder = self._new_folder()
