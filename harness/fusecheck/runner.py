@@ -70,12 +70,24 @@ class Runner:
         __tracebackhide__ = True
         checks = {"compile_kernels": compile_kernels, "interpret": interpret}
         job = Job.of(workload, params or {}, config or {}, world_size, scheduler, **checks)
+        self._check_options(job)
         if self.target in DESCRIBED:
             answers = self._describe(job, all_ranks, timeout)
         else:
             answers = self._run_ranks(job, timeout)
         self.compile_seconds = max(answer.compile_seconds for answer in answers)
         return self._plan(job, answers, params or {}, config or {})
+
+    def _check_options(self, job: Job) -> None:
+        if job.interpret and self.target not in DESCRIBED:
+            raise UsageError(
+                f"interpret needs the h100 target: {self.target} runs the code itself, "
+                "and always compares it with eager"
+            )
+        if job.compile_kernels and self.target == "cpu":
+            raise UsageError(
+                "compile_kernels needs the h100 or cuda target: cpu has no Triton kernels"
+            )
 
     def _ranks(self) -> WarmRanks:
         if self._killed:
@@ -115,6 +127,7 @@ class Runner:
         first = answers[0]
         warn_if_unsupported(first.torch)
         wrong = [answer for answer in answers if answer.mismatches]
+        not_compared = next(filter(None, (answer.not_compared for answer in answers)), None)
         plan = Plan(
             workload=job.workload.name,
             torch=first.torch,
@@ -125,10 +138,10 @@ class Runner:
             ranks=[answer.plan for answer in answers],
             params=_as_text(params),
             config=_as_text(config),
-            matches_eager=None if first.not_compared else not wrong,
+            matches_eager=None if not_compared and not wrong else not wrong,
         )
-        if first.not_compared:
-            plan.notes.append(f"not compared with eager: {first.not_compared}")
+        if not_compared:
+            plan.notes.append(f"not compared with eager: {not_compared}")
         local = self._ranks_per_machine(job.world_size)
         if self.target == "cuda" and local > len(self.found.gpus):
             plan.notes.append(f"{local} ranks share {count(len(self.found.gpus), 'GPU')}")

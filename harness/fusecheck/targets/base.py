@@ -27,6 +27,12 @@ class Target(ABC):
     def compiling(self) -> AbstractContextManager[object]:
         """Around the calls of the compiled function."""
 
+    def eagerly(
+        self, mode: AbstractContextManager[object] | None = None
+    ) -> AbstractContextManager[object]:
+        """Around uncompiled calls. `mode` is a dispatch mode that is to see their ops."""
+        return mode or nullcontext()
+
     def tidy(self) -> None:
         """Give back what the last job held, while the caller reads its answer."""
         gc.collect()

@@ -5,6 +5,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from .state import State, local
@@ -65,8 +66,9 @@ def _weights(output: torch.Tensor, seed: int) -> torch.Tensor:
     with torch.no_grad():
         weights = torch.empty_like(output)
         mine = local(weights)
-        generator = torch.Generator(mine.device).manual_seed(seed)
-        mine.copy_(torch.randn(mine.shape, device=mine.device, generator=generator))
+        device = "cpu" if isinstance(mine, FakeTensor) else mine.device
+        generator = torch.Generator(device).manual_seed(seed)
+        mine.copy_(torch.randn(mine.shape, device=device, generator=generator))
     return weights
 
 

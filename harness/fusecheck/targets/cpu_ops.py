@@ -22,8 +22,8 @@ def install() -> None:
         "symm_mem::fused_all_gather_scaled_matmul": _all_gather_scaled_matmul,
         "symm_mem::fused_matmul_reduce_scatter": _matmul_reduce_scatter,
         "symm_mem::fused_scaled_matmul_reduce_scatter": _scaled_matmul_reduce_scatter,
-        "aten::_scaled_mm": _scaled_mm,
-        "aten::_scaled_mm.out": _scaled_mm,
+        "aten::_scaled_mm": scaled_mm,
+        "aten::_scaled_mm.out": scaled_mm,
         **{f"_c10d_functional::{name}": _moving_fp8_as_bytes(name) for name in _MOVERS},
     }
     with warnings.catch_warnings():
@@ -71,7 +71,7 @@ def _scatter(whole: Tensor, reduce_op: str, dim: int, group: Any) -> Tensor:
     return _wait(shard).movedim(0, dim).contiguous()
 
 
-def _scaled_mm(
+def scaled_mm(
     a: Tensor,
     b: Tensor,
     scale_a: Tensor,
@@ -115,7 +115,7 @@ def _all_gather_scaled_matmul(*args: Any, **kwargs: Any) -> tuple[Tensor, list[T
     rows, scale = whole.movedim(dim, 0), scale.movedim(dim, 0) if scale.numel() > 1 else scale
     dtypes = torch.distributed._symmetric_memory._maybe_convert_scalar_types_to_dtypes(x.out_dtypes)
     return whole, [
-        _scaled_mm(rows, weight, scale, weight_scale, bias, None, dtype).movedim(0, dim)
+        scaled_mm(rows, weight, scale, weight_scale, bias, None, dtype).movedim(0, dim)
         for weight, weight_scale, bias, dtype in zip(
             x.Bs, x.B_scales, x.biases, dtypes, strict=True
         )
@@ -128,6 +128,6 @@ def _matmul_reduce_scatter(a: Tensor, b: Tensor, reduce_op: str, dim: int, group
 
 def _scaled_matmul_reduce_scatter(*args: Any, **kwargs: Any) -> Tensor:
     x = _named(torch.ops.symm_mem.fused_scaled_matmul_reduce_scatter, args, kwargs)
-    product = _scaled_mm(x.A, x.B, x.A_scale, x.B_scale, x.bias, None, x.out_dtype)
+    product = scaled_mm(x.A, x.B, x.A_scale, x.B_scale, x.bias, None, x.out_dtype)
     whole = product.view(*x.output_shape[:-1], x.B.shape[1])
     return _scatter(whole, x.reduce_op, x.orig_scatter_dim, x.group_name)

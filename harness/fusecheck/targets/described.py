@@ -1,8 +1,8 @@
-"""The code that a GPU would get, generated from fake tensors. No kernel is compiled or run."""
+"""The code that a GPU would get, generated from fake tensors. It is run only to interpret it."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
@@ -25,6 +25,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.runtime.jit import JITFunction
 
 from ..errors import UsageError
 from ..job import Job
@@ -32,6 +33,10 @@ from ..scheduler.patches import Patches
 from ..workload import Env
 from .base import Target
 from .gpus import device_model
+from .interpreter import CannotInterpret
+from .interpreter.host import no_collectives
+from .interpreter.tensors import BackedMode
+from .peers import Alone
 from .pretend_driver import H100, pretend, returns
 
 _DATA_DEPENDENT_SIZE = 8
@@ -42,19 +47,21 @@ class DescribedGpu(Target):
         pretend(H100)
         self.device_model = device_model(H100.name)
 
-    def peers(self, job: Job) -> None:
-        return None
+    def peers(self, job: Job) -> Alone | None:
+        return Alone() if job.interpret else None
 
     @contextmanager
     def world(self, job: Job) -> Iterator[Env]:
-        self._mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+        kind = BackedMode if job.interpret else fake_tensor.FakeTensorMode
+        self._mode = kind(allow_non_fake_inputs=True, shape_env=ShapeEnv())
         dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=job.world_size)
         try:
             # Told that CUDA is in use, a mesh does not guess a device from the rank.
             with mock.patch("torch.cuda.is_initialized", returns(True)):
                 mesh = DeviceMesh("cuda", list(range(job.world_size)))
             mesh._thread_id = job.rank  # Part of its equality: DTensor's caches keep ranks apart.
-            yield Env(torch.device("cuda", 0), job.rank, job.world_size, dist.group.WORLD, mesh)
+            with no_collectives() if job.interpret else nullcontext():
+                yield Env(torch.device("cuda", 0), job.rank, job.world_size, dist.group.WORLD, mesh)
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
@@ -90,6 +97,14 @@ class DescribedGpu(Target):
             patches.replace(output_code, "cudagraph_partition_post_compile", returns(None))
             yield
 
+    @contextmanager
+    def eagerly(self, mode: AbstractContextManager[object] | None = None) -> Iterator[None]:
+        with self._mode, Patches() as patches:
+            if isinstance(self._mode, BackedMode):
+                patches.replace(self._mode, "inner", mode)
+                patches.replace(JITFunction, "run", _cannot_launch)
+            yield
+
     def _describe_as_real(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """From 2.13, `mark_unbacked` on a tensor of another fake mode is silently ignored."""
         description = stock(*args, **kwargs)
@@ -97,12 +112,17 @@ class DescribedGpu(Target):
             return dataclasses.replace(description, fake_mode=None)
         return description
 
-    def _generate_only(self, stock: Callable[..., Any], graph: Any) -> SimpleNamespace:
+    def _generate_only(self, stock: Callable[..., Any], graph: Any) -> Any:
         outputs = tree_leaves(graph.graph.output_node().args[0])
         outputs = [n.meta.get("val") if isinstance(n, torch.fx.Node) else n for n in outputs]
         declared = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
-        graph.codegen()
+        code = graph.codegen()[0].value
         graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
+        if isinstance(self._mode, BackedMode):
+            from .interpreter.module import InterpretedModule  # Spares other runs its imports.
+
+            constants = {**graph.constants, **graph.torchbind_constants}
+            return InterpretedModule(code, constants, outputs, self._mode)
 
         def call(inputs: list[Any]) -> list[Any]:
             sizes = {
@@ -144,6 +164,10 @@ def _inputs_in_dynamos_mode(stock: Callable[..., list[Any]], output: Any) -> lis
 
 def _cannot_time(*args: Any, **kwargs: Any) -> NoReturn:
     raise UsageError("autotuning times kernels, which needs a real GPU: use the cuda target")
+
+
+def _cannot_launch(*args: Any, **kwargs: Any) -> NoReturn:
+    raise CannotInterpret("eager launches a Triton kernel of the workload's own")
 
 
 class _OnCpu(TorchDispatchMode):

@@ -1,5 +1,6 @@
 """One job on one rank: build the workload, compile it, record it, check it."""
 
+import dataclasses
 import inspect
 import os
 import pickle
@@ -17,7 +18,8 @@ from ..workload import Case, Env, Workload, build
 from . import settings
 from .base import Target
 from .calls import call, run_all
-from .failures import describe_failure
+from .failures import causes, describe_failure
+from .interpreter import CannotInterpret
 from .peers import Peers
 from .state import State
 from .verify import verify
@@ -34,6 +36,16 @@ class Executor:
         self._import_effects: dict[str | None, settings.Settings] = {}
 
     def run(self, job: Job) -> Done | Raised:
+        try:
+            return self._attempt(job)
+        except CannotInterpret as obstacle:
+            reason = f"it cannot be interpreted: {obstacle}"
+        answer = self._attempt(dataclasses.replace(job, interpret=False))
+        if isinstance(answer, Done):
+            answer.not_compared = reason
+        return answer
+
+    def _attempt(self, job: Job) -> Done | Raised:
         self.peers = failed_at = None
         try:
             with settings.restored(), self.target.world(job) as env:
@@ -48,6 +60,9 @@ class Executor:
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # Also sys.exit and pytest.skip in a workload.
+            for cause in causes(error):
+                if isinstance(cause, CannotInterpret):
+                    raise CannotInterpret(*cause.args) from None
             # After a CUDA error, cleaning up fails too, which would hide the cause.
             return describe_failure(first if failed_at else error, failed_at or time.time())
 
@@ -100,13 +115,19 @@ class Executor:
             )
         done = Done(plan, torch.__version__, self.target.device_model)
         done.compile_seconds = compile_seconds()
+        if job.compile_kernels:
+            from .kernels import compile_kernels  # Needs Triton, which the cpu target does not.
+
+            compile_kernels(plan)
         if not (peers and state):
             done.not_compared = "this target runs nothing"
             return done
         if env.device.type == "cuda":
             torch.cuda.synchronize()
         peers.gather("compiled")  # So that a missing collective is not paired with one of eager's.
-        done.mismatches, done.not_compared = verify(case, results, state, peers, env.device)
+        done.mismatches, done.not_compared = verify(
+            case, results, state, peers, self.target, env.device
+        )
         return done
 
 

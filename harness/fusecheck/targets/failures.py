@@ -18,7 +18,7 @@ _MESSAGE_LINES, _FRAMES = 25, 8
 
 
 def describe_failure(error: BaseException, at: float) -> Raised:
-    for cause in _chain(error):
+    for cause in causes(error):
         if isinstance(cause, RankError):
             return Raised(cause.what, cause.details, culprit=cause.rank, at=at)
         if isinstance(cause, FusecheckError):
@@ -49,7 +49,7 @@ def _is_users(file: str) -> bool:
     return not (standard or file.startswith(_LIBRARIES))
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -48,6 +48,19 @@ class Peers:
         return {rank: pickle.loads(self._store.get(f"{key}/{rank}")) for rank in arrived}
 
 
+class Alone(Peers):
+    """For a rank whose peers are only pretended."""
+
+    def __init__(self) -> None:
+        self.meetings = 0
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def check_order(self, graph: Graph) -> None:
+        """The runner compares the plans of such ranks."""
+
+
 def collectives_issued() -> dict[tuple[int, ...], int]:
     """For each set of ranks that this one forms a group with, how many collectives it has begun."""
     issued: dict[tuple[int, ...], int] = {}

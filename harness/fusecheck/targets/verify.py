@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from ..workload import Case
+from .base import Target
 from .calls import Results, run_all
 from .compare import difference
+from .interpreter.tensors import data_of
 from .peers import Peers
 from .state import State
 from .unrounded import Unrounded
@@ -17,19 +19,19 @@ _MUTATED = " after the call"
 
 
 def verify(
-    case: Case, compiled: Results, state: State, peers: Peers, device: torch.device
+    case: Case, compiled: Results, state: State, peers: Peers, target: Target, device: torch.device
 ) -> tuple[list[str], str | None]:
     """The differences, or why there can be no comparison."""
     calls, reference = [case.args, *case.calls], case.reference or case.fn
     before = _random_state(device)
-    with _uncompiled():
+    with _uncompiled(), target.eagerly():
         eager = run_all(reference, calls, state)
     drew = not all(map(torch.equal, before, _random_state(device)))
     if any(peers.gather(drew)):
         return [], "the workload draws random numbers"
     problems = _differences(case, compiled, eager, {}, state)
     if any(peers.gather(bool(problems))) and case.tolerance is None:
-        unrounded = _unrounded_run(reference, calls, state)
+        unrounded = _unrounded_run(reference, calls, state, target)
         problems = _differences(case, compiled, eager, unrounded, state) if problems else []
     return problems, None
 
@@ -40,9 +42,11 @@ def _uncompiled() -> Iterator[None]:
         yield
 
 
-def _unrounded_run(reference: Any, calls: Sequence[Sequence[Any]], state: State) -> Results:
+def _unrounded_run(
+    reference: Any, calls: Sequence[Sequence[Any]], state: State, target: Target
+) -> Results:
     try:
-        with _uncompiled(), Unrounded():
+        with _uncompiled(), target.eagerly(Unrounded()):
             return run_all(reference, calls, state)
     except NotImplementedError:  # Higher-order ops do not run under a dispatch mode.
         return {}
@@ -57,6 +61,7 @@ def _differences(
         unchanged = state.original(name.removesuffix(_MUTATED)) if name.endswith(_MUTATED) else None
         actual, expected = compiled.get(name, unchanged), eager.get(name, unchanged)
         second = unrounded.get(name, unchanged) if unrounded else None
+        actual, expected, second = map(data_of, (actual, expected, second))
         problem = difference(actual, expected, case.tolerance, None)
         if problem and second is not None:
             problem = difference(actual, expected, case.tolerance, second)

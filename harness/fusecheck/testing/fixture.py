@@ -74,7 +74,7 @@ class Fusion:
         self._plans.append(plan)
         moved = sum(kernel.bytes for kernel in plan.kernels)
         self._record("run", [case_name(plan), world_size, scheduler, plan.kernel_count, moved])
-        for note in plan.notes if plan.target != "h100" else ():
+        for note in plan.notes if plan.target != "h100" or interpret else ():
             self._record("note", f"{case_name(plan)}: {note}" if "eager" in note else note)
         if not ranks_may_differ:
             plan.assert_ranks_agree()

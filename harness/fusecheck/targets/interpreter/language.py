@@ -1,0 +1,115 @@
+"""Switching Triton's language to its interpreter for a while, with the repairs that Inductor needs.
+
+Triton makes this choice when it is imported, and before 3.6 cannot go back. The same process has to
+compile kernels too, so the switch is made here, and all that it touches is put back.
+"""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch._inductor.runtime import triton_helpers
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from ...scheduler.patches import Patches
+from . import CannotInterpret, folds, numerics
+
+builder = interpreter.interpreter_builder
+
+
+@contextmanager
+def interpreted() -> Iterator[None]:
+    """Within the block, calling a `triton.jit` function runs it on NumPy arrays."""
+    libdevice, core = triton_helpers.libdevice, tl.core
+    owners = (tl, core, tl.math, tl.tensor, tl.dtype, core.tensor_descriptor_base, libdevice)
+    with Patches() as patches, np.errstate(all="ignore"):
+        for owner in (*owners, builder, JITFunction):
+            patches.callback(_put_back, owner, dict(vars(owner)))
+        interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": core}))
+        for language in (tl, core):
+            language.reduce, language.associative_scan = folds.reduce, folds.scan
+        tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())
+        JITFunction.__call__ = lambda fn, *args, **kwargs: _as_python(fn)(*args, **kwargs)
+        JITFunction.__get__ = lambda fn, x, owner: fn if x is None else types.MethodType(fn, x)
+        for name, function in list(vars(libdevice).items()):
+            if inspect.isfunction(function) and not name.startswith("_"):
+                setattr(libdevice, name, numerics.libdevice_function(name))
+        _repair_builder()
+        _repair_helpers(patches)
+        yield
+
+
+def _repair_builder() -> None:
+    # Inductor compiles with its own assertions on, and Triton's checks for overflow off.
+    builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
+    repairs: dict[str, Callable[..., Any]] = {
+        "cast_impl": numerics.cast,
+        "create_fp_to_fp": numerics.cast,
+        "binary_op": functools.partial(numerics.binary_op, type(builder).binary_op),
+        "get_bf16": numerics.bf16_constant,
+        "create_erf": numerics.erf,
+        "create_inline_asm": _no_assembly,
+    }
+    for name, repair in repairs.items():
+        setattr(builder, name, functools.partial(repair, builder))
+
+
+def _repair_helpers(patches: Patches) -> None:
+    """Inductor's own builtins expect to be called by Triton's compiler."""
+    helpers = {
+        "constexpr_next_power_of_2": lambda n: triton.next_power_of_2(int(n)),
+        "if_mask": lambda mask, value: None if getattr(mask, "value", mask) is None else value,
+    }
+    for name, helper in helpers.items():
+        if hasattr(triton_helpers, name):
+            patches.replace(triton_helpers, name, helper)
+
+
+def _no_assembly(*args: Any, **kwargs: Any) -> NoReturn:
+    raise CannotInterpret("a kernel has inline assembly")
+
+
+def _put_back(owner: Any, before: dict[str, Any]) -> None:
+    for name in vars(owner).keys() - before.keys():
+        delattr(owner, name)
+    for name, value in before.items():
+        if name not in vars(owner) or vars(owner)[name] is not value:
+            setattr(owner, name, value)
+
+
+class _ElementwiseNot(ast.NodeTransformer):
+    """In a kernel, `not` works on each element of a block."""
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Not):
+            return ast.Call(ast.Name("_not", ast.Load()), [node.operand], [])
+        return node
+
+
+def _not(value: Any) -> Any:
+    return value == 0 if isinstance(value, tl.tensor) else not value
+
+
+def _as_python(fn: Any) -> Callable[..., Any]:
+    return _rewritten(fn.fn, fn.src)
+
+
+@functools.lru_cache(maxsize=256)
+def _rewritten(function: Any, source: str) -> Callable[..., Any]:
+    tree = interpreter.ASTTransformer().visit(_ElementwiseNot().visit(ast.parse(source)))
+    ast.fix_missing_locations(tree)
+    # A copy, since the rewritten code needs names that the function's module should not get.
+    scope = {**vars(interpreter), **function.__globals__, "_not": _not}
+    defined: dict[str, Any] = {}
+    exec(compile(tree, f"<triton {function.__name__}>", "exec"), scope, defined)
+    return defined[function.__name__]

@@ -1,0 +1,66 @@
+"""A module of output code that runs, unchanged, on the data behind fake tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import PyCodeCache
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+
+from ...scheduler.patches import Patches
+from . import CannotInterpret
+from .host import OnHost
+from .launch import InterpretedKernel
+from .tensors import Crossing, data_of
+
+
+class InterpretedModule:
+    """`outputs` are the graph's example results, which say what device each belongs on."""
+
+    def __init__(
+        self, code: str, constants: Mapping[str, Any], outputs: Sequence[Any], mode: FakeTensorMode
+    ) -> None:
+        self._code, self._constants, self._mode = code, dict(constants), mode
+        self._devices = [getattr(output, "device", None) for output in outputs]
+        self._call: Callable[[list[Any]], Sequence[Any]] | None = None
+
+    def call(self, inputs: list[Any]) -> list[Any]:
+        crossing = Crossing(self._mode)
+        with unset_fake_temporarily():
+            self._call = self._call or self._load()
+            data = [crossing.to_data(value) for value in inputs]
+            inputs.clear()
+            with OnHost():
+                results = self._call(data)
+        return [
+            crossing.to_fake(result, device or result.device) if torch.is_tensor(result) else result
+            for result, device in zip(results, self._devices, strict=True)
+        ]
+
+    def _load(self) -> Callable[[list[Any]], Sequence[Any]]:
+        _, path = PyCodeCache.write(self._code)
+        scope: dict[str, Any] = {"__name__": "output_code", "__file__": path}
+        with Patches() as patches:
+            patches.replace(AsyncCompile, "triton", _interpreted_kernel)
+            patches.replace(AsyncCompile, "multi_kernel", _cannot_choose)
+            exec(compile(self._code, path, "exec", dont_inherit=True), scope)
+        scope.update({name: data_of(value) for name, value in self._constants.items()})
+        for device in ("cuda", "cpu", "cpu_pinned"):
+            scope[f"empty_strided_{device}"] = _unwritten
+        return scope["call"]
+
+
+def _interpreted_kernel(_: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
+    return InterpretedKernel(name, source)
+
+
+def _cannot_choose(*args: Any, **kwargs: Any) -> NoReturn:
+    raise CannotInterpret("multi_kernel chooses among kernels by timing them")
+
+
+def _unwritten(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """All bits set: NaN in every float type, also when a workspace of bytes is viewed as one."""
+    tensor = torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+    tensor.untyped_storage().fill_(1 if dtype == torch.bool else 0xFF)
+    return tensor
