@@ -26,6 +26,7 @@ class Job:
     scheduler: str
     compile_kernels: bool = False
     interpret: bool = False
+    measure_memory: bool = False
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     folder: str = field(default_factory=os.getcwd)
     import_path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
@@ -42,7 +43,7 @@ class Job:
         config: Mapping[str, Any],
         world_size: int,
         scheduler: str,
-        **checks: bool,
+        **checks: Any,
     ) -> Job:
         if scheduler not in SCHEDULERS:
             raise UsageError(f"no scheduler {scheduler!r}{suggest(str(scheduler), SCHEDULERS)}")

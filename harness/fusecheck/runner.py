@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from . import collectives
@@ -32,7 +33,10 @@ class Mismatch(RankError):
 class Runner:
     """Runs workloads on one target, reusing its rank processes until it is closed."""
 
-    def __init__(self, target: str | None = None, *, require_gpu: bool = False) -> None:
+    def __init__(
+        self, target: str | None = None, *, require_gpu: bool = False, leases: Path | None = None
+    ) -> None:
+        """Runners take turns on a GPU, unless they keep their `leases` in different folders."""
         if target not in (None, *TARGETS):
             raise UsageError(f"no target {target!r}{suggest(str(target), TARGETS)}")
         if require_gpu and target not in (None, "cuda"):
@@ -40,6 +44,7 @@ class Runner:
         self._asked_for = "cuda" if require_gpu else target
         self._warm: WarmRanks | None = None
         self._killed = False
+        self._leases = leases
         self.compile_seconds = 0.0
         """How long the slowest rank spent compiling in the last run."""
 
@@ -64,11 +69,16 @@ class Runner:
         all_ranks: bool = False,
         compile_kernels: bool = False,
         interpret: bool = False,
+        measure_memory: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Plan:
         """Raises RankError if a rank fails or differs from eager, UsageError on a wrong request."""
         __tracebackhide__ = True
-        checks = {"compile_kernels": compile_kernels, "interpret": interpret}
+        checks = {
+            "compile_kernels": compile_kernels,
+            "interpret": interpret,
+            "measure_memory": measure_memory,
+        }
         job = Job.of(workload, params or {}, config or {}, world_size, scheduler, **checks)
         self._check_options(job)
         if self.target in DESCRIBED:
@@ -93,7 +103,8 @@ class Runner:
         if self._killed:
             raise FusecheckError("the run was interrupted")
         if self._warm is None:
-            pool = GpuPool([gpu.uuid for gpu in self.found.gpus]) if self.target == "cuda" else None
+            devices = [gpu.uuid for gpu in self.found.gpus] if self.target == "cuda" else []
+            pool = GpuPool(devices, self._leases) if devices else None
             self._warm = WarmRanks(self.target, pool)
         return self._warm
 

@@ -2,7 +2,9 @@
 
 import gc
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from ..job import Job
 from ..workload import Env
@@ -32,6 +34,14 @@ class Target(ABC):
     ) -> AbstractContextManager[object]:
         """Around uncompiled calls. `mode` is a dispatch mode that is to see their ops."""
         return mode or nullcontext()
+
+    def data_of(self, value: Any) -> Any:
+        """A result in a form that can be compared."""
+        return value
+
+    @abstractmethod
+    def peak_of(self, run: Callable[[], None]) -> int:
+        """The most bytes that `run` holds at once on the device."""
 
     def tidy(self) -> None:
         """Give back what the last job held, while the caller reads its answer."""

@@ -1,6 +1,7 @@
 """The code that a GPU would get, generated from fake tensors. It is run only to interpret it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -21,7 +22,7 @@ from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.distributed import _symmetric_memory
 from torch.distributed.device_mesh import DeviceMesh
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -32,10 +33,11 @@ from ..job import Job
 from ..scheduler.patches import Patches
 from ..workload import Env
 from .base import Target
+from .dry_run import Meter, MeteredMode, without_kernels
 from .gpus import device_model
 from .interpreter import CannotInterpret
 from .interpreter.host import no_collectives
-from .interpreter.tensors import BackedMode
+from .interpreter.tensors import BackedMode, data_of
 from .peers import Alone
 from .pretend_driver import H100, pretend, returns
 
@@ -52,7 +54,8 @@ class DescribedGpu(Target):
 
     @contextmanager
     def world(self, job: Job) -> Iterator[Env]:
-        kind = BackedMode if job.interpret else fake_tensor.FakeTensorMode
+        kind = MeteredMode if job.measure_memory else fake_tensor.FakeTensorMode
+        kind = BackedMode if job.interpret else kind
         self._mode = kind(allow_non_fake_inputs=True, shape_env=ShapeEnv())
         dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=job.world_size)
         try:
@@ -102,8 +105,27 @@ class DescribedGpu(Target):
         with self._mode, Patches() as patches:
             if isinstance(self._mode, BackedMode):
                 patches.replace(self._mode, "inner", mode)
-                patches.replace(JITFunction, "run", _cannot_launch)
+            patches.replace(JITFunction, "run", self._launch_in_eager)
             yield
+
+    def _launch_in_eager(self, *args: Any, **kwargs: Any) -> None:
+        if self._mode.meter is None:
+            raise CannotInterpret("eager launches a Triton kernel of the workload's own")
+
+    def data_of(self, value: Any) -> Any:
+        return data_of(value)
+
+    def peak_of(self, run: Callable[[], None]) -> int:
+        self._mode.meter = meter = Meter()
+        try:
+            run()
+        except (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException):
+            raise UsageError(
+                "this workload's memory depends on its data: measure it on the cuda target"
+            ) from None
+        finally:
+            self._mode.meter = None
+        return meter.peak
 
     def _describe_as_real(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """From 2.13, `mark_unbacked` on a tensor of another fake mode is silently ignored."""
@@ -118,13 +140,21 @@ class DescribedGpu(Target):
         declared = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         code = graph.codegen()[0].value
         graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
+        constants = {**graph.constants, **graph.torchbind_constants}
+        dry_call = functools.cache(lambda: without_kernels(code, constants))
+        interpreted = None
         if isinstance(self._mode, BackedMode):
             from .interpreter.module import InterpretedModule  # Spares other runs its imports.
 
-            constants = {**graph.constants, **graph.torchbind_constants}
-            return InterpretedModule(code, constants, outputs, self._mode)
+            interpreted = InterpretedModule(code, constants, outputs, self._mode)
 
         def call(inputs: list[Any]) -> list[Any]:
+            if getattr(self._mode, "meter", None):
+                run = dry_call()
+                with self._mode:
+                    return list(run(inputs))
+            if interpreted:
+                return interpreted.call(inputs)
             sizes = {
                 symbol.node.expr: sympy.Integer(value)
                 for symbol, value in zip(declared, inputs, strict=False)
@@ -164,10 +194,6 @@ def _inputs_in_dynamos_mode(stock: Callable[..., list[Any]], output: Any) -> lis
 
 def _cannot_time(*args: Any, **kwargs: Any) -> NoReturn:
     raise UsageError("autotuning times kernels, which needs a real GPU: use the cuda target")
-
-
-def _cannot_launch(*args: Any, **kwargs: Any) -> NoReturn:
-    raise CannotInterpret("eager launches a Triton kernel of the workload's own")
 
 
 class _OnCpu(TorchDispatchMode):

@@ -20,6 +20,7 @@ from .base import Target
 from .calls import call, run_all
 from .failures import causes, describe_failure
 from .interpreter import CannotInterpret
+from .memory import peaks
 from .peers import Peers
 from .state import State
 from .verify import verify
@@ -99,7 +100,7 @@ class Executor:
         _check_compile_arguments(case)
         self.peers = peers = self.target.peers(job)
         calls = [case.args, *case.calls]
-        state = peers and State(case)
+        state = State(case) if peers else None
         with self.target.compiling(), Recorder(peers.check_order if peers else None) as recorder:
             compiled = torch.compile(case.fn, **case.compile)
             if state:
@@ -119,15 +120,18 @@ class Executor:
             from .kernels import compile_kernels  # Needs Triton, which the cpu target does not.
 
             compile_kernels(plan)
-        if not (peers and state):
+        if peers and state:
+            if env.device.type == "cuda":
+                torch.cuda.synchronize()
+            # So that a missing collective is not paired with one of eager's.
+            peers.gather("compiled")
+            verdict = verify(case, results, state, peers, self.target, env.device)
+            done.mismatches, done.not_compared = verdict
+        else:
             done.not_compared = "this target runs nothing"
-            return done
-        if env.device.type == "cuda":
-            torch.cuda.synchronize()
-        peers.gather("compiled")  # So that a missing collective is not paired with one of eager's.
-        done.mismatches, done.not_compared = verify(
-            case, results, state, peers, self.target, env.device
-        )
+        if job.measure_memory:
+            found = peaks(case, compiled, state, self.target)
+            plan.compiled_peak_bytes, plan.eager_peak_bytes = found
         return done
 
 

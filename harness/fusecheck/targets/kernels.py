@@ -1,5 +1,6 @@
-"""Loading a generated Triton kernel from its source, and compiling it as Inductor would."""
+"""Compiling generated Triton kernels as Inductor would, which needs no GPU."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -7,43 +8,35 @@ from collections.abc import Callable
 from typing import Any
 
 import triton
-from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from ..errors import FusecheckError
-from ..outputcode.module import OutputModule
-from ..plan import RankPlan
+from ..plan import Graph, RankPlan
 from ..scheduler.patches import Patches
+from . import output_code
 
 _ERROR_LINES = 14
-
-
-def load_kernel(source: str) -> Any:
-    """A fresh autotuner, with its signature and configs. Inductor's own are cached and used up."""
-    _, path = PyCodeCache.write(source)  # Triton reads a kernel's text from its file.
-    scope: dict[str, Any] = {"__name__": "generated_kernel", "__file__": path}
-    with Patches() as patches:
-        patches.replace(triton_helpers, "set_driver_to_gpu", _nothing)  # It may be a pretended one.
-        exec(compile(source, path, "exec", dont_inherit=True), scope)
-    return next(x for x in scope.values() if isinstance(x, triton_heuristics.CachingAutotuner))
 
 
 def compile_kernels(plan: RankPlan) -> None:
     """Compile every Triton kernel of `plan`, and give its launches their registers and spills."""
     for graph in plan.graphs:
-        for name, source in OutputModule(graph.code).kernels.items():
-            if source.count("@triton_heuristics.") != 1:  # C++, or a choice among other kernels.
-                continue
-            try:
-                usage = _resource_usage(_compile(load_kernel(source)))
-            except Exception as error:
-                raise FusecheckError(
-                    f"Triton cannot compile {name}, in the {graph.phase} graph:\n{_explain(error)}"
-                ) from None
-            for launch in graph.launches:
-                if launch.name == name:
-                    launch.registers, launch.spills = usage
+        compile_one = functools.partial(_compile_for, graph)
+        output_code.load(graph.code, compile_one, multi_kernel=_nothing, cpp_pybinding=_nothing)
+
+
+def _compile_for(graph: Graph, name: str, kernel: Any) -> None:
+    try:
+        binary = _compile(kernel)
+    except Exception as error:
+        raise FusecheckError(
+            f"Triton cannot compile {name}, in the {graph.phase} graph:\n{_explain(error)}"
+        ) from None
+    usage = _resource_usage(binary)
+    for launch in graph.launches:
+        if launch.name == name:
+            launch.registers, launch.spills = usage
 
 
 def _compile(kernel: Any) -> Any:

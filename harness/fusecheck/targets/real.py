@@ -1,5 +1,7 @@
 """Ranks that run what they compile: NCCL ranks on GPUs, or gloo ranks on the CPU."""
 
+import gc
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -117,6 +119,20 @@ class RealRank(Target):
             allocator = f"_empty_strided_{self.device.type}"
             patches.wrap(torch._C._dynamo.guards, allocator, _filled_with_nan)
             yield
+
+    def peak_of(self, run: Callable[[], None]) -> int:
+        gc.collect()  # Garbage that is freed during the run would hide as much of its peak.
+        if self.device.type == "cpu":
+            with torch.autograd.profiler.profile(profile_memory=True) as profile:
+                run()
+            events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+            changes = (event.nbytes() for event in events if event.name() == "[memory]")
+            return max(itertools.accumulate(changes, initial=0))
+        # As requested, because the size of the block that serves a request depends on the past.
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_stats(self.device)["requested_bytes.all.current"]
+        run()
+        return int(torch.cuda.memory_stats(self.device)["requested_bytes.all.peak"] - before)
 
     def tidy(self) -> None:
         PyCodeCache.cache_clear()

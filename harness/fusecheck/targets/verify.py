@@ -10,7 +10,6 @@ from ..workload import Case
 from .base import Target
 from .calls import Results, run_all
 from .compare import difference
-from .interpreter.tensors import data_of
 from .peers import Peers
 from .state import State
 from .unrounded import Unrounded
@@ -29,10 +28,10 @@ def verify(
     drew = not all(map(torch.equal, before, _random_state(device)))
     if any(peers.gather(drew)):
         return [], "the workload draws random numbers"
-    problems = _differences(case, compiled, eager, {}, state)
+    problems = _differences(case, compiled, eager, {}, state, target)
     if any(peers.gather(bool(problems))) and case.tolerance is None:
         unrounded = _unrounded_run(reference, calls, state, target)
-        problems = _differences(case, compiled, eager, unrounded, state) if problems else []
+        problems = _differences(case, compiled, eager, unrounded, state, target) if problems else []
     return problems, None
 
 
@@ -53,7 +52,7 @@ def _unrounded_run(
 
 
 def _differences(
-    case: Case, compiled: Results, eager: Results, unrounded: Results, state: State
+    case: Case, compiled: Results, eager: Results, unrounded: Results, state: State, target: Target
 ) -> list[str]:
     problems = []
     for name in {**eager, **compiled}:
@@ -61,7 +60,7 @@ def _differences(
         unchanged = state.original(name.removesuffix(_MUTATED)) if name.endswith(_MUTATED) else None
         actual, expected = compiled.get(name, unchanged), eager.get(name, unchanged)
         second = unrounded.get(name, unchanged) if unrounded else None
-        actual, expected, second = map(data_of, (actual, expected, second))
+        actual, expected, second = map(target.data_of, (actual, expected, second))
         problem = difference(actual, expected, case.tolerance, None)
         if problem and second is not None:
             problem = difference(actual, expected, case.tolerance, second)

@@ -54,6 +54,7 @@ class Fusion:
         ranks_may_differ: bool = False,
         compile_kernels: bool = False,
         interpret: bool = False,
+        measure_memory: bool = False,
     ) -> Plan:
         """Compile `workload` on `world_size` ranks, and check its results if the target runs it."""
         __tracebackhide__ = True
@@ -68,6 +69,7 @@ class Fusion:
             all_ranks=all_ranks,
             compile_kernels=compile_kernels,
             interpret=interpret,
+            measure_memory=measure_memory,
             timeout=self._session.timeout(self._item),
         )
         plan.code_folder = self._new_folder()

@@ -8,6 +8,7 @@ import ast
 import dataclasses
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -86,14 +87,33 @@ def _put_back(owner: Any, before: dict[str, Any]) -> None:
             setattr(owner, name, value)
 
 
-class _ElementwiseNot(ast.NodeTransformer):
-    """In a kernel, `not` works on each element of a block."""
+class _ElementwiseLogic(ast.NodeTransformer):
+    """In a kernel, `not`, `and` and `or` work on each element of a block."""
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.op, ast.Not):
             return ast.Call(ast.Name("_not", ast.Load()), [node.operand], [])
         return node
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        self.generic_visit(node)
+        nothing = ast.arguments([], [], None, [], [], None, [])
+        operands: list[ast.expr] = [ast.Lambda(nothing, value) for value in node.values]
+        is_or = ast.Constant(isinstance(node.op, ast.Or))
+        return ast.Call(ast.Name("_and_or", ast.Load()), [is_or, *operands], [])
+
+
+def _and_or(is_or: bool, *operands: Callable[[], Any]) -> Any:
+    """Only a constant cuts the evaluation short."""
+    tensors = []
+    for operand in operands:
+        value = operand()
+        if isinstance(value, tl.tensor):
+            tensors.append(value != 0)
+        elif bool(value) == is_or:
+            return value
+    return functools.reduce(operator.or_ if is_or else operator.and_, tensors) if tensors else value
 
 
 def _not(value: Any) -> Any:
@@ -106,10 +126,10 @@ def _as_python(fn: Any) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=256)
 def _rewritten(function: Any, source: str) -> Callable[..., Any]:
-    tree = interpreter.ASTTransformer().visit(_ElementwiseNot().visit(ast.parse(source)))
+    tree = interpreter.ASTTransformer().visit(_ElementwiseLogic().visit(ast.parse(source)))
     ast.fix_missing_locations(tree)
     # A copy, since the rewritten code needs names that the function's module should not get.
-    scope = {**vars(interpreter), **function.__globals__, "_not": _not}
+    scope = {**vars(interpreter), **function.__globals__, "_not": _not, "_and_or": _and_or}
     defined: dict[str, Any] = {}
     exec(compile(tree, f"<triton {function.__name__}>", "exec"), scope, defined)
     return defined[function.__name__]

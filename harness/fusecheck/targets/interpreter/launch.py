@@ -19,7 +19,6 @@ from triton.runtime.interpreter import TensorHandle
 
 from ...errors import FusecheckError
 from ...scheduler.patches import Patches
-from ..kernels import load_kernel
 from . import CannotInterpret, numerics
 from .language import builder, interpreted
 
@@ -31,8 +30,8 @@ _PLAIN_GRIDS = ("Grid1D", "Grid2D", "Grid2DWithYZOverflow", "Grid3D", "MixOrderR
 class InterpretedKernel:
     """Stands in for Inductor's autotuner in the output code."""
 
-    def __init__(self, name: str, source: str) -> None:
-        self._name, self._kernel = name, load_kernel(source)
+    def __init__(self, name: str, kernel: Any) -> None:
+        self._name, self._kernel = name, kernel
 
     def run(self, *args: Any, stream: Any = None, **named: Any) -> None:
         kernel = self._kernel

@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch._inductor.async_compile import AsyncCompile
-from torch._inductor.codecache import PyCodeCache
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
-from ...scheduler.patches import Patches
+from .. import output_code
 from . import CannotInterpret
 from .host import OnHost
 from .launch import InterpretedKernel
@@ -39,20 +37,11 @@ class InterpretedModule:
         ]
 
     def _load(self) -> Callable[[list[Any]], Sequence[Any]]:
-        _, path = PyCodeCache.write(self._code)
-        scope: dict[str, Any] = {"__name__": "output_code", "__file__": path}
-        with Patches() as patches:
-            patches.replace(AsyncCompile, "triton", _interpreted_kernel)
-            patches.replace(AsyncCompile, "multi_kernel", _cannot_choose)
-            exec(compile(self._code, path, "exec", dont_inherit=True), scope)
+        scope = output_code.load(self._code, InterpretedKernel, multi_kernel=_cannot_choose)
         scope.update({name: data_of(value) for name, value in self._constants.items()})
         for device in ("cuda", "cpu", "cpu_pinned"):
             scope[f"empty_strided_{device}"] = _unwritten
         return scope["call"]
-
-
-def _interpreted_kernel(_: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
-    return InterpretedKernel(name, source)
 
 
 def _cannot_choose(*args: Any, **kwargs: Any) -> NoReturn:

@@ -12,6 +12,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ..dry_run import MeteredMode
 from . import CannotInterpret
 from .host import run_on_cpu
 
@@ -62,7 +63,7 @@ class Crossing:
             return FakeTensor(self._mode, _laid_out_as(data, storage), device)
 
 
-class BackedMode(FakeTensorMode):
+class BackedMode(MeteredMode):
     """Computes each op on the data, under the dispatch mode `inner` if there is one."""
 
     inner: AbstractContextManager[object] | None = None
@@ -71,7 +72,7 @@ class BackedMode(FakeTensorMode):
         kwargs = kwargs or {}
         if any(kind not in _PLAIN for kind in types):
             return NotImplemented  # DTensor and the like come back with plain tensors.
-        if func.namespace == "prim" or torch.Tag.inplace_view in func.tags:
+        if self.meter or func.namespace == "prim" or torch.Tag.inplace_view in func.tags:
             return super().dispatch(func, types, args, kwargs)
         device = _result_device(tree_leaves((args, kwargs)), kwargs.get("device"))
         if device.type == "meta":
