@@ -1,0 +1,72 @@
+"""The generator of random programs, and the command that runs them."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fixtures.random_programs import random_program, source
+from fusecheck import RankError
+from fusecheck.runner import Mismatch
+from scripts import fuzz
+
+CRASH, WRONG = RankError(0, "it crashed"), Mismatch(0, "it differs")
+
+
+def test_a_seed_always_gives_the_same_program_and_seeds_cover_the_ops():
+    programs = [source(seed) for seed in range(200)]
+    assert programs == [source(seed) for seed in range(200)]
+    assert len(set(programs)) == 200
+    for sign in (".sum(", ".t()", "cat(", ".add_(", "// 4", "mark_dynamic", "requires_grad=True"):
+        assert sum(sign in program for program in programs) >= 5, sign
+
+
+def test_programs_run_in_eager_and_stay_finite():
+    for seed in range(60):
+        case = random_program(SimpleNamespace(device=torch.device("cpu")), seed)
+        for args in (case.args, *case.calls):
+            results = case.fn(*args)
+            results = results if isinstance(results, tuple) else [results]
+            assert all(x.numel() and x.isfinite().all() for x in results), source(seed)
+
+
+@pytest.mark.parametrize(
+    ("errors", "kind"),
+    [
+        ({"fixed": None}, fuzz.OK),
+        ({"fixed": CRASH, "stock": None}, fuzz.FAILED),
+        ({"fixed": WRONG, "stock": None}, fuzz.FAILED),
+        ({"fixed": WRONG, "stock": CRASH}, fuzz.FAILED),
+        ({"fixed": WRONG, "stock": WRONG}, fuzz.STOCK_TOO),
+        ({"fixed": CRASH, "stock": CRASH}, fuzz.STOCK_TOO),
+    ],
+)
+def test_only_a_failure_that_stock_shares_is_excused(errors, kind):
+    def run(workload, scheduler, **options):
+        if error := errors[scheduler]:
+            raise error
+        return SimpleNamespace(matches_eager=True)
+
+    assert fuzz.check(SimpleNamespace(target="cuda", run=run), 0).kind == kind
+
+
+@pytest.mark.starts_ranks
+def test_a_printed_program_is_a_workload(h100, tmp_path):
+    file = tmp_path / "seed_3.py"
+    file.write_text(source(3))
+    assert str(h100.run(f"{file}:program")) == str(h100.run(random_program, params={"seed": 3}))
+
+
+@pytest.mark.starts_ranks
+def test_the_command_reports_each_program(project):
+    result = project.run(sys.executable, "-m", "scripts.fuzz", "--target=h100", "--programs=2")
+    result.stdout.fnmatch_lines(["*seed 0: ok", "*seed 1: ok", "2 of 2 programs*2 match eager*"])
+    assert result.ret == 0
+
+
+@pytest.mark.starts_ranks
+def test_the_command_stops_on_time_and_does_not_pass_on_nothing(project):
+    result = project.run(sys.executable, "-m", "scripts.fuzz", "--target=h100", "--seconds=0.5")
+    result.stdout.fnmatch_lines(["0 of 100 programs*"])
+    assert result.ret == 1 and result.duration < 10
