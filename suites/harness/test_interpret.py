@@ -92,6 +92,32 @@ def test_a_mix_order_backward(h100, fusion):
     assert "mix_order" in [x.kind for x in interpreted(h100, norm).launches]
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_fused_attention_agrees_with_its_definition(h100, dtype):
+    def workload(env):
+        def fn(query, key, value):
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+        def definition(*args):
+            query, key, value = (x.float() for x in args)
+            later = torch.full((16, 16), -torch.inf, device=env.device).triu(1)
+            return ((query @ key.mT / 32**0.5 + later).softmax(-1) @ value).to(dtype)
+
+        args = [randn(env, 1, 2, 16, 32, dtype=dtype, grad=True) for _ in range(3)]
+        return Case(fn, args, reference=definition)
+
+    assert "attention_backward" in interpreted(h100, workload).code
+
+
+def test_code_between_two_graphs_sees_the_data(h100):
+    def fn(x):
+        y = x.sin()
+        return y * 2 if y.abs().sum().item() > 0 else y
+
+    plan = interpreted(h100, applied(fn, (3, 4), grad=True))
+    assert [graph.phase for graph in plan.graphs] == ["forward"] * 2 + ["backward"] * 2
+
+
 def test_a_wrong_gradient_is_caught(h100):
     workload = sabotaged(applied(torch.sin, (8, 8), grad=True), r"\.cos\(", ".sin(")
     with pytest.raises(Mismatch, match=r"the gradient of args\[0\] has relative error") as caught:
@@ -140,7 +166,7 @@ def test_ranks_without_collectives_are_compared(h100):
 
 
 def test_random_numbers_are_not_compared(h100):
-    plan = h100.run(applied(F.dropout, (8, 8)), interpret=True)
+    plan = h100.run(applied(lambda x: F.dropout(x.sin()), (8, 8)), interpret=True)
     assert plan.notes == ["not compared with eager: the workload draws random numbers"]
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
@@ -63,7 +63,10 @@ class DescribedGpu(Target):
             with mock.patch("torch.cuda.is_initialized", returns(True)):
                 mesh = DeviceMesh("cuda", list(range(job.world_size)))
             mesh._thread_id = job.rank  # Part of its equality: DTensor's caches keep ranks apart.
-            with no_collectives() if job.interpret else nullcontext():
+            with ExitStack() as stack:
+                if isinstance(self._mode, BackedMode):
+                    stack.enter_context(no_collectives())
+                    stack.enter_context(self._mode.allocating())
                 yield Env(torch.device("cuda", 0), job.rank, job.world_size, dist.group.WORLD, mesh)
         finally:
             if dist.is_initialized():

@@ -7,9 +7,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
+from ..errors import UsageError
 from . import output_code
 from .pretend_driver import returns
 
@@ -31,10 +33,14 @@ class Meter:
 class MeteredMode(FakeTensorMode):
     """Tells `meter`, if there is one, of each storage that an op creates on the GPU."""
 
+    supports_higher_order_operators = True
     meter: Meter | None = None
     _within_op = False
 
+    @torch.compiler.disable  # Ops between two graphs run while Dynamo is looking for frames.
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, HigherOrderOperator):
+            raise UsageError(f"measuring the memory of {func.name()} needs the cuda target")
         # An op's shapes may be worked out with other ops, whose results no GPU would hold.
         if self.meter is None or self._within_op:
             return super().dispatch(func, types, args, kwargs)

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ..cpu_ops import scaled_mm
-from . import CannotInterpret
+from . import CannotInterpret, attention
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "symm_mem")
 _NO_KERNEL = re.compile(r"not implemented for '|with arguments from the 'CPU' backend")
@@ -34,6 +34,8 @@ def run_on_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if args[2].dtype != torch.float32 or args[2].numel() not in (1, args[0].shape[0]):
             raise CannotInterpret("a matmul with block scales has no CPU kernel")
         return scaled_mm(*args, **kwargs)
+    if func.overloadpacket.__name__ in attention.NAMES:
+        return attention.attention(func, args, kwargs)
     if func in (aten._softmax.default, aten._log_softmax.default) and args[2]:
         return func(args[0].float(), args[1], False)  # Only a GPU widens on the way.
     try:
@@ -47,16 +49,20 @@ def run_on_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return decomposition_table[func](*args, **kwargs)
 
 
-@contextmanager
-def no_collectives() -> Iterator[None]:
+def no_collectives() -> AbstractContextManager[None]:
     """Also catch those inside custom ops. The pretended group would leave their results unset."""
-    library = torch.library.Library("c10d", "IMPL")
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::"))
+    return overridden("c10d", "CPU", dict.fromkeys(names, _refuse_collective))
+
+
+@contextmanager
+def overridden(namespace: str, key: str, kernels: dict[str, Any]) -> Iterator[None]:
+    library = torch.library.Library(namespace, "IMPL")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Overriding torch's kernels is the point.
-            for name in torch._C._dispatch_get_all_op_names():
-                if name.startswith("c10d::"):
-                    library.impl(name.removeprefix("c10d::"), _refuse_collective, "CPU")
+            for name, kernel in kernels.items():
+                library.impl(name.removeprefix(f"{namespace}::"), kernel, key)
         yield
     finally:
         library._destroy()

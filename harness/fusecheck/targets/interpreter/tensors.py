@@ -6,15 +6,17 @@ Each fake storage carries a real one, and every op on such tensors is computed t
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..dry_run import MeteredMode
 from . import CannotInterpret
-from .host import run_on_cpu
+from .host import overridden, run_on_cpu
 
 _CPU = torch.device("cpu")
 _PLAIN = (FakeTensor, torch.Tensor, torch.nn.Parameter)
@@ -68,8 +70,21 @@ class BackedMode(MeteredMode):
 
     inner: AbstractContextManager[object] | None = None
 
+    def allocating(self) -> AbstractContextManager[None]:
+        """Serve those who ask for GPU memory outside this mode, as autograd does for zeros."""
+
+        def allocate(op: Any, *args: Any, **kwargs: Any) -> Any:
+            with self:
+                return op(*args, **kwargs)
+
+        ops = torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default
+        return overridden("aten", "CUDA", {op.name(): partial(allocate, op) for op in ops})
+
+    @torch.compiler.disable  # Ops between two graphs run while Dynamo is looking for frames.
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, HigherOrderOperator):
+            raise CannotInterpret(f"eager runs the higher-order op {func.name()}")
         if any(kind not in _PLAIN for kind in types):
             return NotImplemented  # DTensor and the like come back with plain tensors.
         if self.meter or func.namespace == "prim" or torch.Tag.inplace_view in func.tags:
