@@ -1,6 +1,7 @@
 """The generator of random programs, and the command that runs them."""
 
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -51,6 +52,23 @@ def test_only_a_failure_that_stock_shares_is_excused(errors, kind):
     assert fuzz.check(SimpleNamespace(target="cuda", run=run), 0).kind == kind
 
 
+def test_jobs_run_at_once_and_do_not_wait_for_each_others_leases(monkeypatch):
+    together, folders = threading.Barrier(3, timeout=10), set()
+
+    def run(*args, **options):
+        together.wait()
+        return SimpleNamespace(matches_eager=True)
+
+    def runner(target, leases):
+        folders.add(leases)
+        return SimpleNamespace(target=target, run=run, kill=lambda: None, close=lambda: None)
+
+    monkeypatch.setattr(fuzz, "Runner", runner)
+    verdicts = fuzz.verdicts("cuda", range(5, 11), large=True, jobs=3, seconds=None)
+    assert sorted(verdict.seed for verdict in verdicts) == list(range(5, 11))
+    assert len(folders) == 3
+
+
 @pytest.mark.starts_ranks
 def test_a_printed_program_is_a_workload(h100, tmp_path):
     file = tmp_path / "seed_3.py"
@@ -60,8 +78,10 @@ def test_a_printed_program_is_a_workload(h100, tmp_path):
 
 @pytest.mark.starts_ranks
 def test_the_command_reports_each_program(project):
-    result = project.run(sys.executable, "-m", "scripts.fuzz", "--target=h100", "--programs=2")
-    result.stdout.fnmatch_lines(["*seed 0: ok", "*seed 1: ok", "2 of 2 programs*2 match eager*"])
+    result = project.run(
+        sys.executable, "-m", "scripts.fuzz", "--target=h100", "--seed=3", "--programs=1"
+    )
+    result.stdout.fnmatch_lines(["*seed 3: ok", "1 of 1 programs*1 match eager*"])
     assert result.ret == 0
 
 

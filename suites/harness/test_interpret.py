@@ -26,7 +26,7 @@ def interpreted(h100, workload, **options):
 @pytest.mark.parametrize(
     ("fn", "shape", "sign"),
     [
-        (lambda x: (x.erf() + x.atan()).pow(3).expm1().isnan() + x.tanh(), (33, 7), "libdevice."),
+        (lambda x: (x.erf() + x.atan()).sinh() + x.sqrt().isnan(), (33, 7), "libdevice."),
         (lambda x: (x.amax(1), x.argmin(1), (x > 2).any(1)), (9, 50), "persistent_reduction"),
         (lambda x: x.softmax(1), (3, 5000), "for r0_offset in"),
         (lambda x: F.layer_norm(x, (5000,)), (3, 5000), "welford"),

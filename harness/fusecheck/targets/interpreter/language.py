@@ -12,7 +12,7 @@ import operator
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import triton
@@ -22,7 +22,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from ...scheduler.patches import Patches
-from . import CannotInterpret, folds, numerics
+from . import folds, numerics
 
 builder = interpreter.interpreter_builder
 
@@ -38,6 +38,7 @@ def interpreted() -> Iterator[None]:
         interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": core}))
         for language in (tl, core):
             language.reduce, language.associative_scan = folds.reduce, folds.scan
+            language.inline_asm_elementwise = numerics.inline_assembly
         tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())
         JITFunction.__call__ = lambda fn, *args, **kwargs: _as_python(fn)(*args, **kwargs)
         JITFunction.__get__ = lambda fn, x, owner: fn if x is None else types.MethodType(fn, x)
@@ -58,7 +59,6 @@ def _repair_builder() -> None:
         "binary_op": functools.partial(numerics.binary_op, type(builder).binary_op),
         "get_bf16": numerics.bf16_constant,
         "create_erf": numerics.erf,
-        "create_inline_asm": _no_assembly,
     }
     for name, repair in repairs.items():
         setattr(builder, name, functools.partial(repair, builder))
@@ -73,10 +73,6 @@ def _repair_helpers(patches: Patches) -> None:
     for name, helper in helpers.items():
         if hasattr(triton_helpers, name):
             patches.replace(triton_helpers, name, helper)
-
-
-def _no_assembly(*args: Any, **kwargs: Any) -> NoReturn:
-    raise CannotInterpret("a kernel has inline assembly")
 
 
 def _put_back(owner: Any, before: dict[str, Any]) -> None:

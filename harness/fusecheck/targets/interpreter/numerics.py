@@ -13,6 +13,7 @@ from . import CannotInterpret
 # NumPy has none of these, so the interpreter holds their bits as unsigned integers.
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _RESULT_TYPES = {"ilogb": tl.int32, "llrint": tl.int64, "signbit": tl.int32}
+_INSTRUCTIONS = {"fma.rn.f32 $0, $1, $2, $3;": "fma", "rcp.approx.ftz.f32 $0, $1;": "rcp"}
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "cyl_bessel_i0": torch.special.i0,
     "cyl_bessel_i1": torch.special.i1,
@@ -94,3 +95,11 @@ def libdevice_function(name: str) -> Callable[..., Any]:
         return tl.tensor(rounded(result.numpy(), dtype), kind)
 
     return apply
+
+
+def inline_assembly(asm: str, constraints: str, args: Any, *_: Any, **__: Any) -> Any:
+    """The single instructions from which Inductor builds `atan`, from 2.14."""
+    name = _INSTRUCTIONS.get(asm)
+    if name is None:
+        raise CannotInterpret("a kernel has inline assembly")
+    return libdevice_function(name)(*args)
