@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from . import collectives
@@ -32,7 +33,10 @@ class Mismatch(RankError):
 class Runner:
     """Runs workloads on one target, reusing its rank processes until it is closed."""
 
-    def __init__(self, target: str | None = None, *, require_gpu: bool = False) -> None:
+    def __init__(
+        self, target: str | None = None, *, require_gpu: bool = False, leases: Path | None = None
+    ) -> None:
+        """Runners take turns on a GPU, unless they keep their `leases` in different folders."""
         if target not in (None, *TARGETS):
             raise UsageError(f"no target {target!r}{suggest(str(target), TARGETS)}")
         if require_gpu and target not in (None, "cuda"):
@@ -40,6 +44,7 @@ class Runner:
         self._asked_for = "cuda" if require_gpu else target
         self._warm: WarmRanks | None = None
         self._killed = False
+        self._leases = leases
         self.compile_seconds = 0.0
         """How long the slowest rank spent compiling in the last run."""
 
@@ -62,11 +67,20 @@ class Runner:
         scheduler: str = "stock",
         config: Mapping[str, Any] | None = None,
         all_ranks: bool = False,
+        compile_kernels: bool = False,
+        interpret: bool = False,
+        measure_memory: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Plan:
         """Raises RankError if a rank fails or differs from eager, UsageError on a wrong request."""
         __tracebackhide__ = True
-        job = Job.of(workload, params or {}, config or {}, world_size, scheduler)
+        checks = {
+            "compile_kernels": compile_kernels,
+            "interpret": interpret,
+            "measure_memory": measure_memory,
+        }
+        job = Job.of(workload, params or {}, config or {}, world_size, scheduler, **checks)
+        self._check_options(job)
         if self.target in DESCRIBED:
             answers = self._describe(job, all_ranks, timeout)
         else:
@@ -74,11 +88,23 @@ class Runner:
         self.compile_seconds = max(answer.compile_seconds for answer in answers)
         return self._plan(job, answers, params or {}, config or {})
 
+    def _check_options(self, job: Job) -> None:
+        if job.interpret and self.target not in DESCRIBED:
+            raise UsageError(
+                f"interpret needs the h100 target: {self.target} runs the code itself, "
+                "and always compares it with eager"
+            )
+        if job.compile_kernels and self.target == "cpu":
+            raise UsageError(
+                "compile_kernels needs the h100 or cuda target: cpu has no Triton kernels"
+            )
+
     def _ranks(self) -> WarmRanks:
         if self._killed:
             raise FusecheckError("the run was interrupted")
         if self._warm is None:
-            pool = GpuPool([gpu.uuid for gpu in self.found.gpus]) if self.target == "cuda" else None
+            devices = [gpu.uuid for gpu in self.found.gpus] if self.target == "cuda" else []
+            pool = GpuPool(devices, self._leases) if devices else None
             self._warm = WarmRanks(self.target, pool)
         return self._warm
 
@@ -112,6 +138,7 @@ class Runner:
         first = answers[0]
         warn_if_unsupported(first.torch)
         wrong = [answer for answer in answers if answer.mismatches]
+        not_compared = next(filter(None, (answer.not_compared for answer in answers)), None)
         plan = Plan(
             workload=job.workload.name,
             torch=first.torch,
@@ -122,10 +149,10 @@ class Runner:
             ranks=[answer.plan for answer in answers],
             params=_as_text(params),
             config=_as_text(config),
-            matches_eager=None if first.not_compared else not wrong,
+            matches_eager=None if not_compared and not wrong else not wrong,
         )
-        if first.not_compared:
-            plan.notes.append(f"not compared with eager: {first.not_compared}")
+        if not_compared:
+            plan.notes.append(f"not compared with eager: {not_compared}")
         local = self._ranks_per_machine(job.world_size)
         if self.target == "cuda" and local > len(self.found.gpus):
             plan.notes.append(f"{local} ranks share {count(len(self.found.gpus), 'GPU')}")

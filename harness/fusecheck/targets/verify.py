@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..workload import Case
+from .base import Target
 from .calls import Results, run_all
 from .compare import difference
 from .peers import Peers
@@ -17,20 +18,20 @@ _MUTATED = " after the call"
 
 
 def verify(
-    case: Case, compiled: Results, state: State, peers: Peers, device: torch.device
+    case: Case, compiled: Results, state: State, peers: Peers, target: Target, device: torch.device
 ) -> tuple[list[str], str | None]:
     """The differences, or why there can be no comparison."""
     calls, reference = [case.args, *case.calls], case.reference or case.fn
     before = _random_state(device)
-    with _uncompiled():
+    with _uncompiled(), target.eagerly():
         eager = run_all(reference, calls, state)
     drew = not all(map(torch.equal, before, _random_state(device)))
     if any(peers.gather(drew)):
         return [], "the workload draws random numbers"
-    problems = _differences(case, compiled, eager, {}, state)
+    problems = _differences(case, compiled, eager, {}, state, target)
     if any(peers.gather(bool(problems))) and case.tolerance is None:
-        unrounded = _unrounded_run(reference, calls, state)
-        problems = _differences(case, compiled, eager, unrounded, state) if problems else []
+        unrounded = _unrounded_run(reference, calls, state, target)
+        problems = _differences(case, compiled, eager, unrounded, state, target) if problems else []
     return problems, None
 
 
@@ -40,16 +41,18 @@ def _uncompiled() -> Iterator[None]:
         yield
 
 
-def _unrounded_run(reference: Any, calls: Sequence[Sequence[Any]], state: State) -> Results:
+def _unrounded_run(
+    reference: Any, calls: Sequence[Sequence[Any]], state: State, target: Target
+) -> Results:
     try:
-        with _uncompiled(), Unrounded():
+        with _uncompiled(), target.eagerly(Unrounded()):
             return run_all(reference, calls, state)
     except NotImplementedError:  # Higher-order ops do not run under a dispatch mode.
         return {}
 
 
 def _differences(
-    case: Case, compiled: Results, eager: Results, unrounded: Results, state: State
+    case: Case, compiled: Results, eager: Results, unrounded: Results, state: State, target: Target
 ) -> list[str]:
     problems = []
     for name in {**eager, **compiled}:
@@ -57,6 +60,7 @@ def _differences(
         unchanged = state.original(name.removesuffix(_MUTATED)) if name.endswith(_MUTATED) else None
         actual, expected = compiled.get(name, unchanged), eager.get(name, unchanged)
         second = unrounded.get(name, unchanged) if unrounded else None
+        actual, expected, second = map(target.data_of, (actual, expected, second))
         problem = difference(actual, expected, case.tolerance, None)
         if problem and second is not None:
             problem = difference(actual, expected, case.tolerance, second)

@@ -52,6 +52,9 @@ class Fusion:
         config: Mapping[str, Any] | None = None,
         all_ranks: bool = False,
         ranks_may_differ: bool = False,
+        compile_kernels: bool = False,
+        interpret: bool = False,
+        measure_memory: bool = False,
     ) -> Plan:
         """Compile `workload` on `world_size` ranks, and check its results if the target runs it."""
         __tracebackhide__ = True
@@ -64,13 +67,16 @@ class Fusion:
             scheduler=scheduler,
             config=config,
             all_ranks=all_ranks,
+            compile_kernels=compile_kernels,
+            interpret=interpret,
+            measure_memory=measure_memory,
             timeout=self._session.timeout(self._item),
         )
         plan.code_folder = self._new_folder()
         self._plans.append(plan)
         moved = sum(kernel.bytes for kernel in plan.kernels)
         self._record("run", [case_name(plan), world_size, scheduler, plan.kernel_count, moved])
-        for note in plan.notes if plan.target != "h100" else ():
+        for note in plan.notes if plan.target != "h100" or interpret else ():
             self._record("note", f"{case_name(plan)}: {note}" if "eager" in note else note)
         if not ranks_may_differ:
             plan.assert_ranks_agree()
