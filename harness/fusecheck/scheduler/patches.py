@@ -29,3 +29,17 @@ class Patches(ExitStack):
             return wrapper(original, *args, **kwargs)
 
         self.replace(owner, name, kind(wrapped) if kind else wrapped)
+
+
+class DryRun(Patches):
+    """Looks for each hook and changes nothing."""
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        inspect.getattr_static(owner, name)
+
+
+def argument(
+    name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """One argument of a call, wherever this release of torch takes it."""
+    return inspect.signature(function).bind(*args, **kwargs).arguments[name]

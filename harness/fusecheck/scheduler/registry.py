@@ -4,7 +4,8 @@ import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .patches import Patches
+from . import releases
+from .patches import DryRun, Patches
 
 
 @dataclass(frozen=True)
@@ -14,9 +15,19 @@ class Fix:
     purpose: str
     """`correctness`, `memory` or `speed`."""
     defect: str
+    first: tuple[int, int] | None = None
+    """The release that brought the defect, unless it is older than all that we support."""
+    last: tuple[int, int] | None = None
+    """The last release with the defect, unless the newest still has it."""
+
+    def is_needed(self) -> bool:
+        release = releases.running()
+        return (self.first or release) <= release <= (self.last or release)
 
     def install(self, patches: Patches) -> None:
-        importlib.import_module(f"{__package__}.fixes.{self.name}").install(patches)
+        """Raises ImportError or AttributeError if this torch needs the fix but lacks its hook."""
+        if self.is_needed():
+            importlib.import_module(f"{__package__}.fixes.{self.name}").install(patches)
 
 
 FIXES = (
@@ -24,6 +35,57 @@ FIXES = (
         "symbolic_rows",
         "speed",
         "a reduction and its pointwise consumer stay apart over rows such as `tokens // 4`",
+    ),
+    Fix(
+        "buffer_reuse",
+        "memory",
+        "an op that mutates several inputs keeps all of them from being reused",
+        last=(2, 8),
+    ),
+    Fix(
+        "combo_devices",
+        "correctness",
+        "combo kernels fail to compile with ops on the CPU or on several devices",
+        last=(2, 10),
+    ),
+    Fix(
+        "combo_constants",
+        "correctness",
+        "Triton rejects a combo kernel with an argument that equals 1",
+        last=(2, 9),
+    ),
+    Fix(
+        "combo_bounded_reductions",
+        "correctness",
+        "a combo kernel fails to compile with a reduction of dynamic but bounded width",
+        last=(2, 13),
+    ),
+    Fix(
+        "foreach_loop_order",
+        "correctness",
+        "foreach ops with reductions between them fail to compile",
+        last=(2, 11),
+    ),
+    Fix(
+        "mix_order_results",
+        "correctness",
+        "a mix-order reduction's column results are misread, misshapen or never stored",
+        first=(2, 10),
+    ),
+    Fix(
+        "dropped_copies",
+        "correctness",
+        "a copy is dropped, so that an in-place op reads the memory that it overwrites",
+    ),
+    Fix(
+        "scatter_through_views",
+        "memory",
+        "a write through a view of an input copies the whole input out and back",
+    ),
+    Fix(
+        "running_sums",
+        "memory",
+        "a running sum is put off to one kernel, which keeps all its terms alive",
     ),
 )
 
@@ -37,3 +99,16 @@ def choose(names: str | Iterable[str] | None) -> tuple[Fix, ...]:
     if unknown := wanted.difference(known):
         raise ValueError(f"no fix is called {min(unknown)!r}; choose from {', '.join(known)}")
     return tuple(fix for fix in FIXES if wanted & {fix.name, fix.purpose})
+
+
+def statuses() -> list[tuple[Fix, str]]:
+    """Each fix, and whether it is `active`, `not needed` or has its `hook missing` on this torch."""
+    return [(fix, _status(fix)) for fix in FIXES]
+
+
+def _status(fix: Fix) -> str:
+    try:
+        fix.install(DryRun())
+    except (ImportError, AttributeError):
+        return "hook missing"
+    return "active" if fix.is_needed() else "not needed"

@@ -12,6 +12,12 @@ def release_of(version: str) -> tuple[int, int]:
     return int(major), int(minor)
 
 
+def running() -> tuple[int, int]:
+    import torch
+
+    return release_of(torch.__version__)
+
+
 def warn_if_unsupported(version: str) -> None:
     if not OLDEST <= release_of(version) <= NEWEST:
         oldest, newest = (".".join(map(str, release)) for release in (OLDEST, NEWEST))

@@ -1,0 +1,28 @@
+"""Declare a combo kernel's arguments that equal 1 as constants, as other kernels do.
+
+Defect: a combo kernel with such an argument, like the seed offset of a second dropout, fails in
+Triton's compiler (torch 2.8, 2.9).
+
+Cause: the kernel's signature calls the argument a `constexpr`, but its table of constants is empty.
+
+Safe because: the value is known to be 1 at compile time, by the same test that ordinary kernels
+use. A kernel without such an argument is unchanged.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor.codegen.triton_combo_kernel import ComboKernel
+from torch._inductor.codegen.triton_utils import equal_1_arg_indices
+
+from ..patches import Patches, argument
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(ComboKernel, "jit_line", _with_constants)
+
+
+def _with_constants(stock: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    signature = argument("signature", stock, args, kwargs)
+    ones = {signature[index].name: 1 for index in equal_1_arg_indices(signature)}
+    return stock(*args, **kwargs).replace("'constants': {}", f"'constants': {ones!r}", 1)

@@ -1,0 +1,28 @@
+"""Do not try to reorder the loops of a foreach node whose members are themselves fused.
+
+Defect: foreach ops with reductions between them, as in an optimizer step that takes a norm per
+tensor, fail to compile with a bare AssertionError (torch 2.10 and 2.11, and before that with
+`loop_ordering_after_fusion=True`).
+
+Cause: to find shared data, the scheduler reorders the loops of a fused node member by member, and
+asserts that each is a single node. A foreach node's members may be fused nodes.
+
+Safe because: reordering is optional, and we give the answer that stock gives for any node that it
+cannot reorder. Stock either gives that answer too or raises.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor.scheduler import FusedSchedulerNode, SchedulerNode
+
+from ..patches import Patches
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(FusedSchedulerNode, "reorder_loops_by_dep_pair", _reorder)
+
+
+def _reorder(stock: Callable[..., bool], node: Any, *args: Any, **kwargs: Any) -> bool:
+    is_flat = all(isinstance(member, SchedulerNode) for member in node.snodes)
+    return is_flat and stock(node, *args, **kwargs)

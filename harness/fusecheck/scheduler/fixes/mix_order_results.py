@@ -1,0 +1,189 @@
+"""Deliver a mix-order reduction's column results to the buffer that the graph planned for them.
+
+Defects: the backward of a norm fails at run time if its row count is a sum of terms (torch 2.10,
+2.11), and returns a gradient of the wrong shape (2.10 to 2.12) or dtype (2.10). A gradient that is
+part of a concatenation is silently never written (2.10 to 2.14).
+
+Cause: the kernel leaves partial sums in a workspace, and one line of Python finishes them. That line
+pastes sizes into a slice without parentheses, and binds the buffer's name to a new flat tensor,
+whatever shape, dtype, strides or place in another buffer was planned for it.
+
+Safe because: the kernel and the sum are stock's. We rewrite the line only where it disagrees with
+the plan in a way that some reader can see, and then give that reader just what was planned.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch._inductor import config, ir
+from torch._inductor.codegen.simd import SIMDScheduling
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.scheduler import OutputNode, SchedulerNode
+from torch._inductor.virtualized import V
+
+from ..patches import Patches
+from ..releases import size_estimate
+
+_FINAL_LINE = re.compile(
+    r"(?P<name>\w+)(?P<binding> = |\.copy_\()(?P<workspace>\w+)\[(?P<slice>(?P<table>\d+) \* .*?)\]"
+    r"\.view\((?P<shape>.*?)\)\.(?P<op>\w+)\(dim=0(?P<rest>.*)"
+)
+
+_misshapen: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+"""For each wrapper, the buffers that are left in the wrong shape since only kernels read them."""
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """How a column reduction's loops map to its result."""
+
+    loops: list[Any]
+    loop_order: list[int]
+    """The loops, outermost in memory first."""
+    dim_order: list[int]
+    """Likewise the result's dimensions."""
+
+    @property
+    def is_row_major(self) -> bool:
+        return all(order == sorted(order) for order in (self.loop_order, self.dim_order))
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(SIMDScheduling, "_codegen_mix_order_reduction", _generate)
+    patches.wrap(SchedulerNode, "extract_pw_from_reduction", _note_columns)
+    patches.wrap(PythonWrapperCodegen, "make_buffer_reuse", _reuse)
+
+
+def _generate(stock: Callable[..., None], scheduling: Any, row_node: Any, column_node: Any) -> None:
+    wrapper = V.graph.wrapper_code
+    write = wrapper.writeline
+    reductions = [node for node in column_node.get_nodes() if node.is_reduction()]
+
+    def write_corrected(line: Any) -> None:
+        if isinstance(line, str) and (found := _FINAL_LINE.fullmatch(line)):
+            line = _corrected(found, reductions[int(found["table"])].fusecheck_columns) or line
+        write(line)
+
+    with Patches() as patches:
+        patches.replace(wrapper, "writeline", write_corrected)
+        stock(scheduling, row_node, column_node)
+
+
+def _note_columns(stock: Callable[..., Any], node: Any) -> Any:
+    body, sizevars = node._body, V.graph.sizevars
+    [index] = body.get_write_exprs()
+    strides = sizevars.stride_vars(index, body.iter_vars, body.iter_vars)
+    # A split reduction's body is rebuilt here, over a row-major result.
+    layout = None if node.node._split_size else node.node.get_layout()
+    node.fusecheck_columns = _Columns(
+        list(body.sizes[0]),
+        _outermost_first(body.sizes[0], strides),
+        _outermost_first(layout.size, layout.stride) if layout else [],
+    )
+    return stock(node)
+
+
+def _outermost_first(sizes: Any, strides: Any) -> list[int]:
+    """Dimensions of size 1 stay where they are."""
+    real = [dim for dim, size in enumerate(sizes) if size != 1]
+    ordered = iter(sorted(real, key=lambda dim: -size_estimate(V.graph.sizevars, strides[dim])))
+    return [next(ordered) if dim in real else dim for dim in range(len(sizes))]
+
+
+def _corrected(line: re.Match[str], columns: _Columns) -> str | None:
+    """The line that finishes one table of partial results, or None if stock's is right."""
+    name, wrapper = line["name"], V.graph.wrapper_code
+    if name in V.graph.removed_buffers:
+        return None
+    buffer = V.graph.get_buffer(name)
+    layout = buffer.get_layout()
+    is_bound = line["binding"] == " = "
+    needs_copy = isinstance(buffer.get_output_spec(), ir.NonOwningLayout) or not (
+        ir.is_contiguous_strides_for_shape(layout.stride, layout.size)
+    )
+    has_shape = ".view(" in line["rest"] or len(layout.size) == 1 + ("keepdim=True" in line["rest"])
+    has_shape = has_shape and not ("keepdim=True" in line["rest"] and layout.size[0] != 1)
+    is_wrong = (
+        _slice_is_wrong(line)
+        or not columns.is_row_major
+        or (is_bound and needs_copy)
+        or (is_bound and layout.dtype != torch.float and ".to(" not in line["rest"])
+        or (not has_shape and _shape_is_seen(buffer))
+    )
+    if not is_wrong:
+        if not has_shape:
+            _misshapen.setdefault(wrapper, set()).add(name)
+        return None
+
+    table, size = int(line["table"]), "({}) * ({})".format(*_split_shape(line["shape"]))
+    result = f"{line['workspace']}[{table} * {size} : {table + 1} * {size}]"
+    result += f".view({line['shape']}).{line['op']}(dim=0){_arranged(columns, layout.size)}"
+    if needs_copy:
+        wrapper.codegen_allocation(buffer)
+        return f"{name}.copy_({result})"
+    if not columns.is_row_major:
+        result += ".contiguous()"
+    return f"{name} = {result}" + ("" if layout.dtype == torch.float else f".to({layout.dtype})")
+
+
+def _arranged(columns: _Columns, size: Any) -> str:
+    """The calls that take the flat result, in the order of the kernel's loops, to its shape."""
+    if columns.is_row_major:
+        return f".view({_text(size)})"
+    order = columns.dim_order or list(range(len(size)))
+    in_memory_order = f".view({_text(columns.loops)}).permute({columns.loop_order})"
+    undo = [order.index(dim) for dim in range(len(size))]
+    return f"{in_memory_order}.reshape({_text([size[dim] for dim in order])}).permute({undo})"
+
+
+def _text(sizes: Any) -> str:
+    return f"[{', '.join(map(V.graph.wrapper_code.codegen_python_sizevar, sizes))}]"
+
+
+def _outside_parentheses(text: str) -> str:
+    """`text` with all that is in parentheses blanked."""
+    while (blanked := re.sub(r"\([^()]*\)", lambda x: "_" * len(x[0]), text)) != text:
+        text = blanked
+    return text
+
+
+def _split_shape(shape: str) -> tuple[str, str]:
+    comma = _outside_parentheses(shape).index(",")
+    return shape[:comma], shape[comma + 1 :].strip()
+
+
+def _slice_is_wrong(line: re.Match[str]) -> bool:
+    """Whether an operator in a size binds more loosely than the product that it is pasted into."""
+    operators = set(_outside_parentheses(line["slice"]))
+    # The first table's factors are 0 and 1, which commute with a division of the row count.
+    divides_columns = "/" in _outside_parentheses(_split_shape(line["shape"])[1])
+    harmless = "/" if line["table"] == "0" and not divides_columns else ""
+    return bool(operators & set("+-/%") - set(harmless))
+
+
+def _shape_is_seen(buffer: Any) -> bool:
+    """Whether anything takes the buffer as a tensor. A kernel takes only its address."""
+    name = buffer.get_name()
+    users = V.graph.scheduler.name_to_buf[name].users
+    outputs = (x for x in V.graph.graph_outputs if ir.try_get_name(x) == name)
+    return (
+        config.triton.cudagraphs  # Graph partitions check the shapes of what they pass on.
+        or isinstance(buffer, ir.ExternKernel)
+        or any(list(output.get_size()) == list(buffer.get_size()) for output in outputs)
+        or any(not isinstance(x.node, OutputNode) and x.node.is_extern() for x in users)
+    )
+
+
+def _reuse(stock: Callable[..., str], wrapper: Any, old: Any, new: Any, *args: Any) -> str:
+    """A buffer that takes over a misshapen one under a new name inherits its shape."""
+    line = stock(wrapper, old, new, *args)
+    misshapen, name = _misshapen.get(wrapper, set()), old.get_name()
+    if name in misshapen and line.startswith(f"{new.get_name()} = {name};"):
+        if _shape_is_seen(new):
+            return line.replace(f"= {name};", f"= {name}.view({_text(new.get_size())});", 1)
+        misshapen.add(new.get_name())
+    return line

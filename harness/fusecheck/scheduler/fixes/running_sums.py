@@ -1,0 +1,194 @@
+"""Compute a running result as it goes when putting it off would hold more memory than eager.
+
+Defect: in `total = total + gate * (x @ weight)` over many experts, all additions become one kernel
+after the last matmul, so every matmul's result is alive at once (torch 2.8 to 2.16).
+
+Cause: a fusible op is computed only where its result is needed, and nothing weighs the buffers that
+it keeps alive meanwhile.
+
+Safe because: storing a value and not fusing its kernel changes no arithmetic, beyond rounding it to
+its own dtype as eager does. We estimate the peak for eager and for stock, and touch a graph only if
+stock's is higher and storing lowers it. The price is more launches.
+"""
+
+import bisect
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import compile_fx, config, ir, lowering
+from torch._inductor.fx_passes import post_grad
+from torch._inductor.graph import GraphLowering
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from ..fx import is_view
+from ..patches import Patches
+
+aten = torch.ops.aten
+_MARK = "fusecheck_store"
+_NOT_WORTH_A_LAUNCH = 2**20
+_LOWERED_TO_CALLS = {
+    *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"),
+    *("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm"),
+}
+
+
+def install(patches: Patches) -> None:
+    # Before these passes the graph is still in the order in which eager runs.
+    patches.wrap(compile_fx, "post_grad_passes", _mark)
+    patches.wrap(post_grad, "reorder_for_locality", _keep_order)
+    patches.wrap(GraphLowering, "run_node", _store_marked)
+
+
+def _mark(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+    program = _Program(module.graph)
+    peak, _ = program.simulate(program.is_fusible)
+    lower_peak, stored = program.simulate(program.is_fusible, store_early=True)
+    if lower_peak < peak and peak > program.eager_peak() + _NOT_WORTH_A_LAUNCH:
+        for node in stored:
+            node.meta[_MARK] = True
+    stock(module, *args, **kwargs)
+
+
+def _keep_order(stock: Callable[..., None], graph: Graph) -> None:
+    """Stock's order would put every matmul of `term + total` before the first addition."""
+    if not any(_MARK in node.meta for node in graph.nodes):
+        stock(graph)
+
+
+def _store_marked(stock: Callable[..., Any], graph: Any, node: Node) -> Any:
+    result = stock(graph, node)
+    if _MARK in node.meta and isinstance(result, ir.TensorBox):
+        result.realize()
+        graph.no_fuse_buffer_names.add(result.get_name())
+    return result
+
+
+class _Program:
+    """A graph's ops in order, with views taken for the values that they look at."""
+
+    def __init__(self, graph: Graph) -> None:
+        owners: dict[Node, Node] = {}
+        self._inputs: dict[Node, list[Node]] = {}
+        self._users: dict[Node, list[Node]] = {}
+        for node in graph.nodes:
+            inputs = [owners[x] for x in node.all_input_nodes if x in owners]
+            if is_view(node) or node.target is operator.getitem:
+                if inputs:
+                    owners[node] = inputs[0]
+            elif node.op == "output" or (node.op == "call_function" and not _is_size(node)):
+                owners[node], self._users[node] = node, []
+                self._inputs[node] = list(dict.fromkeys(inputs))
+                for value in self._inputs[node]:
+                    self._users[value].append(node)
+        self._step = {node: step for step, node in enumerate(self._inputs)}
+        self._bytes = {node: _bytes(node) for node in self._inputs}
+        self._calls = {node for node in self._inputs if _is_call(node)}
+        self._call_steps = sorted(self._step[node] for node in self._calls)
+
+    def is_fusible(self, node: Node) -> bool:
+        return self._calls.isdisjoint([node, *self._users[node]])
+
+    def eager_peak(self) -> int:
+        def is_inside_an_op(node: Node) -> bool:
+            op = node.meta.get("original_aten", node.target)
+            same_op = all(user.meta.get("original_aten") is op for user in self._users[node])
+            return op is not node.target and same_op and self.is_fusible(node)
+
+        return self.simulate(is_inside_an_op, in_place=False)[0]
+
+    def simulate(
+        self, is_put_off: Callable[[Node], bool], store_early: bool = False, in_place: bool = True
+    ) -> tuple[int, list[Node]]:
+        """The peak in bytes, and the values that were stored early in order to free others."""
+        memory = _Memory(self._bytes)
+        waiting_on: dict[Node, set[Node]] = {}
+        peak, stored = 0, []
+        for node, inputs in self._inputs.items():
+            memory.hold(node, set().union(*(memory.held[x] for x in inputs)))
+            shared = set().union(*(waiting_on.get(x, ()) for x in inputs))
+            for value in inputs:
+                if self._users[value][-1] is node:
+                    memory.release(value)
+                    waiting_on.pop(value, None)
+            shared = {x for x in shared if x in waiting_on}
+            put_off = is_put_off(node)
+            if put_off and store_early and self._blocks_memory(node, memory):
+                put_off = False
+                stored.append(node)
+            if put_off:
+                waiting_on[node] = {node, *shared}
+            else:
+                reuses = in_place and node not in self._calls
+                reuses = reuses and self._bytes[node] in memory.held_only_by(node)
+                peak = max(peak, memory.live + (0 if reuses else self._bytes[node]))
+                # The kernel also stores the values on its way that have other users.
+                for value in (node, *shared):
+                    memory.release(value)
+                    memory.hold(value, {value})
+                    waiting_on.pop(value, None)
+            if not self._users[node]:
+                memory.release(node)
+        return peak, stored
+
+    def _blocks_memory(self, node: Node, memory: "_Memory") -> bool:
+        """Whether `node` would keep more than its own size alive across a call."""
+        if not self._users[node]:
+            return False
+        next_call = self._call_steps[bisect.bisect(self._call_steps, self._step[node])]
+        waits = next_call < self._step[self._users[node][0]]
+        return waits and sum(memory.held_only_by(node)) > self._bytes[node]
+
+
+class _Memory:
+    """The buffers that each live value keeps alive."""
+
+    def __init__(self, sizes: dict[Node, int]) -> None:
+        self.held: dict[Node, set[Node]] = {}
+        self.live = 0
+        self._sizes = sizes
+        self._holders: Counter[Node] = Counter()
+
+    def hold(self, value: Node, buffers: set[Node]) -> None:
+        self.held[value] = buffers
+        self.live += sum(self._sizes[x] for x in buffers if not self._holders[x])
+        self._holders.update(buffers)
+
+    def release(self, value: Node) -> None:
+        self.live -= sum(self.held_only_by(value))
+        self._holders.subtract(self.held.pop(value))
+
+    def held_only_by(self, value: Node) -> list[int]:
+        return [self._sizes[x] for x in self.held[value] if self._holders[x] == 1]
+
+
+def _is_call(node: Node) -> bool:
+    """Whether the op needs its inputs in memory, and no generated kernel takes it in."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
+        return True
+    return (
+        op._schema.is_mutable
+        or op in lowering.fallbacks
+        or op.overloadpacket.__name__ in _LOWERED_TO_CALLS
+    )
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), int | torch.SymInt | torch.SymBool | torch.SymFloat)
+
+
+def _bytes(node: Node) -> int:
+    if node.op == "output" or node.target is aten.copy_.default:
+        return 0
+    tensors = (x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
+    return sum(math.prod(map(_typical, x.shape)) * x.itemsize for x in tensors)
+
+
+def _typical(size: Any) -> int:
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return config.unbacked_symint_fallback if hint is None else int(hint)
