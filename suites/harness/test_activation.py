@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor import config
 from torch._inductor.codegen.simd import SIMDKernel
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import fresh_inductor_cache
@@ -14,6 +15,7 @@ from fusecheck.scheduler import releases
 from fusecheck.scheduler.activation import switch
 from fusecheck.scheduler.backend import compile_graph
 from fusecheck.scheduler.patches import Patches
+from fusecheck.scheduler.registry import FIXES, statuses
 
 
 @pytest.fixture
@@ -108,3 +110,45 @@ def test_a_fix_without_its_hook_stands_aside(monkeypatch):
 def test_an_unsupported_torch_gets_a_warning(version):
     with pytest.warns(UserWarning, match=r"supports torch 2\.8 to 2\.16"):
         releases.warn_if_unsupported(version)
+
+
+def test_each_fix_finds_its_hooks_or_is_not_needed():
+    found = {fix.name: status for fix, status in statuses()}
+    assert set(found.values()) <= {"active", "not needed"}
+    assert found["symbolic_rows"] == "active"
+    assert found["buffer_reuse"] == ("active" if releases.running() == (2, 8) else "not needed")
+
+
+def test_a_missing_hook_shows_in_the_statuses(monkeypatch):
+    monkeypatch.delattr(Scheduler, "dep_size_hint")
+    before = dict(vars(SIMDKernel))
+    assert [fix.name for fix, status in statuses() if status == "hook missing"] == ["symbolic_rows"]
+    assert dict(vars(SIMDKernel)) == before
+
+
+def test_a_purpose_chooses_its_fixes_whole():
+    with fixed_scheduler(["memory", "dropped_copies"]):
+        chosen = {fix.name for fix in switch.current}
+    assert chosen == {"buffer_reuse", "scatter_through_views", "running_sums", "dropped_copies"}
+
+
+def test_the_backend_covers_recompiles(compiled_under):
+    compiled = torch.compile(square, backend=compile_graph)
+    for size in (4, 5, 6):
+        compiled(torch.ones(size, size))
+    assert compiled_under == ["fixed", "fixed"]
+
+
+def test_the_backend_passes_mode_and_options_on(compiled_under):
+    seen = []
+
+    def note(stock, *args):
+        seen.append((config.triton.cudagraphs, config.max_fusion_size, len(switch.current)))
+        return stock(*args)
+
+    with Patches() as patches:
+        patches.wrap(Scheduler, "codegen", note)
+        torch.compile(square, backend=compile_graph, mode="reduce-overhead")(torch.ones(4, 4))
+        options = {"max_fusion_size": 8, "fusecheck.fixes": "running_sums"}
+        torch.compile(project, backend=compile_graph, options=options)(torch.ones(4, 4))
+    assert seen == [(True, config.max_fusion_size, len(FIXES)), (False, 8, 1)]

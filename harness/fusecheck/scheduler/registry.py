@@ -73,6 +73,13 @@ FIXES = (
         first=(2, 10),
     ),
     Fix(
+        "mix_order_tail_rows",
+        "correctness",
+        "a mix-order reduction adds rows beyond the last one to its column results",
+        first=(2, 10),
+        last=(2, 14),
+    ),
+    Fix(
         "dropped_copies",
         "correctness",
         "a copy is dropped, so that an in-place op reads the memory that it overwrites",

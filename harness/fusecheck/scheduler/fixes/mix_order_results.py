@@ -13,7 +13,7 @@ the plan in a way that some reader can see, and then give that reader just what 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -42,14 +42,18 @@ class _Columns:
     """How a column reduction's loops map to its result."""
 
     loops: list[Any]
-    loop_order: list[int]
-    """The loops, outermost in memory first."""
-    dim_order: list[int]
-    """Likewise the result's dimensions."""
+    loop_strides: list[Any]
+    dim_strides: list[Any] | None
+    """The result's strides by the same measure as the loops', unless they are row-major."""
 
-    @property
-    def is_row_major(self) -> bool:
-        return all(order == sorted(order) for order in (self.loop_order, self.dim_order))
+    def strides_of(self, size: Any) -> list[Any]:
+        return self.dim_strides or list(ir.FlexibleLayout.contiguous_strides(size))
+
+    def run_through(self, size: Any, order: Iterable[int]) -> bool:
+        """Whether the loops visit the elements with the dimensions nested in this order."""
+        strides = self.strides_of(size)
+        visits = _merged((size[dim], strides[dim]) for dim in order)
+        return visits == _merged(zip(self.loops, self.loop_strides, strict=True))
 
 
 def install(patches: Patches) -> None:
@@ -78,20 +82,30 @@ def _note_columns(stock: Callable[..., Any], node: Any) -> Any:
     [index] = body.get_write_exprs()
     strides = sizevars.stride_vars(index, body.iter_vars, body.iter_vars)
     # A split reduction's body is rebuilt here, over a row-major result.
-    layout = None if node.node._split_size else node.node.get_layout()
-    node.fusecheck_columns = _Columns(
-        list(body.sizes[0]),
-        _outermost_first(body.sizes[0], strides),
-        _outermost_first(layout.size, layout.stride) if layout else [],
-    )
+    dim_strides = None if node.node._split_size else list(node.node.get_stride())
+    node.fusecheck_columns = _Columns(list(body.sizes[0]), list(strides), dim_strides)
     return stock(node)
 
 
-def _outermost_first(sizes: Any, strides: Any) -> list[int]:
-    """Dimensions of size 1 stay where they are."""
-    real = [dim for dim, size in enumerate(sizes) if size != 1]
-    ordered = iter(sorted(real, key=lambda dim: -size_estimate(V.graph.sizevars, strides[dim])))
-    return [next(ordered) if dim in real else dim for dim in range(len(sizes))]
+def _outermost_first(strides: Any) -> list[int]:
+    sizevars = V.graph.sizevars
+    return sorted(range(len(strides)), key=lambda dim: -size_estimate(sizevars, strides[dim]))
+
+
+def _merged(loops: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Sizes and strides, with neighbours that act as one loop made one."""
+    simplify, merged = V.graph.sizevars.simplify, list[tuple[Any, Any]]()
+    for size, stride in loops:
+        if merged and merged[-1][1] == simplify(size * stride):
+            size *= merged.pop()[0]
+        if size != 1:
+            merged.append((simplify(size), simplify(stride)))
+    return merged
+
+
+def _is_packed(layout: Any, order: Iterable[int]) -> bool:
+    loops = _merged((layout.size[dim], layout.stride[dim]) for dim in order)
+    return len(loops) < 2 and all(stride == 1 for _, stride in loops)
 
 
 def _corrected(line: re.Match[str], columns: _Columns) -> str | None:
@@ -101,20 +115,19 @@ def _corrected(line: re.Match[str], columns: _Columns) -> str | None:
         return None
     buffer = V.graph.get_buffer(name)
     layout = buffer.get_layout()
-    is_bound = line["binding"] == " = "
-    needs_copy = isinstance(buffer.get_output_spec(), ir.NonOwningLayout) or not (
-        ir.is_contiguous_strides_for_shape(layout.stride, layout.size)
-    )
-    has_shape = ".view(" in line["rest"] or len(layout.size) == 1 + ("keepdim=True" in line["rest"])
-    has_shape = has_shape and not ("keepdim=True" in line["rest"] and layout.size[0] != 1)
-    is_wrong = (
-        _slice_is_wrong(line)
-        or not columns.is_row_major
-        or (is_bound and needs_copy)
-        or (is_bound and layout.dtype != torch.float and ".to(" not in line["rest"])
-        or (not has_shape and _shape_is_seen(buffer))
-    )
-    if not is_wrong:
+    dims, in_memory = range(len(layout.size)), _outermost_first(layout.stride)
+    is_part = isinstance(buffer.get_output_spec(), ir.NonOwningLayout)
+    if line["binding"] == " = ":
+        has_shape = _has_shape(line["rest"], layout.size) and _is_packed(layout, dims)
+        is_wrong = (
+            is_part
+            or not (_is_packed(layout, in_memory) and columns.run_through(layout.size, in_memory))
+            or (layout.dtype != torch.float and ".to(" not in line["rest"])
+            or (not has_shape and _shape_is_seen(buffer))
+        )
+    else:
+        has_shape, is_wrong = True, not columns.run_through(layout.size, dims)
+    if not is_wrong and not _slice_is_wrong(line):
         if not has_shape:
             _misshapen.setdefault(wrapper, set()).add(name)
         return None
@@ -122,22 +135,29 @@ def _corrected(line: re.Match[str], columns: _Columns) -> str | None:
     table, size = int(line["table"]), "({}) * ({})".format(*_split_shape(line["shape"]))
     result = f"{line['workspace']}[{table} * {size} : {table + 1} * {size}]"
     result += f".view({line['shape']}).{line['op']}(dim=0){_arranged(columns, layout.size)}"
-    if needs_copy:
+    if is_part or not _is_packed(layout, dims):
         wrapper.codegen_allocation(buffer)
         return f"{name}.copy_({result})"
-    if not columns.is_row_major:
+    if not columns.run_through(layout.size, dims):
         result += ".contiguous()"
     return f"{name} = {result}" + ("" if layout.dtype == torch.float else f".to({layout.dtype})")
 
 
 def _arranged(columns: _Columns, size: Any) -> str:
     """The calls that take the flat result, in the order of the kernel's loops, to its shape."""
-    if columns.is_row_major:
+    if columns.run_through(size, range(len(size))):
         return f".view({_text(size)})"
-    order = columns.dim_order or list(range(len(size)))
-    in_memory_order = f".view({_text(columns.loops)}).permute({columns.loop_order})"
+    order, loop_order = map(_outermost_first, (columns.strides_of(size), columns.loop_strides))
+    in_memory_order = f".view({_text(columns.loops)}).permute({loop_order})"
     undo = [order.index(dim) for dim in range(len(size))]
     return f"{in_memory_order}.reshape({_text([size[dim] for dim in order])}).permute({undo})"
+
+
+def _has_shape(calls: str, size: Any) -> bool:
+    """Whether the end of stock's line gives the sum this size."""
+    if "keepdim=True" in calls:
+        return len(size) == 2 and size[0] == 1
+    return ".view(" in calls or len(size) == 1
 
 
 def _text(sizes: Any) -> str:
@@ -184,6 +204,7 @@ def _reuse(stock: Callable[..., str], wrapper: Any, old: Any, new: Any, *args: A
     misshapen, name = _misshapen.get(wrapper, set()), old.get_name()
     if name in misshapen and line.startswith(f"{new.get_name()} = {name};"):
         if _shape_is_seen(new):
-            return line.replace(f"= {name};", f"= {name}.view({_text(new.get_size())});", 1)
+            shaped = f"{name}.as_strided({_text(new.get_size())}, {_text(new.get_stride())})"
+            return line.replace(f"= {name};", f"= {shaped};", 1)
         misshapen.add(new.get_name())
     return line

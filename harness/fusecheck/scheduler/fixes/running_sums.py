@@ -95,9 +95,9 @@ class _Program:
 
     def eager_peak(self) -> int:
         def is_inside_an_op(node: Node) -> bool:
-            op = node.meta.get("original_aten", node.target)
-            same_op = all(user.meta.get("original_aten") is op for user in self._users[node])
-            return op is not node.target and same_op and self.is_fusible(node)
+            op = _eager_op(node)
+            same_op = all(_eager_op(user) == op for user in self._users[node])
+            return op != str(node.target) and same_op and self.is_fusible(node)
 
         return self.simulate(is_inside_an_op, in_place=False)[0]
 
@@ -176,6 +176,11 @@ def _is_call(node: Node) -> bool:
         or op in lowering.fallbacks
         or op.overloadpacket.__name__ in _LOWERED_TO_CALLS
     )
+
+
+def _eager_op(node: Node) -> str:
+    """A name, since copying a graph can copy the op too."""
+    return str(node.meta.get("original_aten", node.target))
 
 
 def _is_size(node: Node) -> bool:

@@ -28,9 +28,10 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
     statically_known_true,
+    sym_eq,
 )
 
-from ..fx import fakes, insert_before, is_view, same_elements
+from ..fx import fakes, insert_before, is_view, same_elements, viewed
 from ..patches import Patches
 
 aten = torch.ops.aten
@@ -48,9 +49,9 @@ def install(patches: Patches) -> None:
 
 def _reinplace(stock: Callable[..., None], graph: Graph, *args: Any, **kwargs: Any) -> None:
     for final_copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        if final_copy.args[0].op == "placeholder":
+        if final_copy.args[0].op == "placeholder" and isinstance(final_copy.args[1], Node):
             chain = _Chain(final_copy)
-            if chain.can_be_in_place() and chain.stock_copies:
+            if chain.can_be_in_place() and chain.stock_copies():
                 chain.make_in_place()
     stock(graph, *args, **kwargs)
 
@@ -79,10 +80,10 @@ class _Chain:
         self._places = {self._input: _Place(self._whole)}
         self._writes: dict[Node, Tensor] = {}
         self._read_resized = False
-        self.stock_copies = False
+        self._is_through_view = False
 
     def can_be_in_place(self) -> bool:
-        if not _ends_in_scatter(self._result) or self._final_copy.users:
+        if not _is_scatter(viewed(self._result)) or self._final_copy.users:
             return False
         for node in self._input.graph.nodes:
             if node is self._final_copy or self._places.keys().isdisjoint(node.all_input_nodes):
@@ -95,6 +96,16 @@ class _Chain:
                 return False
         last = self._places.get(self._result)
         return last is not None and self._is_current(last) and same_elements(last.region, self._whole)
+
+    def stock_copies(self) -> bool:
+        # From 2.13 stock handles a single scatter through a view of the whole input.
+        is_handled = getattr(reinplace, "_is_layout_preserving_view_copy_back", None)
+        write = viewed(self._result)
+        if is_handled and write.target in _INDEXED and viewed(write.args[0]) is self._input:
+            return self._is_through_view and not is_handled(
+                self._input, self._result, write.args[0], write
+            )
+        return self._is_through_view
 
     def _is_current(self, place: _Place) -> bool:
         return place.writes == len(self._writes)
@@ -154,7 +165,7 @@ class _Chain:
         retyped = region.dtype != self._whole.dtype
         if retyped and not _can_reinterpret(values, region, self._whole.dtype):
             return False
-        self.stock_copies |= retyped or (node.target in _INDEXED and is_view(node.args[0]))
+        self._is_through_view |= retyped or (node.target in _INDEXED and is_view(node.args[0]))
         self._writes[node] = self._in_own_dtype(region)
         self._places[node] = replace(target, writes=len(self._writes))
         return True
@@ -177,11 +188,15 @@ class _Chain:
         graph.erase_node(self._final_copy)
         for node, region in self._writes.items():
             self._write(node, region)
+        values = [x for node in self._writes for x in node.all_input_nodes if is_view(x)]
         for node, place in reversed(self._places.items()):
             if node.users and place.writes:
                 node.replace_all_uses_with(self._read(node, place.region))
             if not node.users and node is not self._input:
                 graph.erase_node(node)
+        for view in dict.fromkeys(values):
+            if not view.users and view not in self._places:
+                graph.erase_node(view)
 
     def _write(self, node: Any, region: Tensor) -> None:
         values = node.args[2 if node.target in _INDEXED else 1]
@@ -212,8 +227,13 @@ class _Chain:
         return insert_before(place, _as_lowering(input_region), self._input, value=region)
 
 
-def _reinterpreted(place: Node, values: Node, region: Tensor) -> Node:
+def _reinterpreted(place: Node, values: Any, region: Tensor) -> Node:
     old = values.meta["val"]
+    if values.target is aten.view.dtype:
+        original = values.args[0].meta["val"]
+        same_rows = statically_known_true(sym_eq(original.shape[-1:], region.shape[-1:]))
+        if original.dtype == region.dtype and same_rows:
+            return values.args[0]
     if old.itemsize == region.itemsize:
         return insert_before(place, aten.view.dtype, values, region.dtype)
     width = _expr(region.shape[-1] * region.itemsize // old.itemsize)
@@ -247,12 +267,6 @@ def _as_lowering(function: Any) -> Any:
 
 def _is_scatter(node: Node) -> bool:
     return node.target in _INDEXED or node.target is reinplace._generalized_scatter
-
-
-def _ends_in_scatter(node: Any) -> bool:
-    while isinstance(node, Node) and is_view(node):
-        node = node.args[0]
-    return isinstance(node, Node) and _is_scatter(node)
 
 
 def _may_write_or_alias(node: Node, read: list[Node]) -> bool:

@@ -1,0 +1,39 @@
+"""A running result over many matmuls holds no more memory than eager does."""
+
+import pytest
+
+from fixtures.experts import expert_sum
+
+OUTPUT = 256 * 1024
+"""The elements of one expert's output."""
+
+
+@pytest.mark.parametrize("scheduler", ["stock", "fixed"])
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"step": "gated"},
+        {"step": "gated", "dynamic_tokens": True},
+        {"step": "reversed"},
+        {"step": "maximum", "experts": 12},
+        {"step": "softmax"},
+        {"step": "silu", "dtype": "bfloat16", "tokens": (2, 128), "experts": 6},
+    ],
+    ids=lambda params: "-".join(params["step"] if key == "step" else key for key in params),
+)
+def test_the_terms_are_not_all_alive_at_once(fusion, params, scheduler):
+    plan = fusion.run(expert_sum, params=params, scheduler=scheduler)
+    with fusion.known_defect(
+        "the experts' outputs stay alive until one kernel at the end",
+        releases=[f"2.{minor}" for minor in range(8, 17)],
+        when=scheduler == "stock",
+    ):
+        # Eager holds three: the total, an expert's output, and what it makes of that output.
+        assert plan.graphs[0].peak_bytes <= 3 * OUTPUT * (2 if "dtype" in params else 4)
+
+
+def test_storing_early_gives_eagers_result(fusion):
+    params = {"tokens": (64,), "experts": 10}
+    plan = fusion.run(expert_sum, params=params, scheduler="fixed", interpret=True)
+    assert plan.matches_eager
+    plan.assert_kernel_count(9)
