@@ -10,7 +10,9 @@ pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 @pytest.mark.parametrize("layers", [4, 8])
 def test_allocations_stay_level_as_layers_are_added(fusion, layers, scheduler):
     params = {"layers": layers}
-    plan = fusion.run(inplace_norm_layers, params=params, scheduler=scheduler, interpret=True)
+    plan = fusion.run(
+        inplace_norm_layers, params=params, scheduler=scheduler, interpret=fusion.target == "h100"
+    )
     with fusion.known_defect(
         "each layer allocates a buffer", releases=["2.8"], when=scheduler == "stock"
     ):
@@ -18,4 +20,6 @@ def test_allocations_stay_level_as_layers_are_added(fusion, layers, scheduler):
 
 
 def test_real_aliases_keep_their_order(fusion, scheduler):
-    assert fusion.run(inplace_norm_of_views, scheduler=scheduler, interpret=True).matches_eager
+    assert fusion.run(
+        inplace_norm_of_views, scheduler=scheduler, interpret=fusion.target == "h100"
+    ).matches_eager

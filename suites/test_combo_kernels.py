@@ -19,7 +19,7 @@ def needs_triton(on_gpu):
     ("places", "combos", "failing"),
     [
         ("dddd", 1, []),
-        ("cccc", 0, ["2.8", "2.9", "2.10"]),
+        ("cccc", 0, ["2.8", "2.9"]),
         ("dcdc", 1, ["2.8", "2.9"]),
         ("dc" * 6, 1, ["2.8", "2.9"]),
     ],
@@ -30,7 +30,7 @@ def test_ops_are_grouped_by_device(fusion, places, combos, failing, scheduler):
         "ops on the CPU are put into a combo kernel",
         releases=failing,
         when=scheduler == "stock",
-        raises="combo|'Tuple' object",
+        raises="type.self.=|'Tuple' object",
     ):
         params = {"places": places}
         plan = fusion.run(independent_ops, params=params, config=COMBO, scheduler=scheduler)
@@ -65,7 +65,7 @@ def test_reductions_of_bounded_width_share_a_kernel(fusion, params, scheduler):
         when=scheduler == "stock",
         raises="Dynamic shape on reduction dimension",
     ):
-        checks = {"interpret": True, "compile_kernels": True}
+        checks = {"interpret": fusion.target == "h100", "compile_kernels": True}
         plan = fusion.run(
             bounded_reductions, params=params, config=COMBO, scheduler=scheduler, **checks
         )

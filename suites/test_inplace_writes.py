@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from fixtures.inplace import copy_then_overwrite, kv_pool_write
+from fixtures.inplace import copy_then_overwrite, kv_pool_write, swap_inputs
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
@@ -36,16 +36,34 @@ def test_an_op_reads_the_copy_that_it_was_given(fusion, params, failing, schedul
         when=scheduler == "stock",
         raises="differ from eager",
     ):
-        plan = fusion.run(copy_then_overwrite, params=params, scheduler=scheduler, interpret=True)
+        plan = fusion.run(
+            copy_then_overwrite,
+            params=params,
+            scheduler=scheduler,
+            interpret=fusion.target == "h100",
+        )
         assert plan.matches_eager
 
 
-@pytest.mark.parametrize("form", ["shift", "permute"])
+def test_two_inputs_can_trade_places(fusion, scheduler):
+    with fusion.known_defect(
+        "the second input gets the first one's new value",
+        releases=up_to(14),
+        when=scheduler == "stock",
+        raises="differ from eager",
+    ):
+        plan = fusion.run(swap_inputs, scheduler=scheduler, interpret=fusion.target == "h100")
+        assert plan.matches_eager
+
+
+@pytest.mark.parametrize("form", ["shift", "permute", "transpose"])
 def test_a_scatter_does_not_race_with_itself(fusion, form, scheduler):
     if scheduler == "stock" and fusion.target != "h100":
         pytest.skip("the outcome of stock's race is not certain")
-    params = {"form": form}
-    plan = fusion.run(copy_then_overwrite, params=params, scheduler=scheduler, interpret=True)
+    params = {"form": form, "shape": (64, 64)}
+    plan = fusion.run(
+        copy_then_overwrite, params=params, scheduler=scheduler, interpret=fusion.target == "h100"
+    )
     with fusion.known_defect(
         "one kernel reads and writes different elements of one buffer",
         releases=up_to(14),
@@ -65,22 +83,40 @@ def test_a_scatter_does_not_race_with_itself(fusion, form, scheduler):
         ({"form": "paged", "dtype": "bfloat16", "seen_as": "bfloat16"}, up_to(12)),
         ({"form": "layer"}, up_to(16)),
         ({"form": "layer", "dtype": "bfloat16", "dynamic_sizes": True}, up_to(16)),
-        ({"form": "twice"}, up_to(16)),
-        ({"form": "stale"}, up_to(12)),
+        ({"form": "twice", "dtype": "bfloat16", "seen_as": "int16"}, up_to(16)),
+        ({"form": "stale", "dtype": "float16", "seen_as": "int16"}, up_to(12)),
         ({"form": "sliced"}, []),
     ],
     ids=name,
 )
 def test_a_write_through_a_view_does_not_copy_the_pool(fusion, params, failing, scheduler):
-    plan = fusion.run(kv_pool_write, params=params, scheduler=scheduler, interpret=True)
-    assert plan.matches_eager
+    # Where stock makes no copy its store may be wrong, which is the next test's claim.
+    if scheduler == "stock" and fusion.target != "h100" and fusion.release not in failing:
+        pytest.skip("stock makes no copy")
+    interpret = fusion.target == "h100" and scheduler == "fixed"
+    plan = fusion.run(kv_pool_write, params=params, scheduler=scheduler, interpret=interpret)
+    assert plan.matches_eager or scheduler == "stock"
     with fusion.known_defect(
         "the pool is copied out and back", releases=failing, when=scheduler == "stock"
     ):
         assert plan.graphs[0].peak_bytes <= 8 * 64 * 4  # The tokens' own size, in float32.
 
 
+def test_a_write_through_another_dtype_stores_the_bits(fusion, scheduler):
+    with fusion.known_defect(
+        "the integers are converted to the pool's dtype",
+        releases=["2.13", "2.14", "2.15", "2.16"],
+        when=scheduler == "stock",
+        raises="differ from eager",
+    ):
+        params, interpret = {"dtype": "float16", "seen_as": "int16"}, fusion.target == "h100"
+        plan = fusion.run(kv_pool_write, params=params, scheduler=scheduler, interpret=interpret)
+        assert plan.matches_eager
+
+
 def test_a_large_pool_takes_one_scatter(fusion, scheduler):
+    if scheduler == "stock" and fusion.target != "h100" and fusion.release not in up_to(12):
+        pytest.skip("stock's store is wrong")
     params = {"slots": 65536, "dim": 1024, "tokens": 512}
     plan = fusion.run(kv_pool_write, params=params, scheduler=scheduler)
     with fusion.known_defect(

@@ -3,6 +3,7 @@
 import ast
 import re
 from importlib import metadata
+from unittest import mock
 
 import pytest
 
@@ -38,7 +39,11 @@ def run_small(fusion):
 
     def run(workload, params, scheduler, kernels=1):
         plan = fusion.run(
-            workload, params=params, config=ANY_SIZE, scheduler=scheduler, interpret=True
+            workload,
+            params=params,
+            config=ANY_SIZE,
+            scheduler=scheduler,
+            interpret=fusion.target == "h100",
         )
         plan.assert_kernel_count(kernels, kind="mix_order")
         assert plan.matches_eager
@@ -46,13 +51,8 @@ def run_small(fusion):
     return run
 
 
-def mix_order_kernel(plan):
-    [kernel] = [kernel for kernel in plan.kernels if kernel.kind == "mix_order"]
-    return kernel
-
-
 def split_size(plan):
-    return int(re.search(r"'RSPLIT_SIZE': (\d+)", mix_order_kernel(plan).code)[1])
+    return int(re.search(r"'RSPLIT_SIZE': (\d+)", plan.graphs[-1].code)[1])
 
 
 def test_the_backward_of_a_tall_norm_is_fused(fusion):
@@ -62,7 +62,9 @@ def test_the_backward_of_a_tall_norm_is_fused(fusion):
 
 
 def test_without_the_option_the_inputs_are_read_twice(fusion):
-    on, off = (fusion.run(rms_norm, config={"triton.mix_order_reduction": x}) for x in (True, False))
+    on, off = (
+        fusion.run(rms_norm, config={"triton.mix_order_reduction": x}) for x in (True, False)
+    )
     off.assert_kernel_count(0, kind="mix_order")
     moved_on, moved_off = (sum(x.bytes for x in plan.graphs[-1].launches) for plan in (on, off))
     assert moved_off - moved_on > 32768 * 768 * 2
@@ -85,7 +87,7 @@ def test_the_rows_of_a_sequence_shard_are_fused(fusion):
         plan.assert_kernel_count(1, kind="mix_order")
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(8192, 16), (65536, 32), (262144, 128)])
+@pytest.mark.parametrize(("rows", "expected"), [(8192, 16), (65536, 32), (147456, 128)])
 def test_the_split_size_grows_with_the_rows(fusion, rows, expected):
     plan = fusion.run(both_sums, params={"rows": rows})
     assert split_size(plan) == expected
@@ -102,17 +104,17 @@ def warps(plan):
     """The numbers of warps that Inductor would launch the kernel with."""
     from torch._inductor.runtime import hints, triton_heuristics
 
-    code = mix_order_kernel(plan).code
+    code = plan.graphs[-1].code
     sizes = ast.literal_eval(re.search(r"size_hints=(\{.*?\})", code)[1])
     device = hints.DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, warp_size=32)
-    configs = triton_heuristics.persistent_reduction(
-        sizes,
-        hints.ReductionHint[re.search(r"ReductionHint\.(\w+)", code)[1]],
-        triton_meta={"device": device, "signature": {}},
-        inductor_meta={"RSPLIT_SIZE": split_size(plan)},
-        return_configs=True,
-    )
-    return {config.num_warps for config in configs}
+    with mock.patch.object(triton_heuristics, "cached_autotune") as tune:
+        triton_heuristics.persistent_reduction(
+            sizes,
+            hints.ReductionHint[re.search(r"ReductionHint\.(\w+)", code)[1]],
+            triton_meta={"device": device, "signature": {}},
+            inductor_meta={"RSPLIT_SIZE": split_size(plan)},
+        )
+    return {config.num_warps for config in tune.call_args.args[1]}
 
 
 def test_wider_rows_get_more_warps(fusion):

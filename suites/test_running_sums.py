@@ -34,6 +34,8 @@ def test_the_terms_are_not_all_alive_at_once(fusion, params, scheduler):
 
 def test_storing_early_gives_eagers_result(fusion):
     params = {"tokens": (64,), "experts": 10}
-    plan = fusion.run(expert_sum, params=params, scheduler="fixed", interpret=True)
+    plan = fusion.run(
+        expert_sum, params=params, scheduler="fixed", interpret=fusion.target == "h100"
+    )
     assert plan.matches_eager
     plan.assert_kernel_count(9)

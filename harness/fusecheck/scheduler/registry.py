@@ -46,7 +46,7 @@ FIXES = (
         "combo_devices",
         "correctness",
         "combo kernels fail to compile with ops on the CPU or on several devices",
-        last=(2, 10),
+        last=(2, 9),
     ),
     Fix(
         "combo_constants",
@@ -85,6 +85,12 @@ FIXES = (
         "a copy is dropped, so that an in-place op reads the memory that it overwrites",
     ),
     Fix(
+        "retyped_scatters",
+        "correctness",
+        "a write through a view in another dtype converts the values instead of storing their bits",
+        first=(2, 13),
+    ),
+    Fix(
         "scatter_through_views",
         "memory",
         "a write through a view of an input copies the whole input out and back",
@@ -109,7 +115,7 @@ def choose(names: str | Iterable[str] | None) -> tuple[Fix, ...]:
 
 
 def statuses() -> list[tuple[Fix, str]]:
-    """Each fix, and whether it is `active`, `not needed` or has its `hook missing` on this torch."""
+    """Each fix with its status on this torch: `active`, `not needed` or `hook missing`."""
     return [(fix, _status(fix)) for fix in FIXES]
 
 

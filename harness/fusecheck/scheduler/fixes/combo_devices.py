@@ -1,7 +1,7 @@
 """Build combo kernels per device, and only where the backend has them.
 
 Defect: with `combo_kernels=True`, a graph that has independent ops on the CPU, or on two devices,
-fails to compile (torch 2.8 to 2.10).
+fails to compile (torch 2.8, 2.9).
 
 Cause: nodes are grouped by their depth in the graph alone. The C++ backend has no combo kernels,
 and no kernel can span devices.

@@ -1,7 +1,8 @@
 """Put back a copy that kept an in-place op from reading the memory that it overwrites.
 
 Defect: in `exchange(send=state.clone(), recv=state)` the op gets the same memory twice, and its
-result is silently wrong (torch 2.8 to 2.14). So is that of `x[1:] = x[:-1].clone()`.
+result is silently wrong (torch 2.8 to 2.14). So is that of `x[1:] = x[:-1].clone()`, and of
+swapping two inputs through a copy.
 
 Cause: tracing makes every op pure, and in a pure graph a copy does nothing, so it is removed. The
 pass that later makes ops in place again looks for readers after the op, but not at the op's own
@@ -58,12 +59,31 @@ def _note_sharing(stock: Callable[..., None], graph: Graph) -> None:
 
 
 def _restore_copies(stock: Callable[..., None], graph: Graph, *args: Any, **kwargs: Any) -> None:
+    _save_overwritten_inputs(graph)
     stock(graph, *args, **kwargs)
     for node in list(graph.nodes):
         if _SHARED in node.meta and node.target in _OPAQUE:
             _separate_arguments(node)
         elif node.target in (aten.index_put_.default, reinplace._inplace_generalized_scatter):
             _separate_values(node)
+
+
+def _save_overwritten_inputs(graph: Graph) -> None:
+    """A graph ends by updating its inputs one by one, and each update means their old values."""
+    order = {node: step for step, node in enumerate(graph.nodes)}
+    updates: dict[Node, Node] = {}
+    for update in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        target, values = update.args[:2]
+        if target.op == "placeholder":
+            updates.setdefault(target, update)
+        overwrite = updates.get(viewed(values)) if isinstance(values, Node) else None
+        if overwrite is None or order[values] > order[overwrite]:
+            continue
+        if overwrite is update:
+            with V.fake_mode:
+                if same_elements(_replay_views(values), target.meta["val"]):
+                    continue
+        update.update_arg(1, insert_before(overwrite, aten.clone.default, values))
 
 
 def _separate_arguments(node: Any) -> None:

@@ -4,7 +4,7 @@ Defects: the backward of a norm fails at run time if its row count is a sum of t
 2.11), and returns a gradient of the wrong shape (2.10 to 2.12) or dtype (2.10). A gradient that is
 part of a concatenation is silently never written (2.10 to 2.14).
 
-Cause: the kernel leaves partial sums in a workspace, and one line of Python finishes them. That line
+Cause: the kernel leaves partial sums in a workspace, and one line of Python finishes them. It
 pastes sizes into a slice without parentheses, and binds the buffer's name to a new flat tensor,
 whatever shape, dtype, strides or place in another buffer was planned for it.
 
@@ -62,19 +62,23 @@ def install(patches: Patches) -> None:
     patches.wrap(PythonWrapperCodegen, "make_buffer_reuse", _reuse)
 
 
-def _generate(stock: Callable[..., None], scheduling: Any, row_node: Any, column_node: Any) -> None:
+def _generate(stock: Callable[..., None], scheduling: Any, *pair: Any) -> None:
     wrapper = V.graph.wrapper_code
+    if "writeline" in vars(wrapper):  # 2.10 calls itself to put the row reduction first.
+        stock(scheduling, *pair)
+        return
     write = wrapper.writeline
-    reductions = [node for node in column_node.get_nodes() if node.is_reduction()]
+    nodes = [node for fused in pair for node in fused.get_nodes()]
 
     def write_corrected(line: Any) -> None:
         if isinstance(line, str) and (found := _FINAL_LINE.fullmatch(line)):
-            line = _corrected(found, reductions[int(found["table"])].fusecheck_columns) or line
+            tables = [x.fusecheck_columns for x in nodes if hasattr(x, "fusecheck_columns")]
+            line = _corrected(found, tables[int(found["table"])]) or line
         write(line)
 
     with Patches() as patches:
         patches.replace(wrapper, "writeline", write_corrected)
-        stock(scheduling, row_node, column_node)
+        stock(scheduling, *pair)
 
 
 def _note_columns(stock: Callable[..., Any], node: Any) -> Any:

@@ -1,7 +1,8 @@
 """Write into an input in place when the write goes through a view of it.
 
 Defect: `pool.view(torch.uint8)[slots] = keys` copies the whole pool out, updates the copy, and
-copies it back. So does a write through a reshape or a slice (torch 2.8 to 2.16).
+copies it back. So does a write through a reshape (both torch 2.8 to 2.12), and a write through a
+slice, or a second write (2.8 to 2.16).
 
 Cause: tracing turns the write into a pure scatter between a view and its inverse, with a final copy
 into the input. Inductor makes a scatter in place again only if it applies to the input itself.
@@ -38,7 +39,15 @@ aten = torch.ops.aten
 _INDEXED = (aten.index_put.default, aten._unsafe_index_put.default)
 # Views that mean the same whatever the strides are, and reach no element twice.
 _PLAIN_VIEWS = (
-    *(aten.view, aten._unsafe_view, aten.reshape, aten.alias, aten.permute, aten.squeeze, aten.unsqueeze),
+    *(
+        aten.view,
+        aten._unsafe_view,
+        aten.reshape,
+        aten.alias,
+        aten.permute,
+        aten.squeeze,
+        aten.unsqueeze,
+    ),
     *(aten.select, aten.slice, aten.split, aten.split_with_sizes, aten.diagonal),
 )
 
@@ -95,7 +104,9 @@ class _Chain:
             except (RuntimeError, ValueError):  # The input's strides do not allow some view.
                 return False
         last = self._places.get(self._result)
-        return last is not None and self._is_current(last) and same_elements(last.region, self._whole)
+        return (
+            last is not None and self._is_current(last) and same_elements(last.region, self._whole)
+        )
 
     def stock_copies(self) -> bool:
         # From 2.13 stock handles a single scatter through a view of the whole input.

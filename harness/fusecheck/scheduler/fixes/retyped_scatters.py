@@ -1,0 +1,38 @@
+"""Do not store values of one dtype through a pointer of another.
+
+Defect: `pool.view(torch.int16)[slots] = keys` on a float16 pool silently stores the integers'
+values, not their bits. With an fp8 pool, Triton rejects the kernel (torch 2.13 to 2.16).
+
+Cause: the scatter is made in place on the view. A view of the same width has no tensor of its own,
+so the kernel gets the pool's pointer, and its store converts to the pool's dtype.
+
+Safe because: the scatter stays pure, as it does before 2.13. `scatter_through_views` then makes it
+in place in the pool's own dtype; without that fix, the pool is copied.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.fx_passes import reinplace
+
+from ..fx import is_view
+from ..patches import Patches
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(reinplace, "_is_layout_preserving_view_copy_back", _can_write_through)
+
+
+def _can_write_through(
+    stock: Callable[..., bool], whole: Any, result: Any, target: Any, write: Any
+) -> bool:
+    view = target
+    while is_view(view):
+        source = view.args[0]
+        if view.target is torch.ops.aten.view.dtype:
+            old, new = source.meta["val"].dtype, view.meta["val"].dtype
+            if old != new and old.itemsize == new.itemsize:
+                return False
+        view = source
+    return stock(whole, result, target, write)
