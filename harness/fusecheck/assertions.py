@@ -98,7 +98,7 @@ class PlanAssertions:
         for rank in self.ranks:
             compiled, eager = rank.compiled_peak_bytes, rank.eager_peak_bytes
             if compiled is None or eager is None:
-                self._fail(rank, "eager's peak memory was not measured")
+                self._fail(rank, "peak memory was not measured: run with measure_memory=True")
             if compiled > factor * eager:
                 limit = f"over {factor:g} times eager's {eager:,}"
                 self._fail(rank, f"the peak is {compiled:,} bytes, {limit}")

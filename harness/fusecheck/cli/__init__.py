@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from ..errors import FusecheckError, UsageError
 from ..report.terminal import printable
-from . import diff, explain, run
+from . import diff, explain, fixes, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fusecheck", description="See what torch.compile fuses.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (explain, diff, run):
+    for module in (explain, diff, run, fixes):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(command=module.main)

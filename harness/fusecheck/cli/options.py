@@ -9,6 +9,8 @@ from ..job import SCHEDULERS
 from ..runner import DEFAULT_TIMEOUT
 from ..targets import TARGETS
 
+SWITCHES = ("all_ranks", "compile_kernels", "interpret", "measure_memory")
+
 
 def seconds(text: str) -> float:
     if not 0 < float(text) < float("inf"):
@@ -48,12 +50,15 @@ def add_workload_options(parser: argparse.ArgumentParser) -> None:
     add_assignments(parser, "--config", "OPTION=VALUE", "an Inductor option")
     add_assignments(parser, "--param", "NAME=VALUE", "an argument of the workload")
     add("--all-ranks", action="store_true", help="without a GPU, not only the first and the last")
+    add("--compile-kernels", action="store_true", help="compile the kernels, and count registers")
+    add("--interpret", action="store_true", help="without a GPU, interpret and compare with eager")
+    add("--measure-memory", action="store_true", help="measure the peak beside eager's")
     add("--timeout", type=seconds, default=DEFAULT_TIMEOUT, metavar="SECONDS")
 
 
 def run_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `Runner.run`."""
     plain = {
-        name: getattr(options, name) for name in ("world_size", "scheduler", "all_ranks", "timeout")
+        name: getattr(options, name) for name in ("world_size", "scheduler", "timeout", *SWITCHES)
     }
     return {**plain, "params": dict(options.param), "config": dict(options.config)}

@@ -12,6 +12,7 @@ from ..errors import FusecheckError, UsageError
 from ..outputcode.importer import import_plan
 from ..plan import Plan
 from ..report.progress import progress
+from .options import SWITCHES
 
 SOURCE_HELP = "FILE:NAME of a workload, a saved plan, or a log, trace or debug folder of Inductor"
 
@@ -52,7 +53,8 @@ def plan_from_other_python(
     ]
     command += [f"--param={name}={value!r}" for name, value in arguments["params"].items()]
     command += [f"--config={name}={value!r}" for name, value in arguments["config"].items()]
-    command += ["--all-ranks"] * arguments["all_ranks"] + [f"--target={target}"] * bool(target)
+    command += [f"--{name.replace('_', '-')}" for name in SWITCHES if arguments[name]]
+    command += [f"--target={target}"] * bool(target)
     with tempfile.TemporaryDirectory() as folder:
         # Only the package, since the folder around it may hold this environment's torch.
         Path(folder, "fusecheck").symlink_to(Path(__file__).parents[1])

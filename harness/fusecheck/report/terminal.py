@@ -33,8 +33,8 @@ def printable(text: str) -> str:
 
 def _launch(launch: Launch) -> str:
     facts = [megabytes(launch.bytes)] if launch.bytes else []
-    if (registers := getattr(launch, "registers", None)) is not None:
-        facts.append(f"{registers} registers, {count(getattr(launch, 'spills', 0), 'spill')}")
+    if launch.registers is not None:
+        facts.append(f"{launch.registers} registers, {count(launch.spills or 0, 'spill')}")
     size = f"[{launch.size}] " if launch.size != "?" else ""
     return f"{launch.kind:<10} {size}{', '.join(launch.ops)}" + f" ({', '.join(facts)})" * bool(
         facts

@@ -67,6 +67,9 @@ def remarks(plan: Plan) -> Iterator[str]:
         some = " and ".join(str(rank.rank) for rank in plan.ranks)
         which = "all ranks" if len(plan.ranks) == plan.world_size else f"ranks {some}"
         yield f"{which} agree" if plan.ranks_agree else "the ranks' plans differ"
+    compiled, eager = plan.ranks[0].compiled_peak_bytes, plan.ranks[0].eager_peak_bytes
+    if compiled is not None and eager is not None:
+        yield f"peak memory: {megabytes(compiled)} compiled, {megabytes(eager)} in eager"
     if plan.matches_eager is not None:
         yield "results match eager" if plan.matches_eager else "results differ from eager"
     yield from plan.notes
