@@ -22,6 +22,8 @@ def assert_stock_splits_seam_on_old_releases(fusion, plan):
         when=plan.scheduler == "stock" and plan.device != "cpu",
     ):
         assert_seam_is_one_kernel(plan)
+    for miss in plan.missed:
+        assert not miss.fixable or f"tokens // {plan.world_size} rows" in miss.reason
 
 
 def test_tensor_parallel(fusion, sizes, world_size, scheduler):

@@ -35,6 +35,27 @@ def test_json_is_alone_on_standard_output(command, project):
     assert [(x["kind"], x["bytes"]) for x in graph["launches"]] == [("reduction", 8192)]
 
 
+def test_the_caller_imports_no_torch(h100):
+    assert type(h100.run(SEAM).torch) is str  # Unpickling torch's own version type would import it.
+
+
+def test_fixes_are_listed_with_their_status(capsys):
+    assert cli.main(["fixes", "--json"]) == 0
+    statuses = {fix["name"]: fix["status"] for fix in json.loads(capsys.readouterr().out)["fixes"]}
+    assert statuses["symbolic_rows"] == "active"
+    assert "hook missing" not in statuses.values()
+
+
+def test_checks_and_suggestions_from_the_command_line(command):
+    result = command(
+        *("explain", f"{SHARDS}:unbacked_norm_quant", "--target=h100", "--param=tokens=[16]"),
+        *("--param=hidden=256", "--interpret", "--compile-kernels", "--suggest"),
+    )
+    result.stdout.fnmatch_lines(
+        ["*registers*", "*symbolic_size*", "results match eager", "  --scheduler fixed removes *"]
+    )
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [

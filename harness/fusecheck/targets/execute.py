@@ -14,7 +14,7 @@ from ..capture.recorder import Recorder, compile_seconds
 from ..errors import FusecheckError, UsageError, suggest
 from ..job import Done, Job, Raised
 from ..scheduler import fixed_scheduler
-from ..workload import Case, Env, Workload, build
+from ..workload import Case, Env, Workload, build, size_parameters
 from . import settings
 from .base import Target
 from .calls import call, run_all
@@ -79,11 +79,12 @@ class Executor:
             stack.enter_context(config.patch({**settings.PINNED_INDUCTOR, **options}))
             if job.scheduler == "fixed":
                 stack.enter_context(fixed_scheduler())
+            params = pickle.loads(job.params)
             with self.target.building():
-                case = build(workload, job.workload.name, env, pickle.loads(job.params))
+                case = build(workload, job.workload.name, env, params)
             dynamo = settings.checked_options(torch._dynamo.config, case.dynamo, "Dynamo")
             stack.enter_context(torch._dynamo.config.patch({**settings.pinned_dynamo(), **dynamo}))
-            return self._compile_and_check(job, env, case)
+            return self._compile_and_check(job, env, case, size_parameters(workload, params))
 
     def _load(self, job: Job) -> Workload:
         """A module is imported once, but the settings that it makes hold for all its workloads."""
@@ -96,12 +97,13 @@ class Executor:
         self._import_effects[file] = settings.changes(before, settings.current())
         return job.workload.load()
 
-    def _compile_and_check(self, job: Job, env: Env, case: Case) -> Done:
+    def _compile_and_check(self, job: Job, env: Env, case: Case, sizes: dict[str, int]) -> Done:
         _check_compile_arguments(case)
         self.peers = peers = self.target.peers(job)
         calls = [case.args, *case.calls]
         state = State(case) if peers else None
-        with self.target.compiling(), Recorder(peers.check_order if peers else None) as recorder:
+        recorder = Recorder(peers.check_order if peers else None, sizes)
+        with self.target.compiling(), recorder:
             compiled = torch.compile(case.fn, **case.compile)
             if state:
                 results = run_all(compiled, calls, state)
@@ -114,7 +116,7 @@ class Executor:
             raise FusecheckError(
                 f"nothing was compiled: no graph of {job.workload.name} reached Inductor{why}"
             )
-        done = Done(plan, torch.__version__, self.target.device_model)
+        done = Done(plan, str(torch.__version__), self.target.device_model)
         done.compile_seconds = compile_seconds()
         if job.compile_kernels:
             from .kernels import compile_kernels  # Needs Triton, which the cpu target does not.

@@ -140,4 +140,5 @@ def _bytes(flat: torch.Tensor) -> torch.Tensor:
 
 def _write(target: torch.Tensor, values: torch.Tensor) -> None:
     once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
-    target[once].copy_(values[once])
+    with torch.inference_mode(target.is_inference()):
+        target[once].copy_(values[once])
