@@ -9,6 +9,7 @@ import inspect
 import io
 import marshal
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -122,6 +123,8 @@ def pack(value: Any, what: str) -> bytes:
                 return marshal.loads, (marshal.dumps(part),)
             if isinstance(part, ModuleType) and type(part) is not ModuleType:  # torch's configs.
                 return importlib.import_module, (part.__name__,)
+            if path := _path_to_operator(part):
+                return pkgutil.resolve_name, (path,)
             return super().reducer_override(part)
 
     try:
@@ -129,6 +132,19 @@ def pack(value: Any, what: str) -> bytes:
         return packed.getvalue()
     except Exception as error:
         raise UsageError(f"cannot send {what} to the ranks: {error}") from None
+
+
+def _path_to_operator(value: Any) -> str | None:
+    """torch's ops cannot be pickled, but a rank can look them up."""
+    kind = type(value)
+    if kind.__module__ == "torch._ops" and kind.__name__ in ("OpOverload", "OpOverloadPacket"):
+        return f"torch:ops.{value}"
+    if kind.__name__ == "CustomOpDef":
+        module = sys.modules[value._init_fn.__module__]
+        names = (name for name, held in vars(module).items() if held is value)
+        if module.__name__ != "__main__" and (name := next(names, None)):
+            return f"{module.__name__}:{name}"
+    return None
 
 
 def is_plain(value: Any) -> bool:

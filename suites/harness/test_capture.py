@@ -11,6 +11,8 @@ from fixtures.layers import dynamic, randn
 from fixtures.seams import async_tensor_parallel, sequence_parallel
 from fusecheck import Case, RankError
 
+from .faults import misbehave
+
 pytestmark = pytest.mark.starts_ranks
 
 
@@ -64,6 +66,12 @@ def test_peak_memory_follows_frees_and_reuse(h100, partition):
     workload = applied(chain, (8, 16), (16, 32), (32, 16))
     (graph,) = h100.run(workload, config={"graph_partition": partition}).graphs
     assert (graph.allocations, graph.peak_bytes) == (2, 4 * 8 * (32 + 16))
+
+
+def test_a_closure_can_hold_operators(h100):
+    sine = torch.ops.aten.sin.default
+    plan = h100.run(applied(lambda x: misbehave(sine(x)), (64,)))
+    assert [x.ops for x in plan.launches] == [["sin"], ["misbehave"]]
 
 
 def test_a_backward_is_captured(h100):
