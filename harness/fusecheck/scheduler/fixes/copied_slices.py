@@ -1,0 +1,58 @@
+"""Keep the copy of a slice that a mutating custom op receives.
+
+Defect: `op_(x[5:6].clone())` silently gets a copy of `x[0:1]` (torch 2.8 to 2.16).
+
+Cause: the copy is removed as a no-op, since sizes and strides are equal. But the op has recorded
+where its argument lies in the copy's storage, and now applies that offset to the storage of `x`.
+
+Safe because: it only keeps a copy that the program makes, and only where the offsets differ.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.fx_passes import post_grad
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..patches import Patches
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(post_grad, "remove_noop_ops", _keep_copies)
+
+
+def _keep_copies(stock: Callable[..., None], graph: Graph) -> None:
+    mutating = torch.ops.higher_order.auto_functionalized_v2
+    bases = (
+        base
+        for node in graph.find_nodes(op="call_function", target=mutating)
+        for base in node.kwargs["_all_bases"]
+    )
+    kept = {base: base.target for base in bases if _would_move(base)}
+    for base in kept:
+        base.target = _not_a_noop
+    try:
+        stock(graph)
+    finally:
+        for base, target in kept.items():
+            base.target = target
+
+
+def _would_move(base: Node) -> bool:
+    """Whether removing no-ops could replace `base` by a tensor at another storage offset."""
+    node, offset = base, base.meta["val"].storage_offset()
+    while node.target in post_grad.noop_registry:
+        source = post_grad.noop_registry[node.target][1]
+        node = node.args[source] if isinstance(source, int) else source(node.args)
+        value = node.meta.get("val") if isinstance(node, Node) else None
+        if not isinstance(value, torch.Tensor):
+            return False
+        if not statically_known_true(value.storage_offset() == offset):
+            return True
+    return False
+
+
+def _not_a_noop(*args: Any, **kwargs: Any) -> None:
+    raise AssertionError("this only hides a node from one pass, and is never run")
