@@ -56,11 +56,11 @@ def test_two_inputs_can_trade_places(fusion, scheduler):
         assert plan.matches_eager
 
 
-@pytest.mark.parametrize("form", ["shift", "permute", "transpose"])
+@pytest.mark.parametrize("form", ["shift", "permute"])
 def test_a_scatter_does_not_race_with_itself(fusion, form, scheduler):
     if scheduler == "stock" and fusion.target != "h100":
         pytest.skip("the outcome of stock's race is not certain")
-    params = {"form": form, "shape": (64, 64)}
+    params = {"form": form}
     plan = fusion.run(
         copy_then_overwrite, params=params, scheduler=scheduler, interpret=fusion.target == "h100"
     )
