@@ -100,6 +100,16 @@ FIXES = (
         "memory",
         "a running sum is put off to one kernel, which keeps all its terms alive",
     ),
+    Fix(
+        "copied_slices",
+        "correctness",
+        "a mutating custom op gets a copy of a tensor's start, not of the slice that was cloned",
+    ),
+    Fix(
+        "foreach_stale_reads",
+        "correctness",
+        "a value computed from a tensor sees a later in-place foreach op's write",
+    ),
 )
 
 

@@ -1,0 +1,30 @@
+"""A value keeps what it held when it was made, whatever is written later."""
+
+import pytest
+
+from fixtures.stale_reads import copied_slice, read_before_foreach
+
+pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
+
+EVERY_RELEASE = [f"2.{minor}" for minor in range(8, 17)]
+
+
+def check(fusion, workload, form, scheduler, defect):
+    with fusion.known_defect(
+        defect, releases=EVERY_RELEASE, when=scheduler == "stock", raises="differ from eager"
+    ):
+        interpret = fusion.target == "h100"
+        plan = fusion.run(workload, params={"form": form}, scheduler=scheduler, interpret=interpret)
+        assert plan.matches_eager
+
+
+@pytest.mark.parametrize("form", ["rows", "twice", "select", "dynamic"])
+def test_a_mutating_op_gets_the_slice_that_was_copied(fusion, form, scheduler):
+    check(fusion, copied_slice, form, scheduler, "a copied slice is read from its tensor's start")
+
+
+@pytest.mark.parametrize("form", ["patched", "scaled"])
+def test_a_foreach_op_does_not_overtake_a_read(fusion, on_gpu, form, scheduler):
+    if scheduler == "stock" and not on_gpu:
+        pytest.skip("the defect is recorded for GPU code")
+    check(fusion, read_before_foreach, form, scheduler, "a read sees a later foreach op's write")
