@@ -1,7 +1,7 @@
 """Compute what needs a tensor's old value before an in-place foreach op overwrites it.
 
-Defect: after `y = f(x); torch._foreach_add_([x], ...)`, a later use of `y` is silently computed from
-the new `x` (torch 2.8 to 2.16).
+Defect: after `y = f(x); torch._foreach_add_([x], ...)`, a later use of `y` is silently computed
+from the new `x` (torch 2.8 to 2.16).
 
 Cause: `y` is put off until it is needed. An in-place op first makes such readers compute, but a
 foreach op does so only after it has scheduled its own write.
