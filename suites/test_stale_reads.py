@@ -2,16 +2,16 @@
 
 import pytest
 
-from fixtures.stale_reads import copied_slice, read_before_foreach
+from fixtures.stale_reads import copied_slice, permuted_in_place, read_before_foreach
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
 EVERY_RELEASE = [f"2.{minor}" for minor in range(8, 17)]
 
 
-def check(fusion, workload, form, scheduler, defect):
+def check(fusion, workload, form, scheduler, defect, releases=EVERY_RELEASE):
     with fusion.known_defect(
-        defect, releases=EVERY_RELEASE, when=scheduler == "stock", raises="differ from eager"
+        defect, releases=releases, when=scheduler == "stock", raises="differ from eager"
     ):
         interpret = fusion.target == "h100"
         plan = fusion.run(workload, params={"form": form}, scheduler=scheduler, interpret=interpret)
@@ -28,3 +28,11 @@ def test_a_foreach_op_does_not_overtake_a_read(fusion, on_gpu, form, scheduler):
     if scheduler == "stock" and not on_gpu:
         pytest.skip("the defect is recorded for GPU code")
     check(fusion, read_before_foreach, form, scheduler, "a read sees a later foreach op's write")
+
+
+@pytest.mark.parametrize("form", ["transposed", "rotated"])
+def test_a_permuted_copy_is_made_before_it_is_written_back(fusion, form, scheduler):
+    if scheduler == "stock" and fusion.target != "h100":
+        pytest.skip("the outcome of stock's race is not certain")
+    defect = "one kernel reads a tensor in one order and writes it in another"
+    check(fusion, permuted_in_place, form, scheduler, defect, EVERY_RELEASE[2:])

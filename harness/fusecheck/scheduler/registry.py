@@ -110,6 +110,11 @@ FIXES = (
         "correctness",
         "a value computed from a tensor sees a later in-place foreach op's write",
     ),
+    Fix(
+        "permuted_overwrites",
+        "correctness",
+        "a transposed copy is fused with the write back to its source, and races with it",
+    ),
 )
 
 

@@ -219,7 +219,8 @@ class Judge:
         if "intermediate nodes" in said or "cycle" in said:
             reason = "a subgraph, or a launch that another fusion put there, runs between them"
             return Verdict("in_between", reason, uses, False)
-        if no_match and (uses[0].launch, uses[1].launch) in self._links.ordered:
+        ordered = (uses[0].launch, uses[1].launch) in self._links.ordered
+        if no_match and (ordered or "overwrites" in said):
             return self._mutation(uses)
         if (no_match or "numel" in said) and (doubt := self._unprovable(uses, no_match)):
             return _verdict("symbolic_size", doubt, uses)
