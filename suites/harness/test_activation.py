@@ -1,6 +1,9 @@
 """The fixed scheduler is off unless asked for, and no cache mixes it up with stock."""
 
+import subprocess
+import sys
 import threading
+from importlib import metadata
 
 import pytest
 import torch
@@ -152,3 +155,17 @@ def test_the_backend_passes_mode_and_options_on(compiled_under):
         options = {"max_fusion_size": 8, "fusecheck.fixes": "running_sums"}
         torch.compile(project, backend=compile_graph, options=options)(torch.ones(4, 4))
     assert seen == [(True, config.max_fusion_size, len(FIXES)), (False, 8, 1)]
+
+
+@pytest.mark.starts_ranks
+def test_the_backend_needs_no_import(tmp_path):
+    if not metadata.entry_points(group="torch_dynamo_backends", name="fusecheck"):
+        pytest.skip("fusecheck is not installed")
+    program = (
+        "import sys, torch\n"
+        "compiled = torch.compile(lambda x: x @ x, backend='fusecheck', mode='reduce-overhead')\n"
+        "print([compiled(torch.ones(n, n)).sum().item() for n in (2, 3)])\n"
+        "print('fusecheck.scheduler.fixes.symbolic_rows' in sys.modules)\n"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert printed.splitlines() == ["[8.0, 27.0]", "True"]
