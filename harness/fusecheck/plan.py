@@ -15,6 +15,7 @@ from .assertions import PlanAssertions
 from .errors import FusecheckError
 from .files import write_atomically
 from .outline import outline, rank_groups
+from .scheduler.releases import release_name
 
 FORMAT = 1
 KERNEL_KINDS = ("pointwise", "reduction", "mix_order", "combo", "template", "cpp")
@@ -185,7 +186,7 @@ class Plan(PlanAssertions):
 
     @property
     def release(self) -> str:
-        return ".".join(self.torch.split(".")[:2])
+        return release_name(self.torch)
 
     def __str__(self) -> str:
         return outline(self)

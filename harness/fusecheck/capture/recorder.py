@@ -1,6 +1,5 @@
 """Recording every graph that Inductor compiles within a block."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -34,8 +33,6 @@ class Recorder:
     ) -> None:
         self._parameters, self._on_graph = parameters or {}, on_graph
         self.graphs: list[Graph] = []
-        self.own_seconds = 0.0
-        """The time that describing the graphs has added to their compilation."""
         self._before_run = before_run
         self._by_key: dict[str, Graph] = {}
         self._depth = 0
@@ -89,7 +86,6 @@ class Recorder:
         steps: list[Step] = []
         with self._schedule.recording(steps):
             result = self._nested(stock, graph)
-        start = time.perf_counter()
         described = describe_graph(
             graph, steps, result[0].value, self._provenance, self._refusals, self._parameters
         )
@@ -98,7 +94,6 @@ class Recorder:
         compile_id = CompileContext.current_compile_id()
         described.recompiled = bool(compile_id and compile_id.frame_compile_id)
         self.graphs.append(described)
-        self.own_seconds += time.perf_counter() - start
         if self._on_graph:
             self._on_graph(described)
         return result

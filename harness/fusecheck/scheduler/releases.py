@@ -7,6 +7,11 @@ from typing import Any
 OLDEST, NEWEST = (2, 8), (2, 16)
 
 
+def release_name(version: str) -> str:
+    """`2.11.0+cu130` -> `2.11`."""
+    return ".".join(version.split(".")[:2])
+
+
 def release_of(version: str) -> tuple[int, int]:
     major, minor = version.split(".")[:2]
     return int(major), int(minor)

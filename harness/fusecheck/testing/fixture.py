@@ -21,6 +21,7 @@ from ..outline import sketch
 from ..plan import Plan
 from ..report.changes import short_diff
 from ..report.words import case_name
+from ..scheduler.releases import release_name
 from ..workload import Workload
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Fusion:
     @property
     def release(self) -> str:
         """The installed torch release, such as `2.11`."""
-        return ".".join(metadata.version("torch").split(".")[:2])
+        return release_name(metadata.version("torch"))
 
     def run(
         self,
