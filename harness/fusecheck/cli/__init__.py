@@ -1,19 +1,28 @@
 """The `fusecheck` command. Exit status: 0 fine, 1 a failure or a regression, 2 wrong usage."""
 
 import argparse
+import importlib
 import io
+import pkgutil
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from ..errors import FusecheckError, UsageError
 from ..report.terminal import printable
-from . import diff, explain, fixes, run
+
+
+def _commands() -> list[ModuleType]:
+    """A module of this package is a command if it has `add_arguments` and `main`."""
+    names = (found.name for found in pkgutil.iter_modules(__path__))
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
+    return [module for module in modules if hasattr(module, "add_arguments")]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fusecheck", description="See what torch.compile fuses.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (explain, diff, run, fixes):
+    for module in _commands():
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(command=module.main)
