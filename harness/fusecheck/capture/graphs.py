@@ -67,8 +67,10 @@ def describe_graph(
 
 
 def _op_names(step: Step, ops: Sequence[Op]) -> list[str]:
-    if step.finishes is not None:
+    if step.kind == "extern" and step.finishes is not None:
         return [step.name]
+    if step.finishes is not None:
+        return sorted({"sum", *(op.names[0] for op in ops)})
     return sorted({op.names[0] for op in ops}) or ["copy"]
 
 

@@ -12,6 +12,7 @@ from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.virtualized import V
 
 from ..categories import COLLECTIVE_NAME
+from ..scheduler.blocks.launch import BlockNode
 from ..scheduler.patches import Patches
 
 _CONTROL_FLOW = ("Conditional", "WhileLoop", "InvokeSubgraph", "Switch")
@@ -95,6 +96,9 @@ class Schedule:
             fused = [node for node in self._held if node.get_operation_names() <= done]
             self._held = [node for node in self._held if node not in fused]
             fused = fused or [self._current]
+        elif isinstance(self._current, BlockNode):
+            self._steps.append(_block_step(self._current, name, self._steps))
+            return
         elif self._current.is_extern():  # The user's own Triton kernel.
             self._steps[-1].name = name
             return
@@ -110,6 +114,18 @@ class Schedule:
             kernel = next(step for step in reversed(self._steps) if step.kind == "mix_order")
             kernel.partials.append(found[1])
             self._steps.append(Step("extern", found[2], [], V.graph, finishes=kernel))
+
+
+def _block_step(node: BlockNode, name: str, earlier: Sequence[Step]) -> Step:
+    """The fixed scheduler's own kernel, or the second one, which finishes its column sums."""
+    if earlier and earlier[-1].fused is node:
+        epilogue = [part for part in node.get_nodes() if part not in earlier[-1].nodes]
+        return Step("reduction", name, epilogue, V.graph, node, finishes=earlier[-1])
+    step = Step("reduction", name, node.main_nodes, V.graph, node)
+    if shape := node.table_shape:
+        step.kind = "mix_order"
+        step.partials.append(", ".join(map(V.graph.wrapper_code.codegen_python_sizevar, shape)))
+    return step
 
 
 def runs_subgraphs(operation: Any) -> bool:

@@ -121,7 +121,7 @@ def kernel_kind(name: str, source: str) -> str | None:
         return None
     if name.startswith("triton_for_") or "ComboKernelGrid" in source:
         return "combo"
-    if "MixOrderReductionGrid" in source:
+    if "MixOrderReductionGrid" in source or "'fusecheck_kind': 'mix_order'" in source:
         return "mix_order"
     is_pointwise = name.startswith("triton_poi_") or "@triton_heuristics.pointwise" in source
     return "pointwise" if is_pointwise else "reduction"

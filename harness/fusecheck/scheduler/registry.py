@@ -115,6 +115,21 @@ FIXES = (
         "correctness",
         "a transposed copy is fused with the write back to its source, and races with it",
     ),
+    Fix(
+        "nested_reductions",
+        "speed",
+        "a norm or pointwise op and the group quantisation or rotation after it stay apart",
+    ),
+    Fix(
+        "mix_order_shapes",
+        "speed",
+        "a norm's backward reads its inputs twice unless it has many more rows than columns",
+    ),
+    Fix(
+        "rows_in_registers",
+        "speed",
+        "a row that would fit in registers is read again after each reduction",
+    ),
 )
 
 

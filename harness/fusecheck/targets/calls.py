@@ -17,7 +17,7 @@ def call(fn: Callable[..., Any], args: Sequence[Any], real: bool) -> tuple[Resul
     """The outputs by name, and the leaves that the backward has given gradients."""
     outputs = dict(_leaves("output", fn(*args)))
     tracked = [x for x in outputs.values() if isinstance(x, torch.Tensor) and x.requires_grad]
-    leaves = list(_autograd_leaves(tracked))
+    leaves = list(autograd_leaves(tracked))
     # Outputs may be views of a buffer that the backward reuses.
     results = {name: _kept(value) for name, value in outputs.items()} if real else {}
     if tracked:
@@ -77,7 +77,7 @@ def _has_history(args: Sequence[Any]) -> bool:
     return any(getattr(leaf, "grad_fn", None) for _, leaf in _leaves("", tuple(args)))
 
 
-def _autograd_leaves(outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+def autograd_leaves(outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
     stack = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
     seen = set(stack)
     while stack:

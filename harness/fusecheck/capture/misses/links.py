@@ -63,6 +63,8 @@ class Links:
                 writes = list(self._writes(node.scheduler, dep.name))
                 if any(write.launch == position for write in writes):
                     continue
+                if any(self.steps[write.launch] is step.finishes for write in writes):
+                    continue
                 parents.update(write.launch for write in writes)
                 if isinstance(dep, WeakDep):
                     self.ordered.update((write.launch, position) for write in writes)

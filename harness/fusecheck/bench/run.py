@@ -1,0 +1,103 @@
+"""Running a benchmark's cases in worker processes on one leased GPU."""
+
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..job import Job
+from ..ranks.leases import GpuPool
+from ..targets.gpus import find_gpus
+from .results import Report, Row
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One workload at one size."""
+
+    workload: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    also: Mapping[str, Any] = field(default_factory=dict)
+    """Inductor options. Stock with each is a further contender."""
+    phases: Sequence[str] = ("forward", "backward")
+
+    def jobs(self) -> dict[str, Job]:
+        def job(scheduler: str, config: Mapping[str, Any]) -> Job:
+            return Job.of(self.workload, self.params, {**self.config, **config}, 1, scheduler)
+
+        others = {
+            f"{name}={value}": job("stock", {name: value}) for name, value in self.also.items()
+        }
+        return {**others, "stock": job("stock", {}), "fixed": job("fixed", {})}
+
+    def row(self, phase: str) -> Row:
+        return Row(self.workload.rpartition(":")[2], dict(self.params), phase)
+
+
+def run(
+    trials: Sequence[Trial],
+    repeats: int = 100,
+    workers: int = 1,
+    on_row: Callable[[Row], None] = lambda row: None,
+) -> Report:
+    """Several `workers` compile side by side, and take turns to time."""
+    for trial in trials:
+        trial.jobs()  # Wrong usage shows before the wait for a GPU.
+    found = find_gpus()
+    if not found.gpus:
+        raise UsageError(f"a benchmark needs a GPU: {found.problem}")
+    lease = GpuPool([gpu.uuid for gpu in found.gpus]).acquire(1)
+    try:
+        with tempfile.TemporaryDirectory(prefix="fusecheck-bench-") as turns:
+            rows, torch = _run(trials, repeats, workers, (lease.devices[0], turns), on_row)
+    finally:
+        lease.release()
+    name = next(gpu.name for gpu in found.gpus if gpu.uuid == lease.devices[0])
+    return Report(name, torch, repeats, rows)
+
+
+def _run(
+    trials: Sequence[Trial],
+    repeats: int,
+    workers: int,
+    setup: tuple[str, str],
+    on_row: Callable[[Row], None],
+) -> tuple[list[Row], str]:
+    rows: list[Row] = []
+    torch, context = "", multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(workers, len(trials)), context, _start, setup) as pool:
+        try:
+            futures = [pool.submit(_measure, trial, repeats, setup[1]) for trial in trials]
+            for trial, future in zip(trials, futures, strict=True):
+                try:
+                    measured, torch = future.result()
+                except BrokenProcessPool:
+                    measured = [trial.row(trial.phases[0])]
+                    measured[0].problems["fixed"] = "a worker process crashed"
+                rows += measured
+                for row in measured:
+                    on_row(row)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return rows, torch
+
+
+def _start(gpu: str, turns: str) -> None:
+    os.dup2(2, 1)  # What a workload prints must not end up in the table or the JSON.
+    os.environ.update(CUDA_VISIBLE_DEVICES=gpu, TORCHINDUCTOR_COMPILE_THREADS="1")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
+def _measure(trial: Trial, repeats: int, turns: str) -> tuple[list[Row], str]:
+    import torch
+
+    from ..targets.timing.contest import contest
+
+    return contest(trial, repeats, Path(turns)), str(torch.__version__)

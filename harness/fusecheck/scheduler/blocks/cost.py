@@ -1,0 +1,130 @@
+"""What a kernel costs, counted in bytes that the memory could have moved in the same time.
+
+A rough model that needs no timing. Its constants were measured on an H100, and scale with the
+number of processors.
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import sympy
+from torch._inductor.virtualized import V
+
+from .kernels import Kernels, stored_by
+from .launch import BlockNode
+from .nests import Nest, nests_of
+from .program import TABLE, dtype_of, estimate
+from .tiling import Device, Role, Tiling
+from .values import Value
+
+log = logging.getLogger("fusecheck.scheduler")
+
+_LAUNCH_BYTES_PER_PROCESSOR = 36_000
+_MARGIN = 0.97
+_SECTOR_BYTES = 32
+_CACHE_HIT_PRICE = 0.5
+_INSTRUCTIONS_PER_BYTE = 10
+_FREE = ("constant", "to_dtype", "identity", "to_dtype_bitcast")
+_DEAR = ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos", "pow", "sqrt")
+
+
+def pays(kernels: Kernels, units: Iterable[Sequence[Any]]) -> bool:
+    """Whether `kernels` cost less than `units`: scheduler nodes, each with its later levels."""
+    before, after = sum(map(_of_unit, units)), _of_blocks(kernels)
+    log.debug("merged, they would cost %d against %d", after, before)
+    return after < _MARGIN * before
+
+
+def _of_unit(parts: Sequence[Any]) -> float:
+    is_ours = len(parts) == 1 and isinstance(parts[0], BlockNode)
+    return _of_blocks(parts[0].kernels) if is_ours else _of_stock(parts)
+
+
+def _of_stock(parts: Sequence[Any]) -> float:
+    nodes = [node for part in parts for node in part.get_nodes()]
+    device, nests = Device.of(parts[0].get_device()), nests_of(nodes)
+    moved = sum(traffic(nests, stored_by(nodes)).values())
+    work = sum(
+        _instructions(value) * _elements(nest, value.axes | value.reduced)
+        for nest in nests
+        for value in nest.values
+    )
+    rows = max(estimate(part.group[1][0]) if part.is_reduction() else math.inf for part in parts)
+    # Nodes of one kernel repeat each other's work, which the kernel does once.
+    return _time(device, moved, work / len(nests), rows) + len(parts) * _launch(device)
+
+
+def _of_blocks(kernels: Kernels) -> float:
+    table = 4 * estimate(kernels.table_width * kernels.main.slots)
+    return sum(_of_tiling(tiling, table * _CACHE_HIT_PRICE) for tiling in kernels.all)
+
+
+def traffic(nests: Sequence[Nest], stored: Collection[str]) -> Counter[str]:
+    """The bytes of each buffer that one kernel for `nests` has to read or write."""
+    produced = {nest.store.buffer for nest in nests}
+    parts = {
+        (
+            access.buffer,
+            access.index.xreplace(dict.fromkeys(nest.sizes, 0)),
+            _elements(nest, access.axes),
+        )
+        for nest in nests
+        for access in (*nest.loads, nest.store)
+        if access.buffer in stored or access.buffer not in produced | {TABLE}
+    }
+    elements: Counter[str] = Counter()
+    for buffer, _, count in parts:
+        elements[buffer] += count
+    return Counter(
+        {
+            name: min(count, _length(name)) * dtype_of(name).itemsize
+            for name, count in elements.items()
+        }
+    )
+
+
+def _of_tiling(tiling: Tiling, table_bytes: float) -> float:
+    program, device = tiling.program, tiling.device
+    sizes = traffic(program.nests, {store.buffer for store in program.stores})
+    moved = sum(sizes.values()) + table_bytes
+    for access in tiling.large_accesses:
+        if len(access.args) == 3 and 1 in program.axes.strides(access.index).values():
+            moved += sizes[access.buffer] * max(0, _SECTOR_BYTES / tiling.run_of(access) - 1)
+    programs, passes = max(1, estimate(tiling.programs)), 1
+    if tiling.loop and tiling.loop.role is Role.LOOPED:
+        passes = len(program.passes(tiling.loop.axes))
+        read = sum(sizes[name] for name in {load.buffer for load in program.loads})
+        in_use = read * min(1, 2 * device.processors / programs)
+        moved += (passes - 1) * read * (_CACHE_HIT_PRICE if 2 * in_use < device.cache_bytes else 1)
+
+    def padded(value: Value) -> int:
+        dims = tiling.dims_of(value.axes | value.reduced | program.parallel)
+        return math.prod(estimate(dim.blocks) * dim.block for dim in dims)
+
+    work = sum(_instructions(value) * padded(value) for value in program.values)
+    return _time(device, moved, work * (1 + passes) / 2, programs) + _launch(device)
+
+
+def _time(device: Device, moved: float, instructions: float, programs: float) -> float:
+    """Half of the processors can keep the memory busy."""
+    busy = min(1, max(programs, 1) / device.processors)
+    return max(moved / min(1, 2 * busy), instructions / _INSTRUCTIONS_PER_BYTE / busy)
+
+
+def _launch(device: Device) -> float:
+    return _LAUNCH_BYTES_PER_PROCESSOR * device.processors
+
+
+def _instructions(value: Value) -> int:
+    return 0 if value.op in _FREE else 10 if value.op in _DEAR else 1
+
+
+def _elements(nest: Nest, loops: Collection[sympy.Symbol]) -> int:
+    return estimate(sympy.prod(nest.sizes[loop] for loop in loops))
+
+
+def _length(buffer: str) -> int:
+    return estimate(V.graph.get_numel(V.graph.scheduler.mutation_real_name.get(buffer, buffer)))

@@ -1,0 +1,105 @@
+"""Turning a set of nodes into one tiled kernel, or into two if it holds column sums."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.virtualized import V
+
+from .nests import Nest, nests_of
+from .program import SLOT, TABLE, Program, Space, estimate
+from .tiling import Device, Tiling
+from .values import Unsupported, Values, symbol
+
+_MOST_NODES = 32
+
+
+@dataclass
+class Kernels:
+    main: Tiling
+    finish: Tiling | None = None
+    """Adds up the main kernel's partial column sums, and computes what follows from them."""
+    table_width: sympy.Expr = sympy.S.Zero
+
+    @property
+    def all(self) -> list[Tiling]:
+        return [self.main, self.finish] if self.finish else [self.main]
+
+
+def stored_by(nodes: Sequence[Any]) -> set[str]:
+    """The buffers of `nodes` that anything else reads."""
+    names = {node.get_name() for node in nodes}
+    removable = V.graph.scheduler.can_buffer_be_removed_through_fusion
+    buffers = (name for node in nodes for name in node.get_buffer_names())
+    return {name for name in buffers if not removable(name, names)}
+
+
+def plan(nodes: Sequence[Any], with_column_sums: bool) -> Kernels:
+    """`nodes` are unfused, and in an order in which they can run. Raises Unsupported."""
+    if len(nodes) > _MOST_NODES:
+        raise Unsupported("too many nodes")
+    device, stored = Device.of(nodes[0].get_device()), stored_by(nodes)
+    nests = sorted(nests_of(nodes), key=lambda nest: nodes.index(nest.nodes[-1]))
+    if not with_column_sums:
+        return Kernels(Tiling(Program(nests, stored, Space(nests)), device))
+    sums = [nest for nest in nests if is_column_sum(nest)]
+    names = {nest.nodes[-1].get_name() for nest in sums}
+    later = [nest for nest in nests if any(names & set(node.ancestors) for node in nest.nodes)]
+    earlier = [nest for nest in nests if nest not in later]
+    _check_order(sums, earlier, later)
+    width, places = sympy.S.Zero, {}
+    for nest in sums:
+        place, count = _flat_index(nest)
+        places[nest], width = width + place, width + count
+    slots = {nest: SLOT * width + place for nest, place in places.items()}
+    main = Tiling(Program(earlier, stored, Space(earlier), slots), device)
+    finishing = [*(_finish(nest, places[nest], width, main.slots) for nest in sums), *later]
+    return Kernels(main, Tiling(Program(finishing, stored, Space(finishing)), device), width)
+
+
+def is_column_sum(nest: Nest) -> bool:
+    """Whether the nest is one float32 reduction across the rows of the largest thing it reads."""
+    result = nest.store.args[2]
+    if result.op != "reduce" or result.args[1] != torch.float32 or not nest.loads:
+        return False
+    index = sympy.expand(max(nest.loads, key=lambda load: len(load.axes)).index)
+    is_alone = sum(value.op == "reduce" for value in nest.values) == 1
+    return is_alone and any(index.coeff(loop) == 1 for loop in nest.kept)
+
+
+def _check_order(sums: list[Nest], earlier: list[Nest], later: list[Nest]) -> None:
+    if not sums or not any(nest.reduced for nest in earlier if nest not in sums):
+        raise Unsupported("no reduction along rows beside one along columns")
+    columns = max(estimate(_flat_index(nest)[1]) for nest in sums)
+    written = {
+        x for nest in earlier if nest not in sums for x in (nest.store.buffer, *nest.mutated)
+    }
+    for nest in later:
+        if nest.reduced or estimate(_flat_index(nest)[1]) > columns:
+            raise Unsupported("more than an epilogue follows a column sum")
+        if any(load.buffer in written for load in nest.loads):
+            raise Unsupported("a column sum's epilogue reads what the rows' kernel writes")
+
+
+def _flat_index(nest: Nest) -> tuple[sympy.Expr, sympy.Expr]:
+    """A number for each result of the nest, in the order of what it reads, and their count."""
+    read = sympy.expand(max(nest.loads or [nest.store], key=lambda load: len(load.axes)).index)
+    index, count = sympy.S.Zero, sympy.S.One
+    for loop in sorted(
+        nest.kept, key=lambda x: estimate(read.coeff(x).xreplace(dict.fromkeys(nest.sizes, 0)))
+    ):
+        index, count = index + count * loop, count * nest.sizes[loop]
+    return index, count
+
+
+def _finish(nest: Nest, place: sympy.Expr, width: sympy.Expr, slots: sympy.Expr) -> Nest:
+    """The nest that reduces a column sum's partial results into its buffer."""
+    slot = symbol(f"i{len(nest.sizes)}")
+    sizes = {**{loop: nest.sizes[loop] for loop in nest.kept}, slot: slots}
+    values = Values(sizes)
+    partial = values.make("load", TABLE, slot * width + place, None)
+    total = values.make("reduce", *nest.store.args[2].args[:2], partial, (slot,))
+    values.make("store", nest.store.buffer, nest.store.index, total)
+    return Nest(nest.nodes[-1:], sizes, values.all())

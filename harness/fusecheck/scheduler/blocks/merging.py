@@ -1,0 +1,173 @@
+"""Offering a graph's kernels to a rule, after Inductor has fused all that it can."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config, ir
+from torch._inductor.codegen.simd import SIMDScheduling
+from torch._inductor.scheduler import (
+    ForeachKernelSchedulerNode,
+    FusedSchedulerNode,
+    Scheduler,
+    SchedulerNode,
+)
+from torch._inductor.virtualized import V
+
+from ..patches import Patches
+from . import splits
+from .kernels import Kernels, plan
+from .launch import BlockNode, launch
+from .values import Unsupported
+
+log = logging.getLogger("fusecheck.scheduler")
+
+# Options under which kernels have duties or numerics that block kernels do not share.
+_STAND_ASIDE_IF_SET = (
+    *("batch_invariant", "benchmark_kernel", "triton.enable_pdl", "triton.proton_profiling"),
+    *("triton.force_cooperative_reductions", "triton.multi_kernel", "nan_asserts"),
+)
+_STAND_ASIDE_UNLESS_SET = ("triton.persistent_reductions", "triton.codegen_upcast_to_fp32")
+_STOCK_COMPOSITES = ("FusedMixOrderReductions", "FusedNestedReductions", "FusedStagedReduction")
+
+
+def add_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
+    """Have `rule` see each graph after Inductor's fusion, and after the rules added before it."""
+
+    def fuse_nodes(stock: Callable[..., list[Any]], scheduler: Any, nodes: list[Any]) -> list[Any]:
+        is_whole_graph = nodes is scheduler.nodes
+        nodes = stock(scheduler, nodes)
+        if not is_whole_graph or not is_allowed(scheduler):
+            return nodes
+        graph = Graph(scheduler, nodes)
+        rule(graph)
+        return graph.nodes
+
+    splits.remember(patches)
+    patches.wrap(Scheduler, "fuse_nodes", fuse_nodes)
+    patches.wrap(SIMDScheduling, "codegen_node", _codegen)
+    patches.wrap(ForeachKernelSchedulerNode, "combinable_nodes", _combinable)
+
+
+def option(name: str, default: bool) -> bool:
+    return bool(getattr(config, name) if name in config._config else default)
+
+
+def is_allowed(scheduler: Any) -> bool:
+    placed = (getattr(scheduler, name, {}) for name in ("node_to_stream", "node_to_mempool"))
+    return not (
+        torch.version.hip
+        or V.graph.cpp_wrapper
+        or config.cuda_backend != "triton"
+        or any(any(places.values()) for places in placed)
+        or any(option(name, False) for name in _STAND_ASIDE_IF_SET)
+        or not all(option(name, True) for name in _STAND_ASIDE_UNLESS_SET)
+    )
+
+
+def _codegen(stock: Callable[..., Any], backend: Any, node: Any) -> Any:
+    return launch(backend, node) if isinstance(node, BlockNode) else stock(backend, node)
+
+
+def _combinable(stock: Callable[..., list[Any]], cls: Any, nodes: list[Any]) -> list[Any]:
+    return stock(cls, [node for node in nodes if not isinstance(node, BlockNode)])
+
+
+def is_candidate(node: Any) -> bool:
+    known = type(node) in (SchedulerNode, FusedSchedulerNode, BlockNode)
+    return (
+        (known or type(node).__name__ in _STOCK_COMPOSITES)
+        and node.get_device().type == "cuda"
+        and all(isinstance(part.node, ir.ComputedBuffer) for part in node.get_nodes())
+        and not node.get_buffer_names() & V.graph.no_fuse_buffer_names
+        and not getattr(node, "has_strict_reduction", bool)()
+    )
+
+
+class Graph:
+    """The scheduler's nodes, kept in an order in which they can run."""
+
+    def __init__(self, scheduler: Any, nodes: Sequence[Any]) -> None:
+        self.scheduler = scheduler
+        self._slots: list[Any] = list(nodes)
+        self._position = {node: at for at, node in enumerate(nodes)}
+
+    @property
+    def nodes(self) -> list[Any]:
+        return [node for node in self._slots if node is not None]
+
+    def candidates(self) -> Iterator[Any]:
+        """Each that has not been merged into another by the time of its turn."""
+        return (node for node in self.nodes if node in self._position and is_candidate(node))
+
+    def in_order(self, nodes: Iterable[Any]) -> list[Any]:
+        return sorted(set(nodes), key=self._position.__getitem__)
+
+    def distance(self, first: Any, second: Any) -> int:
+        return abs(self._position[first] - self._position[second])
+
+    def readers(self, buffers: Iterable[str]) -> list[Any]:
+        """The candidates that read these results of other nodes."""
+        users = (user.node for name in buffers for user in self.scheduler.name_to_buf[name].users)
+        return [x for x in self._holders(users) if is_candidate(x)]
+
+    def with_all_levels(self, node: Any) -> list[Any]:
+        """`node` and the nodes that hold later levels of the split reductions that begin in it."""
+        chains = filter(None, map(splits.chain_from, node.get_nodes()))
+        return self.in_order([node, *self._holders(x for _, chain in chains for x in chain)])
+
+    def plan(self, parts: Sequence[Any], with_column_sums: bool = False) -> Kernels | None:
+        try:
+            if not all(is_candidate(x) and x.get_device() == parts[0].get_device() for x in parts):
+                raise Unsupported("another kind of kernel")
+            if self._between(parts) is None:
+                raise Unsupported("something else must run in between")
+            return plan(self._unfused(parts), with_column_sums)
+        except Unsupported as obstacle:
+            log.debug("%s stay apart: %s", [part.get_name() for part in parts], obstacle)
+            return None
+
+    def merge(self, parts: Sequence[Any], kernels: Kernels) -> BlockNode:
+        merged = BlockNode(self.scheduler, self._unfused(parts), kernels)
+        earlier, later = self._between(parts) or ([], [])
+        places = sorted(self._position.pop(node) for node in (*parts, *earlier, *later))
+        gaps = [None] * (len(parts) - 1)
+        for at, node in zip(places, (*earlier, merged, *gaps, *later), strict=True):
+            self._slots[at] = node
+            if node is not None:
+                self._position[node] = at
+        self.scheduler.name_to_fused_node.update({x.get_name(): merged for x in merged.get_nodes()})
+        for name in ("node_to_stream", "node_to_mempool"):
+            if parts[0] in (places_of := getattr(self.scheduler, name, {})):
+                places_of[merged] = places_of[parts[0]]
+        return merged
+
+    def _holders(self, nodes: Iterable[Any]) -> list[Any]:
+        found = (self.scheduler.name_to_fused_node.get(node.get_name()) for node in nodes)
+        return self.in_order(node for node in found if node in self._position)
+
+    def _unfused(self, parts: Sequence[Any]) -> list[Any]:
+        return sorted((x for part in parts for x in part.get_nodes()), key=lambda x: x.min_order)
+
+    def _between(self, parts: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
+        """Of the nodes among `parts`, those that can go before them all, and those that follow.
+
+        None if one has to come after one part and before another.
+        """
+        places = [self._position[part] for part in parts]
+        earlier: list[Any] = []
+        later: list[Any] = []
+        ours: set[str] = set()
+        following: set[str] = set()
+        for node in filter(None, self._slots[min(places) : max(places) + 1]):
+            if node in parts:
+                if not node.ancestors.isdisjoint(following):
+                    return None
+                ours.update(node.get_operation_names())
+            elif not node.ancestors.isdisjoint(ours) or not node.ancestors.isdisjoint(following):
+                later.append(node)
+                following.update(node.get_operation_names())
+            else:
+                earlier.append(node)
+        return earlier, later

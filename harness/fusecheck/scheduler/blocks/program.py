@@ -1,0 +1,223 @@
+"""Several nests as one dataflow over shared axes, in which no result passes through memory."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+
+import sympy
+import torch
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+from ..releases import size_estimate
+from .axes import Axes
+from .nests import Nest
+from .values import ACCESSES, Unsupported, Value, Values, needed_for, symbol
+
+TABLE = "<partial results>"
+"""The name under which a kernel reads or writes the table between a column sum's two kernels."""
+SLOT = symbol("table_row")
+"""The row of that table that a program writes."""
+
+Coordinates = Mapping[sympy.Symbol, sympy.Expr]
+
+
+def dtype_of(buffer: str) -> torch.dtype:
+    return torch.float32 if buffer == TABLE else V.graph.get_dtype(buffer)
+
+
+def estimate(size: sympy.Expr) -> int:
+    size = sympy.sympify(size)
+    return int(size) if size.is_Integer else size_estimate(V.graph.sizevars, size)
+
+
+class Space:
+    """Where each nest's loops lie among the axes."""
+
+    def __init__(self, nests: Sequence[Nest]) -> None:
+        self.axes = axes = Axes()
+        fresh = {
+            nest: {loop: axes.new(size, frozenset([nest])) for loop, size in nest.sizes.items()}
+            for nest in nests
+        }
+        writes = {nest.store.buffer: nest.store.index.xreplace(fresh[nest]) for nest in nests}
+        reads: dict[str, dict[sympy.Expr, None]] = defaultdict(dict)
+        for nest in nests:
+            for load in nest.loads:
+                reads[load.buffer][load.index.xreplace(fresh[nest])] = None
+        for index in itertools.chain(*reads.values()):
+            axes.straighten(index)
+        # What is passed on must line up. What is only read twice had better.
+        for name in filter(writes.__contains__, reads):
+            for index in reads[name]:
+                axes.align(writes[name], index)
+        for name in sorted(reads, key=lambda name: -max(len(x.free_symbols) for x in reads[name])):
+            for pair in itertools.combinations(reads[name], 2):
+                axes.align(*pair)
+        self.places = {
+            nest: {loop: axes.resolve(axis) for loop, axis in fresh[nest].items()} for nest in nests
+        }
+
+    def axes_of(self, nest: Nest, loops: Collection[sympy.Symbol]) -> frozenset[sympy.Symbol]:
+        return frozenset(x for loop in loops for x in self.axes.among(self.places[nest][loop]))
+
+
+class Program:
+    """`stored` names the buffers that anything else reads.
+
+    `column_sums` are nests that reduce across programs. Each stores a partial result in TABLE, at
+    the index given for it.
+    """
+
+    def __init__(
+        self,
+        nests: Sequence[Nest],
+        stored: Collection[str],
+        space: Space,
+        column_sums: Mapping[Nest, sympy.Expr] | None = None,
+    ) -> None:
+        self.nests, self.axes, self._space = nests, space.axes, space
+        self._column_sums = column_sums = column_sums or {}
+        self._values = Values(space.axes.sizes)
+        self._writers: dict[str, tuple[Nest, Value]] = {}
+        self._produced = {nest.store.buffer for nest in nests}
+        self.stores: dict[Value, frozenset[sympy.Symbol]] = {}
+        """Each store, with the axes of its nest."""
+        for nest in nests:
+            store = self._evaluate(nest, space.places[nest], None)
+            if nest in column_sums:
+                index = self.axes.resolve(column_sums[nest].xreplace(space.places[nest]))
+                store = self._values.make("store", TABLE, index, store.args[2])
+            else:
+                self._writers[store.buffer] = nest, store
+            if nest in column_sums or store.buffer in stored:
+                self.stores[store] = space.axes_of(nest, nest.kept)
+        # Adding to the column sums first frees their terms before the rows are reduced.
+        order = self._values.all()
+        first = needed_for((x.args[2] for x in self.stores if x.buffer == TABLE), order)
+        self.values = list(dict.fromkeys([*first, *needed_for(self.stores, order)]))
+        self.loads = [value for value in self.values if value.op == "load"]
+        self.mutations = [self._writers[x.store.buffer][1] for x in nests if self._mutates(x)]
+
+    @cached_property
+    def parallel(self) -> frozenset[sympy.Symbol]:
+        """The axes along which every nest's work can be shared out among programs."""
+        return frozenset.intersection(
+            *(
+                self._space.axes_of(nest, nest.sizes if nest in self._column_sums else nest.kept)
+                for nest in self.nests
+            )
+        )
+
+    @cached_property
+    def swept(self) -> frozenset[sympy.Symbol]:
+        """The axes that the column sums reduce."""
+        found = {self._space.axes_of(nest, nest.reduced) for nest in self._column_sums}
+        if len(found) > 1 or not all(axes <= self.parallel for axes in found):
+            raise Unsupported("column sums along other axes than the rows")
+        return found.pop() if found else frozenset()
+
+    def elements(self, axes: Collection[sympy.Symbol]) -> int:
+        return estimate(sympy.prod(self.axes.sizes[axis] for axis in axes))
+
+    def passes(self, along: Collection[sympy.Symbol]) -> list[list[Value]]:
+        """The reductions and stores of each pass that a loop along these axes would take."""
+        depth: dict[Value, int] = {}
+        passes: dict[int, list[Value]] = defaultdict(list)
+        for value in self.values:
+            depth[value] = max((depth[x] for x in value.inputs), default=0)
+            if not value.reduced.isdisjoint(along):
+                passes[depth[value]].append(value)
+                depth[value] += 1
+        # A store may overwrite an input, so none comes before the last pass.
+        if stores := [store for store, axes in self.stores.items() if not axes.isdisjoint(along)]:
+            passes[max([*passes, *(depth[store] for store in stores)])].extend(stores)
+        return [passes[number] for number in sorted(passes)]
+
+    def reads_only_where_it_writes(self, buffer: str, store: Value) -> bool:
+        loads = [load for load in self.loads if load.buffer == buffer]
+        is_direct = len(store.args) == 3
+        return all(is_direct and load.index == store.index for load in loads)
+
+    def _mutates(self, nest: Nest) -> bool:
+        """Raises unless every read of what `nest` overwrites can come before the write."""
+        if not nest.mutated:
+            return False
+        if nest in self._column_sums:
+            raise Unsupported("a column sum into an existing buffer")
+        name, scheduler = nest.store.buffer, V.graph.scheduler
+        store, real_name = self._writers[name][1], scheduler.mutation_real_name
+        target = real_name.get(name, name)
+        for other in self.nests:
+            written = other.store.buffer
+            if other is not nest and real_name.get(written, written) == target:
+                raise Unsupported("two writes to one buffer")
+            reads = (dep.name for node in other.nodes for dep in node.read_writes.reads)
+            if other is not nest and name in reads:
+                raise Unsupported("a read of a buffer after it is overwritten")
+        for buffer in {load.buffer for load in self.loads} - {TABLE}:
+            is_target = real_name.get(buffer, buffer) == target
+            if is_target and not self.reads_only_where_it_writes(buffer, store):
+                raise Unsupported("a buffer that is overwritten is read elsewhere")
+            if _has_aliases(buffer) or _has_aliases(target):
+                raise Unsupported("a write to a buffer that may have another name")
+        return True
+
+    def _evaluate(self, nest: Nest, at: Coordinates, guard: Value | None) -> Value:
+        """The nest's store at these coordinates. Nothing is loaded where `guard` is false."""
+        made: dict[Value, Value] = {}
+        for value in nest.values:
+            args = [made[arg] if isinstance(arg, Value) else arg for arg in value.args]
+            if value.op in ACCESSES:
+                args[1] = self.axes.resolve(value.index.xreplace(at))
+            if value.op in ("load", "lookup") and guard is not None:
+                args[2] = guard if args[2] is None else self._values.make("and_", guard, args[2])
+            if value.op == "reduce":
+                reduced = self._space.axes_of(nest, value.reduced)
+                args[3] = tuple(axis for axis in self.axes.sizes if axis in reduced)
+            if value.op == "load" and value.buffer in self._produced:
+                made[value] = self._passed_on(*args)
+            else:
+                made[value] = self._values.make(value.op, *args, **value.kwargs)
+        return made[nest.store]
+
+    def _passed_on(
+        self, name: str, index: sympy.Expr, guard: Value | None, *lookups: Value
+    ) -> Value:
+        """What a load would find in a buffer that this kernel writes."""
+        if name not in self._writers or lookups or self._writers[name][0].mutated:
+            raise Unsupported(f"{name} must be complete before it is read")
+        nest, store = self._writers[name]
+        if index != store.index:
+            if nest.reduced:
+                raise Unsupported(f"the reduction {name} is read at another place than its own")
+            store = self._evaluate(nest, _coordinates_of(nest, index), guard)
+        value: Value = store.args[2]
+        return value
+
+
+def _has_aliases(name: str) -> bool:
+    buffers = V.graph.scheduler.name_to_buf
+    if name not in buffers:
+        return False
+    return bool(buffers[name].get_aliases())
+
+
+def _coordinates_of(nest: Nest, index: sympy.Expr) -> Coordinates:
+    """The values of the nest's loops at which it writes to `index`."""
+    written = sympy.expand(nest.store.index)
+    strides = {loop: written.coeff(loop) for loop in nest.sizes}
+    coordinates, step = {}, sympy.S.One
+    for loop in sorted(strides, key=lambda loop: estimate(strides[loop])):
+        if sympy.expand(strides[loop] - step) != 0:
+            raise Unsupported("a buffer with gaps is read at another place than its own")
+        is_slowest = len(coordinates) == len(strides) - 1
+        size = nest.sizes[loop]
+        coordinates[loop] = (
+            FloorDiv(index, step) if is_slowest else ModularIndexing(index, step, size)
+        )
+        step *= size
+    if sympy.expand(written - sum(stride * loop for loop, stride in strides.items())) != 0:
+        raise Unsupported("a buffer with an offset is read at another place than its own")
+    return coordinates

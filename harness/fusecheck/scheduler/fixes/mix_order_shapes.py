@@ -1,0 +1,97 @@
+"""Compute a row reduction and a column reduction of one tensor in one pass, whatever its shape.
+
+Defect: the backward of a norm reads its inputs twice unless it has at least 4096 rows and (before
+2.16) twice as many rows as columns, which a sequence shard never has. Where Inductor does fuse the
+two, it leaves thousands of rows of partial sums to an eager sum and a cast.
+
+Cause: stock gives each program a fixed number of rows, so few rows mean few programs, and many
+rows a large table. Here a fixed number of programs take rows in turn, and load them ahead.
+
+Safe because: each program adds up its own rows in float32, and a second kernel adds up the
+programs, in a fixed order. There are no atomics, and no guards on the row count.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor import scheduler
+
+from ..blocks.cost import pays
+from ..blocks.kernels import is_column_sum, plan
+from ..blocks.merging import Graph, add_rule, is_allowed, is_candidate, option
+from ..blocks.nests import nests_of
+from ..blocks.splits import chain_from
+from ..blocks.values import Unsupported
+from ..patches import Patches
+
+_FARTHEST = 64
+"""Merging nodes that are further apart would keep their buffers alive for long."""
+
+
+def install(patches: Patches) -> None:
+    add_rule(patches, _merge_column_sums)
+    if hasattr(scheduler, "MixOrderReduction"):  # From 2.10.
+        patches.wrap(scheduler.MixOrderReduction, "can_fuse", _unless_ours)
+
+
+def _unless_ours(stock: Callable[..., bool], cls: Any, first: Any, second: Any) -> bool:
+    """Keep stock from a pair that we will take. Even its refusals add guards on the row count."""
+    pair = first, second
+    if not all(is_candidate(node) and node.is_reduction() for node in pair):
+        return stock(cls, *pair)
+    known = vars(first).setdefault("fusecheck_partners", {})
+    if second not in known:
+        known[second] = cls.has_mix_reduction_orders(*pair) and _would_merge(*pair)
+    return not known[second] and stock(cls, *pair)
+
+
+def _would_merge(*pair: Any) -> bool:
+    units = []
+    for node in pair:
+        chains = filter(None, map(chain_from, node.get_nodes()))
+        units.append([node, *(level for _, chain in chains for level in chain[1:])])
+    nodes = {x for unit in units for part in unit for x in part.get_nodes()}
+    try:
+        kernels = plan(sorted(nodes, key=lambda node: node.min_order), with_column_sums=True)
+    except Unsupported:
+        return False
+    return is_allowed(pair[0].scheduler) and pays(kernels, units)
+
+
+def _merge_column_sums(graph: Graph) -> None:
+    if not option("triton.mix_order_reduction", True):
+        return
+    reductions = [node for node in graph.candidates() if node.is_reduction()]
+    users: dict[str, list[Any]] = defaultdict(list)
+    for node in reductions:
+        for name in node.used_buffer_names():
+            users[name].append(node.get_nodes()[0].get_name())
+    holder = graph.scheduler.name_to_fused_node
+    for node in graph.candidates():
+        if not node.is_reduction() or not (inputs := _summed_inputs(graph, node)):
+            continue
+        sums = graph.with_all_levels(node)
+        if type(node).__name__ == "FusedMixOrderReductions":
+            if kernels := graph.plan(sums, with_column_sums=True):
+                graph.merge(sums, kernels)
+            continue
+        for other in graph.in_order(holder[name] for buffer in inputs for name in users[buffer]):
+            if other in sums or graph.distance(node, other) > _FARTHEST:
+                continue
+            rows = graph.with_all_levels(other)
+            parts = graph.in_order([*rows, *sums])
+            kernels = graph.plan(parts, with_column_sums=True)
+            if kernels and pays(kernels, [rows, sums]):
+                graph.merge(parts, kernels)
+                break
+
+
+def _summed_inputs(graph: Graph, node: Any) -> list[str]:
+    """The buffers of which the node sums whole columns."""
+    nodes = [x for part in graph.with_all_levels(node) for x in part.get_nodes()]
+    try:
+        sums = [nest for nest in nests_of(nodes) if is_column_sum(nest)]
+    except Unsupported:
+        return []
+    return [x.buffer for nest in sums for x in nest.loads if len(x.axes) == len(nest.sizes)]

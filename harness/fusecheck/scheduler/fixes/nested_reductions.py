@@ -1,0 +1,57 @@
+"""Fuse reductions over different parts of a tensor with each other and with their consumers.
+
+Defect: a norm or a pointwise op followed by quantisation in groups is two or three kernels, each of
+which reads the activations again (all releases; 2.16 fuses some forms, in a loop). So is a norm
+followed by a rotation, and anything whose scales are stored transposed.
+
+Cause: Inductor fuses nodes only if their loops already agree, and a kernel has one reduction size.
+
+Safe because: the nodes' own computations are kept. A result is passed on in registers only where
+the reader's index is identical to the writer's, and every reduction finishes within one program.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..blocks.cost import pays
+from ..blocks.merging import Graph, add_rule
+from ..patches import Patches
+
+
+def install(patches: Patches) -> None:
+    add_rule(patches, _merge_consumers)
+
+
+def _merge_consumers(graph: Graph) -> None:
+    refused: set[tuple[Any, ...]] = set()
+    while any([_merge_one(graph, node, refused) for node in graph.candidates()]):
+        pass
+    for node in graph.candidates():
+        if type(node).__name__ in ("FusedNestedReductions", "FusedStagedReduction"):
+            kernels = graph.plan([node])
+            if kernels and not kernels.main.loop:
+                graph.merge([node], kernels)
+
+
+def _merge_one(graph: Graph, node: Any, refused: set[tuple[Any, ...]]) -> bool:
+    for units in _offers(graph, node):
+        parts = graph.in_order(part for unit in units for part in unit)
+        if tuple(parts) in refused or not any(part.is_reduction() for part in parts):
+            continue
+        kernels = graph.plan(parts)
+        if kernels and pays(kernels, units):
+            graph.merge(parts, kernels)
+            return True
+        refused.add(tuple(parts))
+    return False
+
+
+def _offers(graph: Graph, node: Any) -> Iterator[list[list[Any]]]:
+    """The producer with all its consumers, which frees most traffic, and then with each."""
+    producer = graph.with_all_levels(node)
+    results = [name for part in producer for name in part.get_buffer_names()]
+    consumers = [graph.with_all_levels(x) for x in graph.readers(results) if x not in producer]
+    if len(consumers) > 1:
+        yield [producer, *consumers]
+    for consumer in consumers:
+        yield [producer, consumer]

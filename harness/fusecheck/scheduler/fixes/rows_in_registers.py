@@ -1,0 +1,45 @@
+"""Keep a row in registers if it fits, so that a norm reads its input once.
+
+Defect: for rows wider than 1024, a kernel that uses a reduction's result goes through the row once
+for each reduction and once more for the output. A norm with a per-token scale reads it three times.
+
+Cause: Inductor decides by a fixed width whether to hold a row, and not by what the device can hold.
+
+Safe because: the nodes and their results are the same, and only the order of a sum's terms changes.
+"""
+
+from typing import Any
+
+from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
+from torch._inductor.scheduler import FusedSchedulerNode
+from torch._inductor.virtualized import V
+
+from ..blocks.merging import Graph, add_rule
+from ..blocks.tiling import Role, Tiling
+from ..patches import Patches
+
+
+def install(patches: Patches) -> None:
+    add_rule(patches, _hold_rows)
+
+
+def _hold_rows(graph: Graph) -> None:
+    for node in graph.candidates():
+        if type(node) is FusedSchedulerNode and node.is_reduction() and _stock_would_loop(node):
+            kernels = graph.plan([node])
+            if kernels and _saves_a_pass(kernels.main):
+                graph.merge([node], kernels)
+
+
+def _stock_would_loop(node: Any) -> bool:
+    features = SIMDKernelFeatures(list(node.get_nodes()), *node.group[1])
+    return not V.choices.should_use_persistent_reduction(features, False)
+
+
+def _saves_a_pass(tiling: Tiling) -> bool:
+    """Also asks that rows lie along memory. Other reductions are left to Inductor's autotuning."""
+    program = tiling.program
+    held = [axis for dim in tiling.dims if dim.role is Role.HELD for axis in dim.axes]
+    strides = [program.axes.strides(access.index) for access in tiling.large_accesses]
+    along_memory = all(any(each.get(axis) == 1 for axis in held) for each in strides)
+    return not tiling.loop and along_memory and len(program.passes(held)) > 1

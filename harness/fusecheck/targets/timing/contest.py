@@ -1,0 +1,164 @@
+"""One workload at one size: compile, check and record each contender, then time them together."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._inductor import utils
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.utils._pytree import tree_leaves
+
+from ...bench.results import Row
+from ...bench.run import Trial
+from ...errors import UsageError
+from ...files import locked
+from ...job import Done, Job, Raised
+from ...plan import Graph
+from ...scheduler.patches import Patches
+from ...workload import Case, Env
+from ..execute import Executor
+from ..real import RealRank
+from . import liger
+from .replays import Replays, record, record_copy, time_replays
+
+
+@dataclass
+class _Contest:
+    replays: dict[str, Replays] = field(default_factory=dict)
+    compiled: dict[str, Done] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+    boundary: Counter[str] = field(default_factory=Counter)
+    """For each phase, the bytes that go into and come out of the compiled graphs."""
+    kept: list[Any] = field(default_factory=list)
+
+    def enter(self, name: str, fn: Callable[..., Any], args: Sequence[Any]) -> None:
+        try:
+            self.replays[name] = record(fn, args, self.kept)
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+            self.problems[name] = f"it cannot run in a CUDA graph: {reason}"
+
+
+class _Rank(RealRank):
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Without the filling of new buffers, which would be timed too."""
+        yield
+
+
+class _Entrant(Executor):
+    """Runs a job as a test would, and records it if its results are right."""
+
+    contest: _Contest
+    name: str
+
+    def _compile_and_check(self, job: Job, env: Env, case: Case, sizes: dict[str, int]) -> Done:
+        contest = self.contest
+        done = super()._compile_and_check(job, env, case, sizes)
+        if done.mismatches:
+            contest.problems[self.name] = f"its results differ from eager: {done.mismatches[0]}"
+            return done
+        if "eager" not in {**contest.replays, **contest.problems}:
+            with torch.compiler.set_stance("force_eager"):
+                contest.enter("eager", case.fn, case.args)
+                if rival := liger.same_op(case):
+                    contest.enter("liger", *rival)
+        contest.compiled[self.name] = done
+        with Patches() as patches:
+            contest.boundary.clear()
+            patches.wrap(CompiledFxGraph, "__call__", self._call)
+            contest.enter(self.name, torch.compile(case.fn, **case.compile), case.args)
+        return done
+
+    def _call(self, stock: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
+        self.contest.kept.append(graph)  # Its kernels may be unloaded with it.
+        given = _sizes(inputs)
+        overwritten = sum(_sizes([inputs[at] for at in graph.mutated_input_idxs]).values())
+        outputs = stock(graph, inputs)
+        if torch.cuda.is_current_stream_capturing():
+            is_backward = bool(graph.fx_kwargs.get("is_backward"))
+            made = _sizes(outputs)
+            if not is_backward:  # It hands on inputs to the backward without touching them.
+                made = {address: size for address, size in made.items() if address not in given}
+            moved = sum(given.values()) + sum(made.values()) + overwritten
+            self.contest.boundary["backward" if is_backward else "forward"] += moved
+        return outputs
+
+
+def _sizes(values: Any) -> dict[int, int]:
+    tensors = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor) and x.is_cuda)
+    return {x.data_ptr(): min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors}
+
+
+@functools.cache
+def _entrant() -> _Entrant:
+    rank = _Rank("cuda", 0, 0, 1)
+    rank.join(dist.HashStore(), 0, 1)
+    torch.cuda.set_stream(torch.cuda.Stream())
+    # The first compilation pays for imports, which would count against whoever comes first.
+    weight = torch.ones(8, 8, device="cuda", requires_grad=True)
+    torch.compile(lambda x: x.softmax(1) * x)(weight).sum().backward()
+    return _Entrant(rank)
+
+
+def contest(trial: Trial, repeats: int, turns: Path) -> list[Row]:
+    """`turns` is a folder that is locked by whichever process is timing something."""
+
+    def in_turn(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with locked(turns):
+            return stock(*args, **kwargs)
+
+    entrant, seconds = _entrant(), {}
+    entrant.contest = found = _Contest()
+    for entrant.name, job in trial.jobs().items():
+        with Patches() as patches, _empty_caches():
+            patches.wrap(CachingAutotuner, "benchmark_all_configs", in_turn)
+            answer = entrant.run(job)
+        if isinstance(answer, Raised):
+            if answer.wrong_usage:
+                raise UsageError(answer.summary)
+            found.problems[entrant.name] = answer.summary.strip().partition("\n")[0]
+        else:
+            seconds[entrant.name] = round(answer.compile_seconds, 2)
+    phases = [x for x in trial.phases if any(x in graphs for graphs in found.replays.values())]
+    if found.replays and not phases:
+        raise UsageError(f"{trial.workload} has no backward: none of its outputs requires grad")
+    with locked(turns):
+        rows = [_row(trial.row(x), found, repeats, seconds) for x in phases or trial.phases[:1]]
+    del entrant.contest, found
+    entrant.target.tidy()
+    return rows
+
+
+def _empty_caches() -> Any:
+    return (getattr(utils, "fresh_cache", None) or utils.fresh_inductor_cache)()
+
+
+def _row(row: Row, found: _Contest, repeats: int, seconds: dict[str, float]) -> Row:
+    def graphs(name: str) -> list[Graph]:
+        is_backward = row.phase == "backward"
+        first = (x for x in found.compiled[name].plan.graphs if not x.recompiled)
+        return [x for x in first if (x.phase == "backward") == is_backward]
+
+    row.problems = found.problems
+    contenders = {name: x for name, x in found.replays.items() if row.phase in x}
+    compiled = [name for name in contenders if name in found.compiled]
+    if compiled:
+        # A graph may touch only a slice of an input, and then its launches tell better.
+        launched = (
+            sum(x.bytes for graph in graphs(name) for x in graph.launches) for name in compiled
+        )
+        row.bytes = min(found.boundary[row.phase], *launched)
+        contenders["copy"] = {row.phase: record_copy(row.bytes, found.kept)}
+    row.timings = time_replays(contenders, row.phase, repeats)
+    for name in compiled:
+        row.timings[name].kernels = sum(len(graph.kernels) for graph in graphs(name))
+        row.timings[name].compile_seconds = seconds[name]
+    return row
