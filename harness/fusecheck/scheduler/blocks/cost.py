@@ -17,7 +17,7 @@ from .kernels import Kernels, stored_by
 from .launch import BlockNode
 from .nests import Nest, nests_of
 from .program import TABLE, dtype_of, estimate
-from .tiling import Device, Role, Tiling
+from .tiling import K, Device, Role, Tiling
 from .values import Value
 
 log = logging.getLogger("fusecheck.scheduler")
@@ -35,7 +35,7 @@ def pays(kernels: Kernels, units: Iterable[Sequence[Any]]) -> bool:
     """Whether `kernels` cost less than `units`: scheduler nodes, each with its later levels."""
     before, after = sum(map(_of_unit, units)), _of_blocks(kernels)
     log.debug("merged, they would cost %d against %d", after, before)
-    return after < _MARGIN * before
+    return K.get("force") or after < _MARGIN * before
 
 
 def _of_unit(parts: Sequence[Any]) -> float:

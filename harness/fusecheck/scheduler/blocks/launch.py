@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import sympy
@@ -19,6 +20,8 @@ from .source import Source
 from .tiling import Tiling
 
 _TAKES_SHAPE = "shape" in inspect.signature(CSE.generate).parameters
+# Torch 2.8 asks which node of a loop body is being generated, to look up its bounds.
+_NO_NODE = SimpleNamespace(current_node=SimpleNamespace(target=""))
 
 
 class BlockNode(FusedSchedulerNode):
@@ -106,7 +109,7 @@ def _launch_one(
     kernel = _Kernel(tiling, nodes)
     if table:
         kernel.args.workspace_args.append(table)
-    with kernel:
+    with kernel, V.set_interpreter_handler(_NO_NODE):
         _reuse_inputs(kernel, tiling)
         Source(kernel, tiling, table and table.inner_name).write()
     with V.set_kernel_handler(kernel):

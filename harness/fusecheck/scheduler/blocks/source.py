@@ -11,7 +11,7 @@ from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 from .program import SLOT, TABLE, dtype_of
-from .tiling import Dim, K, Role, Tiling
+from .tiling import Dim, Role, Tiling
 from .values import Value, lookup_symbol, needed_for, symbol
 
 _IDENTITY = {"sum": 0.0, "max": -math.inf, "min": math.inf}
@@ -156,7 +156,7 @@ class Source:
         options = f", {mask}, other=0.0" if (mask := self._mask(load.axes, load.args[2])) else ""
         if not self._program.parallel <= load.axes:
             options += ", eviction_policy='evict_last'"  # Other programs read it too.
-        elif K["evict"] and (self._tiling.loop is None or self._program.swept):
+        elif self._tiling.streams:
             options += ", eviction_policy='evict_first'"
         text = f"tl.load({pointer} + {self._index(load, load.axes)}{options})"
         if dtype in (torch.float16, torch.bfloat16):

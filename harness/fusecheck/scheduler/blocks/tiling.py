@@ -17,21 +17,7 @@ from torch.utils._sympy.functions import CeilDiv, Min
 from .program import Program, dtype_of, estimate
 from .values import Unsupported, Value
 
-K = dict(
-    least=2048,
-    per_thread=32,
-    few_per_thread=8,
-    share=0.8,
-    run=128,
-    loop_block=8192,
-    swept_least=4096,
-    swept_per_thread=16,
-    swept_sm=16384,
-    stages=3,
-    hoist=True,
-    evict=True,
-    fin=4096,
-)
+K = dict(least=1024, per_thread=32, share=0.8, run=128, loop_block=8192, loop_per=32, evict=None, cross=64, stages=3,small=8, swept_least=None)
 
 
 @dataclass(frozen=True)
@@ -85,11 +71,11 @@ class Tiling:
         self.most_slots = 1
         self._widen_contiguous_dims()
         if self.words > K["share"] * device.registers or any(not dim.block for dim in self.dims):
-            self._loop_over_widest()
+            self._loop_over_slowest()
         self._widen_rows()
         self.stages, self.hoists = 1, True
-        if program.swept:
-            self._share_out_sweep()
+        if self.loop:
+            self._plan_loop(self.loop)
         self.warps = self._warps()
 
     def dims_of(self, axes: Collection[sympy.Symbol]) -> list[Dim]:
@@ -222,34 +208,27 @@ class Tiling:
         enough = estimate(self.programs) >= 4 * self.device.processors
         return enough and 8 * self.words <= self.device.registers
 
-    def _loop_over_widest(self) -> None:
+    def _loop_over_slowest(self) -> None:
         """What does not fit in registers is read again, from the cache, for each pass."""
         held = [dim for dim in self.dims if dim.role is Role.HELD]
-        if self.loop or not held:
+        unbounded = [dim for dim in held if not dim.block]
+        if self.loop or len(unbounded) > 1:
             raise Unsupported("a row does not fit in registers")
-        reductions = [x.reduced for x in self.program.values if x.reduced]
-        # Reductions along other axes finish within a step, so the fewest passes win.
-        self.loop = loop = min(
-            held,
-            key=lambda dim: (
-                dim.block > 0,
-                len({x for x in reductions if dim.axes[0] in x}),
-                -dim.block,
-            ),
-        )
-        loop.role, loop.block = Role.LOOPED, 1
-        if any(not dim.block for dim in self.dims):
-            raise Unsupported("several axes of unknown size")
-        while self.block < K["loop_block"] and self._grow(loop):
-            pass
-        if self.words + self.block > K["share"] * self.device.registers:
-            raise Unsupported("one step does not fit in registers")
+        for dim in unbounded or held:
+            whole, dim.block = dim.block, 1
+            if self.words + self.block <= K["share"] * self.device.registers:
+                self.loop, dim.role = dim, Role.LOOPED
+                while self.block < K["loop_block"] and self._grow(dim):
+                    pass
+                return
+            dim.block = whole
+        raise Unsupported("not even one step of a loop fits in registers")
 
     def _widen_rows(self) -> None:
         """Short rows go several to a block, so that each thread has whole vectors to load."""
         if self.program.swept and self.loop:
-            enough = 2 * self.device.processors
-            while self.block < K["swept_least"] and estimate(self.loop.blocks) >= 2 * enough:
+            least = K["swept_least"] or (8192 if self.block >= 2048 else 4096)
+            while self.block < least and estimate(self.loop.blocks) >= 4 * self.device.processors:
                 self.loop.block *= 2
             return
         for dim in reversed([dim for dim in self.dims if dim.role is Role.SHARED]):
@@ -260,38 +239,46 @@ class Tiling:
             ):
                 pass
 
-    def _share_out_sweep(self) -> None:
-        """Few programs keep the table small, and loading rows ahead keeps the memory busy."""
+    def _plan_loop(self, loop: Dim) -> None:
+        """Few programs keep the table small, and loading ahead keeps the memory busy."""
         device, program = self.device, self.program
-        again = [x for x in program.loads if x.axes.isdisjoint(program.swept)]
-        hoisted = sum(self.block_of(load.axes) for load in again)
-        self.hoists = K["hoist"] and self.words + hoisted <= K["share"] * device.registers
-        resident = max(
-            1, min(K["swept_sm"] // self.block, 8, int(device.registers // (2 * self.words)))
-        )
+        fixed = [load for load in program.loads if load.axes.isdisjoint(loop.axes)]
+        hoisted = sum(self.block_of(load.axes) for load in fixed)
+        self.hoists = not program.swept or self.words + hoisted <= K["share"] * device.registers
+        resident = max(1, min(8192 // self.block, 8, int(device.registers // (2 * self.words))))
         others = estimate(sympy.prod(x.blocks for x in self.dims if x.role is Role.SHARED))
         self.most_slots = max(1, resident * device.processors // max(others, 1))
         step_bytes = sum(
             self.block_of(load.axes) * dtype_of(load.buffer).itemsize
             for load in program.loads
-            if load.axes & program.swept or not self.hoists
+            if load not in fixed or not self.hoists
         )
-        ahead = int(0.85 * device.shared_bytes // (resident * step_bytes))
-        self.stages = min(K["stages"], 1 + ahead)
+        # Loading only one step ahead is slower than not loading ahead.
+        if 2 * resident * step_bytes <= 0.85 * device.shared_bytes:
+            self.stages = K["stages"]
 
     def _warps(self) -> int:
-        per_thread = K["swept_per_thread" if self.program.swept else "per_thread"]
-        if not self.program.swept and estimate(self.programs) < 2 * self.device.processors:
-            per_thread = K["few_per_thread"]
-        if not self.program.swept and any(x.buffer.startswith("<") for x in self.program.loads):
-            per_thread = K.get("fin_per", 8)
-        return max(
-            1,
-            min(
-                self.block // (32 * per_thread),
-                K.get("most_warps", 32 if not self.program.swept else 16),
-            ),
-        )
+        across_rows = sum(dim.role is Role.HELD for dim in self.dims) and any(
+            self.dims.index(dim) < len(self.dims) - 1 and len(self.dims_of(x.reduced)) < 3 and self.dims[self.dims.index(dim)+1].role is Role.SHARED
+            for x in self.program.values for dim in self.dims_of(x.reduced))
+        per_thread = K["per_thread"]
+        if self.loop:
+            return max(1, min(self.block // (32 * K["loop_per"]), 16))
+        if any(x.buffer.startswith("<") for x in self.program.loads):
+            per_thread = 32
+        elif estimate(self.programs) < 2 * self.device.processors or self.block <= 1024:
+            per_thread = K["small"]
+        elif across_rows:
+            per_thread = K["cross"]
+        return max(1, min(self.block // (32 * per_thread), 32))
+
+    @property
+    def streams(self) -> bool:
+        """Whether inputs should leave the cache first, which helps while the outputs can stay."""
+        moved = sum(self.program.elements(x.axes) * dtype_of(x.buffer).itemsize for x in self.large_accesses)
+        if K["evict"] is not None:
+            return K["evict"]
+        return self.loop is None and moved <= 2 * self.device.cache_bytes
 
 
 def _stride(strides: dict[sympy.Symbol, sympy.Expr], axis: sympy.Symbol) -> float:

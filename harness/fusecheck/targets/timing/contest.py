@@ -1,5 +1,6 @@
 """One workload at one size: compile, check and record each contender, then time them together."""
 
+import atexit
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ from ...workload import Case, Env
 from ..execute import Executor
 from ..real import RealRank
 from . import liger
-from .replays import Replays, record, record_copy, time_replays
+from .replays import Replays, record, record_copies, time_replays
 
 
 @dataclass
@@ -101,6 +102,7 @@ def _sizes(values: Any) -> dict[int, int]:
 def _entrant() -> _Entrant:
     rank = _Rank("cuda", 0, 0, 1)
     rank.join(dist.HashStore(), 0, 1)
+    atexit.register(rank.leave)
     torch.cuda.set_stream(torch.cuda.Stream())
     # The first compilation pays for imports, which would count against whoever comes first.
     weight = torch.ones(8, 8, device="cuda", requires_grad=True)
@@ -150,14 +152,19 @@ def _row(row: Row, found: _Contest, repeats: int, seconds: dict[str, float]) -> 
     row.problems = found.problems
     contenders = {name: x for name, x in found.replays.items() if row.phase in x}
     compiled = [name for name in contenders if name in found.compiled]
+    copies = []
     if compiled:
         # A graph may touch only a slice of an input, and then its launches tell better.
         launched = (
             sum(x.bytes for graph in graphs(name) for x in graph.launches) for name in compiled
         )
         row.bytes = min(found.boundary[row.phase], *launched)
-        contenders["copy"] = {row.phase: record_copy(row.bytes, found.kept)}
-    row.timings = time_replays(contenders, row.phase, repeats)
+        copies = record_copies(row.bytes, found.kept)
+    timed = {**contenders, **{f"copy {i}": {row.phase: x} for i, x in enumerate(copies)}}
+    row.timings = time_replays(timed, row.phase, repeats)
+    if copies:
+        times = [row.timings.pop(name) for name in timed if name not in contenders]
+        row.timings["copy"] = min(times, key=lambda timing: timing.median)
     for name in compiled:
         row.timings[name].kernels = sum(len(graph.kernels) for graph in graphs(name))
         row.timings[name].compile_seconds = seconds[name]

@@ -1,5 +1,6 @@
 """Recording calls as CUDA graphs, and timing their replays."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,9 @@ def record(fn: Callable[..., Any], args: Sequence[Any], kept: list[Any]) -> Repl
     """`kept` gets what must live as long as the graphs. The current stream is not the default."""
     stream, graphs = torch.cuda.current_stream(), {"forward": torch.cuda.CUDAGraph()}
     # A wait for the GPU inside a capture would leave the stream unusable.
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That the mode may miss some waits.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(2):
             tracked = _tracked(fn(*args))
@@ -37,9 +40,11 @@ def record(fn: Callable[..., Any], args: Sequence[Any], kept: list[Any]) -> Repl
     return graphs
 
 
-def record_copy(moved_bytes: int, kept: list[Any]) -> torch.cuda.CUDAGraph:
-    source = torch.ones(max(moved_bytes // 2, 1), dtype=torch.uint8, device="cuda")
-    return record(torch.empty_like(source).copy_, [source], kept)["forward"]
+def record_copies(moved_bytes: int, kept: list[Any]) -> list[torch.cuda.CUDAGraph]:
+    """The driver's copy and a kernel's. At some sizes the driver's is a quarter slower."""
+    source = torch.ones(max(moved_bytes // 8, 1), dtype=torch.int32, device="cuda")
+    copies = (torch.empty_like(source).copy_, torch.bitwise_not)
+    return [record(copy, [source], kept)["forward"] for copy in copies]
 
 
 def time_replays(contenders: Mapping[str, Replays], phase: str, repeats: int) -> dict[str, Timing]:
