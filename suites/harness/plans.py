@@ -1,7 +1,7 @@
 """Plans built by hand, for testing what lies to the right of the Plan without starting torch."""
 
 from fusecheck import Graph, Launch, Plan, RankPlan
-from fusecheck.plan import Op
+from fusecheck.plan import Access, Missed, Op
 
 
 def graph(ops, *launches):
@@ -37,3 +37,36 @@ def fused(**options):
 
 def split(**options):
     return plan(graph(SEAM, "reduction add mean", "pointwise add clamp"), **options)
+
+
+def stack(layers=80, split_in=(), **options):
+    """Layers that repeat as a real model's do: not exactly, and with a period of several.
+
+    The residual is stored in every second layer and the mask is rebuilt in every third. In the
+    layers `split_in`, the norm is two kernels.
+    """
+    launches, missed = [Launch("pointwise", ["embedding"], 5000, "8*n")], []
+    for layer in range(layers):
+        moved = 4000 + 1000 * (layer % 2)
+        if layer in split_in:
+            at = len(launches)
+            accesses = [
+                Access(at, "write", "i0", {}, "model.py:3: x.mean()"),
+                Access(at + 1, "read", "i0", {}, None),
+            ]
+            missed.append(
+                Missed("symbolic_size", "n // 4 is odd", 8, True, False, [at, at + 1], "", accesses)
+            )
+            launches.append(Launch("reduction", ["add", "mean"], moved, "n x 8"))
+            launches.append(Launch("pointwise", ["add", "clamp"], 3000, "8*n"))
+        else:
+            launches.append(Launch("reduction", ["add", "clamp", "mean"], moved, "n x 8"))
+        launches += [Launch("extern", ["mm"], 9000, "n x 24")]
+        launches += [Launch("pointwise", ["where"], 700, "n*n")] * (layer % 3 == 0)
+        launches += [
+            Launch("extern", ["attention"], 8000, "n x 8"),
+            Launch("extern", ["mm"], 7000, "n x 8"),
+            Launch("collective", ["all_reduce"], 2000, "n x 8"),
+        ]
+    launches.append(Launch("extern", ["mm"], 90000, "n x 320"))
+    return plan(Graph("inference", launches, 9, 64, code="call()", missed=missed), **options)

@@ -33,13 +33,14 @@ def test_an_unlisted_release_is_compared_with_the_nearest(path):
     assert store.check(path, fused(torch="2.14.0")) == (None, "2.11")
     problem, _ = store.check(path, split(torch="2.14.0"))
     assert "torch 2.14 is not listed there: compared with 2.11" in problem
-    assert "this kernel split into 2: reduction [n x 8] add, clamp, mean" in problem
+    assert "split into 2, costing 1.0 kB\n  reduction [n x 8] add, clamp, mean" in problem
     assert "+  pointwise" in problem
 
 
 def test_an_improvement_differs_too(path):
     problem, _ = store.check(path, fused(torch="2.9.0"))
-    assert "now does the work of 2" in problem
+    assert problem.startswith("improvement: ")
+    assert "2 kernels fused into one" in problem
 
 
 def test_line_ends_and_a_bom_change_nothing(path):
@@ -56,7 +57,7 @@ def test_line_ends_and_a_bom_change_nothing(path):
         (lambda text: text[: text.rindex(b"  reduction")], "fewer launches than it counts"),
         (lambda text: text.replace(b"== torch 2.11", b"<<<<<<< HEAD"), "line 8: .*merge markers"),
         (lambda text: text.replace(b"torch 2.11", b"torch 2.9"), "2.9 has two sections"),
-        (lambda text: text.replace(b"golden 1", b"golden 2"), "format 2, which is newer"),
+        (lambda text: text.replace(b"golden 1", b"golden 3"), "format 3, which is newer"),
     ],
 )
 @pytest.mark.parametrize("action", [store.check, store.update])
@@ -90,4 +91,5 @@ def test_this_projects_golden_files_are_whole():
     files = list((Path(__file__).parents[2] / "golden").rglob("*.txt"))
     assert files
     for file in files:
-        assert str(Golden.parse(file.read_bytes(), str(file))) == file.read_text()
+        golden = Golden.parse(file.read_bytes(), str(file))
+        assert Golden.parse(str(golden).encode(), "") == golden

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 from ..errors import FusecheckError
+from ..plan import Graph, Launch, RankPlan
 from ..scheduler.releases import release_of
+from .folded import Numbered, Unreadable, fold, unfold
 
-FORMAT = 1
-_FIRST_LINE = re.compile(r"fusecheck golden (\d+)")
+FORMAT = 2
+"""It adds folded sections. A file that has none is written as format 1, which more can read."""
+_FIRST_LINE = re.compile(r"fusecheck golden (\d{1,9})")
 _SECTION = re.compile(r"== torch (\d+\.\d+(?:, \d+\.\d+)*)")
 _GRAPH = re.compile(
-    r"(?:inference|forward|backward) graph(?:, recompiled)?: (\d+) launch(?:es)?, "
-    r"\d+ kernels?, \d+ allocations?, peak [\d,]+ bytes"
+    r"(inference|forward|backward) graph(, recompiled)?: (\d+) launch(?:es)?, "
+    r"\d+ kernels?, (\d+) allocations?, peak (\d[\d,]*) bytes"
 )
-_LAUNCH = re.compile(r"  \w+ +\[.*\] .+ \([\d,]+ bytes\)")
-_REMARK = re.compile(r"graph breaks: \d+|ranks? \d+(?:, \d+)*:")
-_MERGE_MARKER = re.compile(r"(<{7}|={7}|>{7}|\|{7})( .*)?")
+_LAUNCH = re.compile(r"  (\w+) +\[(.*)\] (.*) \((\d[\d,]*) bytes\)")
+_BREAKS = re.compile(r"graph breaks: (\d{1,6})")
+_RANKS = re.compile(r"ranks? (\d+(?:, \d+)*):")
+_MERGE_MARKER = re.compile(r"(<{7,}|={7,}|>{7,}|\|{7,})( .*)?")
 
 
 @dataclass
 class Golden:
     plans: dict[str, str] = field(default_factory=dict)
-    """The outline of the plan on each release."""
+    """The outline of the plan on each release, unfolded."""
 
     def nearest(self, release: str) -> str:
         """`release` if listed. Of two that are equally near, the older: upgrades start there."""
@@ -36,77 +41,107 @@ class Golden:
         return min(self.plans, key=distance)
 
     def __str__(self) -> str:
-        sections: dict[str, list[str]] = {}
+        releases: dict[str, list[str]] = {}
         for release in sorted(self.plans, key=release_of):
-            sections.setdefault(self.plans[release], []).append(release)
-        parts = (f"\n== torch {', '.join(names)}\n{plan}\n" for plan, names in sections.items())
-        return f"fusecheck golden {FORMAT}\n" + "".join(parts)
+            releases.setdefault(self.plans[release], []).append(release)
+        texts = {plan: fold(plan) for plan in releases}
+        needed = 1 if all(text == plan for plan, text in texts.items()) else FORMAT
+        parts = (f"\n== torch {', '.join(releases[plan])}\n{texts[plan]}\n" for plan in texts)
+        return f"fusecheck golden {needed}\n" + "".join(parts)
 
     @classmethod
     def parse(cls, content: bytes, name: str) -> Golden:
-        return _Parser(name).parse(content)
-
-
-class _Parser:
-    def __init__(self, name: str) -> None:
-        self.name, self.number = name, 1
-        self.sections: list[tuple[list[str], list[str]]] = []
-        self.launches_due = 0
-
-    def parse(self, content: bytes) -> Golden:
         try:
-            lines = [line.rstrip() for line in content.decode("utf-8-sig").splitlines()]
-        except UnicodeDecodeError:
-            self._damaged("it is not UTF-8 text")
-        for self.number, line in enumerate(lines, 1):
-            if _MERGE_MARKER.fullmatch(line):
-                self._damaged("it has unresolved merge markers")
-        self.number = 1
-        if not lines or not (first := _FIRST_LINE.fullmatch(lines[0])):
-            self._damaged(f"it does not start with 'fusecheck golden {FORMAT}'")
-        if int(first[1]) > FORMAT:
+            return cls(_plans(_body(content, name)))
+        except Unreadable as error:
             raise FusecheckError(
-                f"the golden file {self.name} has format {first[1]}, which is newer than "
-                f"this fusecheck reads ({FORMAT}): upgrade fusecheck"
+                f"the golden file {name} is damaged at line {error.number}: {error.problem}\n"
+                "Restore it, or delete it and update. It may hold other releases' plans, "
+                "so an update will not overwrite it."
+            ) from None
+
+
+def ranks_of(outline: str) -> list[RankPlan]:
+    """As much of a plan as its outline tells. If its ranks agree, rank 0 stands for all."""
+    return _ranks(list(enumerate(outline.split("\n"), 1)))
+
+
+def _body(content: bytes, name: str) -> list[Numbered]:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Unreadable(1, "it is not UTF-8 text") from None
+    lines = [(at, line.rstrip()) for at, line in enumerate(text.splitlines(), 1) if line.strip()]
+    for number, line in lines:
+        if _MERGE_MARKER.fullmatch(line):
+            raise FusecheckError(
+                f"the golden file {name} has a conflict at line {number}: "
+                "it has unresolved merge markers\n"
+                "Take either side whole, as `git checkout --ours` does, and run the tests again."
             )
-        for self.number, line in enumerate(lines[1:], 2):
-            if line:
-                self._read(line)
-        self._end_section()
-        if not self.sections:
-            self._damaged("it has no plan")
-        return Golden({r: "\n".join(body) for releases, body in self.sections for r in releases})
-
-    def _read(self, line: str) -> None:
-        if section := _SECTION.fullmatch(line):
-            self._end_section()
-            releases = section[1].split(", ")
-            if twice := {r for listed, _ in self.sections for r in listed}.intersection(releases):
-                self._damaged(f"torch {min(twice)} has two sections")
-            self.sections.append((releases, []))
-            return
-        if self.sections and _LAUNCH.fullmatch(line):
-            self.launches_due -= 1
-        elif self.sections and ((graph := _GRAPH.fullmatch(line)) or _REMARK.fullmatch(line)):
-            self._end_graph()
-            self.launches_due = int(graph[1]) if graph else 0
-        else:
-            self._damaged(f"cannot read {line[:60]!r}")
-        self.sections[-1][1].append(line)
-
-    def _end_graph(self) -> None:
-        if self.launches_due:
-            problem = "fewer" if self.launches_due > 0 else "more"
-            self._damaged(f"a graph lists {problem} launches than it counts")
-
-    def _end_section(self) -> None:
-        self._end_graph()
-        if self.sections and not self.sections[-1][1]:
-            self._damaged("a section is empty")
-
-    def _damaged(self, problem: str) -> NoReturn:
+    if not lines or not (first := _FIRST_LINE.fullmatch(lines[0][1])):
+        raise Unreadable(1, "it does not start with 'fusecheck golden' and a format number")
+    if int(first[1]) > FORMAT:
         raise FusecheckError(
-            f"the golden file {self.name} is damaged at line {self.number}: {problem}\n"
-            "Restore it, or delete it and update. It may hold other releases' plans, "
-            "so an update will not overwrite it."
+            f"the golden file {name} has format {first[1]}, which is newer than "
+            f"this fusecheck reads ({FORMAT}): upgrade fusecheck"
         )
+    return lines[1:]
+
+
+def _plans(lines: Sequence[Numbered]) -> dict[str, str]:
+    sections: list[tuple[int, list[str], list[Numbered]]] = []
+    for number, line in lines:
+        if heading := _SECTION.fullmatch(line):
+            sections.append((number, heading[1].split(", "), []))
+        elif sections:
+            sections[-1][2].append((number, line))
+        else:
+            raise Unreadable(number, f"cannot read {line[:60]!r}")
+    if not sections:
+        raise Unreadable(1, "it has no plan")
+    plans: dict[str, str] = {}
+    for number, releases, written in sections:
+        if twice := plans.keys() & releases:
+            raise Unreadable(number, f"torch {min(twice)} has two sections")
+        if not (body := unfold(written)):
+            raise Unreadable(number, "a section is empty")
+        _ranks(body)
+        plans |= dict.fromkeys(releases, "\n".join(line for _, line in body))
+    return plans
+
+
+def _ranks(lines: Sequence[Numbered]) -> list[RankPlan]:
+    groups: list[tuple[str, RankPlan]] = []
+    counted: list[tuple[int, int, Graph]] = []
+    for number, line in lines:
+        named = _RANKS.fullmatch(line)
+        if named or not groups:
+            groups.append((named[1] if named else "0", RankPlan(0, [])))
+        rank = groups[-1][1]
+        if (launch := _LAUNCH.fullmatch(line)) and rank.graphs:
+            kind, size, ops, moved = launch.groups()
+            names = ops.split(", ") if ops else []
+            rank.graphs[-1].launches.append(Launch(kind, names, _number(moved), size))
+        elif graph := _GRAPH.fullmatch(line):
+            phase, again, launches, allocations, peak = graph.groups()
+            rank.graphs.append(Graph(phase, [], int(allocations), _number(peak), bool(again)))
+            counted.append((number, int(launches), rank.graphs[-1]))
+        elif breaks := _BREAKS.fullmatch(line):
+            rank.graph_breaks = [""] * int(breaks[1])
+        elif not named:
+            raise Unreadable(number, f"cannot read {line[:60]!r}")
+    for number, due, each in counted:
+        if len(each.launches) != due:
+            problem = "fewer" if len(each.launches) < due else "more"
+            raise Unreadable(number, f"a graph lists {problem} launches than it counts")
+    ranks = [
+        dataclasses.replace(rank, rank=int(name))
+        for names, rank in groups
+        for name in names.split(", ")
+    ]
+    return sorted(ranks, key=lambda rank: rank.rank)
+
+
+def _number(text: str) -> int:
+    return int(text.replace(",", ""))

@@ -8,8 +8,8 @@ from ..errors import FusecheckError
 from ..files import locked, write_atomically
 from ..outline import outline
 from ..plan import Plan
-from ..report.changes import short_diff, splits_and_merges
 from .format import Golden
+from .verdict import judge
 
 _NAME_LENGTH = 120
 
@@ -43,13 +43,13 @@ def check(path: Path, plan: Plan) -> tuple[str | None, str | None]:
     expected, actual = golden.plans[release], outline(plan)
     if expected == actual:
         return None, stand_in
-    lines = [f"the plan (+) differs from the golden file (-) {path}"]
+    verdict = judge(expected, plan)
+    lines = [f"{verdict.label}: the plan (+) differs from the golden file (-) {path}"]
     if stand_in:
         lines.append(
             f"torch {plan.release} is not listed there: compared with {release}, the nearest"
         )
-    lines += [*splits_and_merges(expected, actual), short_diff(expected, actual)]
-    return "\n".join(lines), stand_in
+    return "\n".join([*lines, str(verdict)]), stand_in
 
 
 def update(path: Path, plan: Plan) -> bool:

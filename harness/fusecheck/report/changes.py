@@ -1,48 +1,30 @@
 """What changed between two outlines."""
 
-import difflib
-import re
+from .align import align
 
-_KERNEL = re.compile(r" +(?!extern|collective)(\w+) +\[(.*)\] (.*) \([\d,]+ bytes\)")
 _LINES = 30
 
 
 def short_diff(before: str, after: str) -> str:
-    diff = difflib.unified_diff(before.splitlines(), after.splitlines(), n=1, lineterm="")
-    lines = ["  ..." if line.startswith("@@") else line for line in list(diff)[3:]]
+    """Each change between its neighbours. One that recurs, as in every layer, is shown once."""
+    old, new = before.splitlines(), after.splitlines()
+    places: dict[tuple[str, ...], list[slice]] = {}
+    for same, olds, news in align(old, new):
+        if not same:
+            edit = (*(f"-{line}" for line in old[olds]), *(f"+{line}" for line in new[news]))
+            places.setdefault(edit, []).append(olds)
+    lines: list[str] = []
+    shown = 0
+    for edit, (first, *others) in places.items():
+        lines += ["  ..."] * (bool(lines) and first.start - 1 > shown)
+        lines += (f" {line}" for line in old[max(shown, first.start - 1) : first.start])
+        lines += edit
+        lines += (f" {line}" for line in old[first.stop : first.stop + 1])
+        lines += [f"  (the same change in {1 + len(others)} places)"] * bool(others)
+        shown = first.stop + 1
     if len(lines) > _LINES:
         lines[_LINES:] = [f"  and {len(lines) - _LINES} more lines"]
     return "\n".join(lines)
-
-
-def splits_and_merges(before: str, after: str) -> list[str]:
-    """A sentence for each kernel that became several, and for several that became one."""
-    old, new = before.splitlines(), after.splitlines()
-    sentences = []
-    for change, i1, i2, j1, j2 in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
-        if change != "replace":
-            continue
-        gone, come = _kernels(old[i1:i2]), _kernels(new[j1:j2])
-        if len(come) > len(gone):
-            sentences += _covered(gone, come, "this kernel split into {}:", "into")
-        elif len(come) < len(gone):
-            sentences += _covered(come, gone, "this kernel now does the work of {}:", "was ")
-    return list(dict.fromkeys(sentences))
-
-
-def _kernels(lines: list[str]) -> list[tuple[str, set[str]]]:
-    matches = filter(None, map(_KERNEL.fullmatch, lines))
-    return [(f"{m[1]} [{m[2]}] {m[3]}", set(m[3].split(", "))) for m in matches]
-
-
-def _covered(
-    wholes: list[tuple[str, set[str]]], parts: list[tuple[str, set[str]]], title: str, link: str
-) -> list[str]:
-    return [
-        f"{title.format(len(pieces))} {wholes[whole][0]}"
-        + "".join(f"\n  {link} {parts[piece][0]}" for piece in pieces)
-        for whole, pieces in coverings([ops for _, ops in wholes], [ops for _, ops in parts])
-    ]
 
 
 def coverings(wholes: list[set[str]], parts: list[set[str]]) -> list[tuple[int, list[int]]]:

@@ -1,14 +1,15 @@
 """What changed between two Plans, whatever was renamed."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..outline import count, name_ranks, rank_outline
 from ..plan import Graph, Launch, Plan, RankPlan
+from .align import align
 from .changes import coverings
 from .words import megabytes, short_source, title
 
+VERDICTS = ("regression", "improvement", "neutral")
 _NOISE = 0.01
 """Traffic and peak memory may move by this share before it counts."""
 
@@ -23,6 +24,12 @@ class Change:
     times: int = 1
     before: list[Launch] = field(default_factory=list, repr=False)
     after: list[Launch] = field(default_factory=list, repr=False)
+
+    @property
+    def heading(self) -> str:
+        where = f" on {name_ranks(self.ranks)}" if self.ranks else ""
+        times = f", {self.times} times" * (self.times > 1)
+        return f"{self.verdict}{where}{times}: {self.summary}"
 
 
 @dataclass
@@ -42,9 +49,7 @@ class Diff:
         return "{} -> {} kernels, moving {} -> {}: {}".format(*kernels, *moved, verdict)
 
     def heading(self, change: Change) -> str:
-        where = f" on {name_ranks(change.ranks)}" if change.ranks else ""
-        times = f", {change.times} times" * (change.times > 1)
-        return f"{change.verdict}{where}{times}: {change.summary}"
+        return change.heading
 
     def __str__(self) -> str:
         lines = [f"before: {title(self.before)}", f"after:  {title(self.after)}", ""]
@@ -59,6 +64,13 @@ class Diff:
 
 def diff(before: Plan, after: Plan) -> Diff:
     exact = before.is_imported == after.is_imported
+    return Diff(before, after, changes_between(before.ranks, after.ranks, exact))
+
+
+def changes_between(
+    before: Sequence[RankPlan], after: Sequence[RankPlan], exact: bool = True
+) -> list[Change]:
+    """The worst first. Unless `exact`, launches are told apart by their kinds alone."""
     pairs: dict[tuple[str, str], tuple[RankPlan, RankPlan, list[int]]] = {}
     for old, new in _paired_ranks(before, after):
         pairs.setdefault((rank_outline(old), rank_outline(new)), (old, new, []))[2].append(new.rank)
@@ -73,14 +85,15 @@ def diff(before: Plan, after: Plan) -> Diff:
                 first.before += change.before
                 first.after += change.after
         changes += folded.values()
-    order = ("regression", "improvement", "neutral")
-    return Diff(before, after, sorted(changes, key=lambda change: order.index(change.verdict)))
+    return sorted(changes, key=lambda change: VERDICTS.index(change.verdict))
 
 
-def _paired_ranks(before: Plan, after: Plan) -> Iterator[tuple[RankPlan, RankPlan]]:
-    old = {rank.rank: rank for rank in before.ranks}
-    for rank in after.ranks:
-        stand_in = before.ranks[-1] if rank is after.ranks[-1] and rank.rank else before.ranks[0]
+def _paired_ranks(
+    before: Sequence[RankPlan], after: Sequence[RankPlan]
+) -> Iterator[tuple[RankPlan, RankPlan]]:
+    old = {rank.rank: rank for rank in before}
+    for rank in after:
+        stand_in = before[-1] if rank is after[-1] and rank.rank else before[0]
         yield old.get(rank.rank, stand_in), rank
 
 
@@ -110,12 +123,11 @@ def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) ->
 
     gone: list[Launch] = []
     come: list[Launch] = []
-    matcher = difflib.SequenceMatcher(None, [*map(key, old)], [*map(key, new)], autojunk=False)
-    for kind, i1, i2, j1, j2 in matcher.get_opcodes():
-        if kind != "equal":
-            gone, come = gone + old[i1:i2], come + new[j1:j2]
+    for same, was, now in align([*map(key, old)], [*map(key, new)]):
+        if not same:
+            gone, come = gone + old[was], come + new[now]
         elif exact:
-            for a, b in zip(old[i1:i2], new[j1:j2], strict=True):
+            for a, b in zip(old[was], new[now], strict=True):
                 yield from _traffic_change(a, b)
     # What is in both lists has only moved.
     unmatched: dict[tuple[str, ...], list[Launch]] = {}
