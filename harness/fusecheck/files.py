@@ -14,12 +14,21 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        unfinished.write_bytes(content.encode() if isinstance(content, str) else content)
+        with unfinished.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut could keep the new name and lose the content.
         if path.exists():
             shutil.copymode(path, unfinished)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Clear up after writers that were killed. Only for a folder whose writers all lock it."""
+    for leftover in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
+        leftover.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -1,35 +1,54 @@
-"""The pytest plugin: options, markers and the `fusion` fixture."""
+"""The pytest plugin: options, markers and the `fusion` fixture.
 
+Every pytest run loads it, so the rest of fusecheck is imported only once a run asks for it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
 import sys
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import pytest
 
-from .cli.options import seconds
 from .errors import UsageError
-from .ranks import torchrun
-from .runner import DEFAULT_TIMEOUT, Runner
-from .targets import TARGETS
-from .testing import lifeline
-from .testing.fixture import Fusion
-from .testing.page import Page
-from .testing.session import Session
+from .settings import DEFAULT_TIMEOUT, seconds
+from .testing.standby import Standby
 
-_SESSION = pytest.StashKey[Session]()
+if TYPE_CHECKING:
+    from .testing.fixture import Fusion
+
+_STANDBY = pytest.StashKey[Standby]()
+_STARTING_OPTIONS = (
+    "fusion_target",
+    "fusion_html",
+    "require_gpu",
+    "update_golden",
+    "prune_golden",
+    "golden_summary",
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("fusecheck").addoption
-    add("--fusion-target", choices=TARGETS, help="default: cuda if there is a GPU, else h100")
+    add("--fusion-target", metavar="TARGET", help="default: cuda if there is a GPU, else h100")
     add(
         "--fusion-timeout",
         type=seconds,
-        default=DEFAULT_TIMEOUT,
         metavar="SECONDS",
-        help="the limit for each fusion.run, once its ranks are up (default: %(default)g)",
+        help=f"the limit for each fusion.run, once its ranks are up (default: {DEFAULT_TIMEOUT:g})",
     )
-    add("--fusion-all-ranks", action="store_true", help="on h100, capture every rank")
+    add(
+        "--fusion-all-ranks",
+        action=argparse.BooleanOptionalAction,
+        help="on a described GPU, capture every rank",
+    )
     add("--update-golden", action="store_true", help="accept golden files and inline expectations")
+    add("--prune-golden", action="store_true", help="after a complete pass, remove unused plans")
+    add("--write-in-ci", action="store_true", help="write golden files although CI is set")
+    add("--golden-summary", metavar="PATH", help="write the run's changed plans as Markdown")
     add("--require-gpu", action="store_true", help="stop with an error if there is no usable GPU")
     # pytest-html has the shorter name, if it is there.
     names = ["--fusion-html"] if find_spec("pytest_html") else ["--fusion-html", "--html"]
@@ -42,31 +61,25 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "fusion_timeout(seconds): the limit for each fusion.run")
     if sys.platform != "linux":
         return
-    target, require_gpu = config.getoption("fusion_target"), config.getoption("require_gpu")
     try:
-        if place := torchrun.claim():
-            from .testing.joint import join
-
-            session = join(config, place, target, require_gpu)
-        else:
-            session = Session(config, Runner(target, require_gpu=require_gpu))
-        if target or require_gpu:
-            session.runner.target  # noqa: B018  (A missing GPU should stop the run at once.)
+        config.stash[_STANDBY] = standby = Standby(config)
+        config.pluginmanager.register(standby, "fusecheck-standby")
+        asked = any(map(config.getoption, _STARTING_OPTIONS))
+        if asked or "TORCHELASTIC_RUN_ID" in os.environ:
+            standby.session()
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
-    config.stash[_SESSION] = session
-    config.pluginmanager.register(session, "fusecheck-session")
-    config.pluginmanager.register(lifeline.Lifeline(), "fusecheck-lifeline")
-    if page := config.getoption("fusion_html"):
-        writes = session.writes and not hasattr(config, "workerinput")
-        config.pluginmanager.register(Page(config.invocation_params.dir / page, writes))
-    lifeline.hold(config, session.runner.kill)
 
 
 @pytest.fixture
 def fusion(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Fusion:
     """Runs workloads, and checks their plans against golden files."""
-    if _SESSION not in request.config.stash:
+    if _STANDBY not in request.config.stash:
         pytest.fail("fusecheck runs on Linux only", pytrace=False)
-    session = request.config.stash[_SESSION]
+    from .testing.fixture import Fusion
+
+    try:
+        session = request.config.stash[_STANDBY].session()
+    except UsageError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
     return Fusion(session, request.node, lambda: tmp_path_factory.mktemp("fusecheck"))

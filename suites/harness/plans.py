@@ -1,5 +1,7 @@
 """Plans built by hand, for testing what lies to the right of the Plan without starting torch."""
 
+from importlib import metadata
+
 from fusecheck import Graph, Launch, Plan, RankPlan
 from fusecheck.plan import Access, Missed, Op
 
@@ -28,6 +30,7 @@ def plan(*graphs, torch="2.11.0"):
     return Plan("seam", torch, "h100", "h100", "stock", len(ranks), ranks)
 
 
+INSTALLED = metadata.version("torch")
 SEAM = {"add": [], "mean": ["add"], "clamp": ["mean", "add"]}
 
 

@@ -1,3 +1,7 @@
+import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -85,6 +89,83 @@ def test_any_test_name_gets_a_safe_file_of_its_own(tmp_path):
     assert {path.parent for path in paths} == {tmp_path / "golden" / "deep" / "test_x"}
     assert len({path.name.lower() for path in paths}) == len(names)
     assert all(path.name.isascii() and len(path.name) < 200 for path in paths)
+
+
+def test_names_stay_apart_where_case_is_ignored_and_fit_the_file_system(tmp_path):
+    cases = [
+        ("test_a.py", "test", None, "h100"),
+        ("test_A.py", "test", None, "h100"),
+        ("Dir/test_a.py", "test", None, "h100"),
+        ("dir/test_a.py", "test", None, "h100"),
+        ("test_a.py", "test", "", "h100"),
+        ("test_a.py", "test", "x", "h100"),
+        ("test_a.py", "test", "X", "h100"),
+        ("test_a.py", "test@x", None, "h100"),
+        ("test_a.py", "test", "../x\0\ud800", "../h100"),
+        ("test_a.py", "T" * 400, "N" * 400, "h100"),
+        ("test_a.py", "T" * 400, "N" * 401, "h100"),
+        ("test_a.py", "con", None, "h100"),
+    ]
+    paths = [store.golden_path(tmp_path, tmp_path / file, *rest) for file, *rest in cases]
+    assert all(store.update(path, fused()) for path in paths)
+    assert len({str(path).lower() for path in paths}) == len(cases)
+    assert set(paths) == set((tmp_path / "golden").rglob("*.txt"))
+    assert not any(path.name.startswith("con.") for path in paths)
+
+
+@pytest.mark.parametrize(
+    ("file", "test", "name", "released"),
+    [
+        ("suites/a/test_b.py", "test_c[4]", None, "a/test_b/test_c[4].h100.txt"),
+        ("Tests/test_B.py", "test_c", "x", "Tests/test_B/test_c@x.h100.txt"),
+        (
+            "suites/test_shard_rows.py",
+            "test_backed_rows[last-None-fixed]",
+            None,
+            "test_shard_rows/test_backed_rows[last-None-fixed]~9c1b5829.h100.txt",
+        ),
+    ],
+)
+def test_files_are_found_under_their_released_names(tmp_path, file, test, name, released):
+    store.update(path := tmp_path / "golden" / released, fused())
+    assert store.golden_path(tmp_path, tmp_path / file, test, name, "h100") == path
+
+
+@pytest.mark.parametrize(
+    ("trouble", "raised"),
+    [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(28, "No space left"), FusecheckError)],
+)
+def test_an_update_that_stops_leaves_the_file_as_it_was(path, monkeypatch, trouble, raised):
+    def stop(descriptor):
+        raise trouble
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", stop)
+    with pytest.raises(raised):
+        store.update(path, split())
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+@pytest.mark.usefixtures("project")
+def test_a_killed_update_leaves_the_file_whole_and_the_next_clears_up(path):
+    script = (
+        "import os, pathlib, sys; from fusecheck.golden import store; "
+        "from suites.harness.plans import split; os.fsync = lambda _: os.kill(os.getpid(), 9); "
+        "store.update(pathlib.Path(sys.argv[1]), split())"
+    )
+    before = path.read_bytes()
+    assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGKILL
+    assert path.read_bytes() == before
+    assert store.update(path, split())
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_plan_that_could_not_be_read_back_is_not_written(path):
+    before, odd = path.read_bytes(), fused()
+    odd.launches[0].ops.append("two\nlines")
+    with pytest.raises(FusecheckError, match="cannot hold this plan"):
+        store.update(path, odd)
+    assert path.read_bytes() == before
 
 
 def test_this_projects_golden_files_are_whole():

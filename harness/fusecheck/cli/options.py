@@ -5,17 +5,12 @@ import ast
 from pathlib import Path
 from typing import Any
 
+from .. import settings
+from ..errors import UsageError
 from ..job import SCHEDULERS
-from ..runner import DEFAULT_TIMEOUT
-from ..targets import TARGETS
+from ..settings import seconds
 
 SWITCHES = ("all_ranks", "compile_kernels", "interpret", "measure_memory")
-
-
-def seconds(text: str) -> float:
-    if not 0 < float(text) < float("inf"):
-        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text}")
-    return float(text)
 
 
 def assignment(text: str) -> tuple[str, Any]:
@@ -43,21 +38,33 @@ def add_assignments(parser: argparse.ArgumentParser, flag: str, metavar: str, te
 
 
 def add_workload_options(parser: argparse.ArgumentParser) -> None:
+    try:
+        defaults = settings.load(Path.cwd())
+    except UsageError as error:  # It must not stop the commands that have no use for settings.
+        defaults = settings.Settings()
+        parser.set_defaults(wrong_settings=error)
     add = parser.add_argument
     add("--world-size", type=int, default=1, metavar="N")
-    add("--target", choices=TARGETS, help="default: cuda if there is a GPU, else h100")
+    add("--target", default=defaults.target, help="default: cuda if there is a GPU, else h100")
     add("--scheduler", choices=SCHEDULERS, default="stock")
     add_assignments(parser, "--config", "OPTION=VALUE", "an Inductor option")
     add_assignments(parser, "--param", "NAME=VALUE", "an argument of the workload")
-    add("--all-ranks", action="store_true", help="without a GPU, not only the first and the last")
+    add(
+        "--all-ranks",
+        action=argparse.BooleanOptionalAction,
+        default=defaults.all_ranks,
+        help="without a GPU, not only the first and the last",
+    )
     add("--compile-kernels", action="store_true", help="compile the kernels, and count registers")
     add("--interpret", action="store_true", help="without a GPU, interpret and compare with eager")
     add("--measure-memory", action="store_true", help="measure the peak beside eager's")
-    add("--timeout", type=seconds, default=DEFAULT_TIMEOUT, metavar="SECONDS")
+    add("--timeout", type=seconds, default=defaults.timeout, metavar="SECONDS")
 
 
 def run_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `Runner.run`."""
+    if error := getattr(options, "wrong_settings", None):
+        raise error
     plain = {
         name: getattr(options, name) for name in ("world_size", "scheduler", "timeout", *SWITCHES)
     }

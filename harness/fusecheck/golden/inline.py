@@ -14,8 +14,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import UsageError
+from ..errors import FusecheckError, UsageError
 from ..files import locked, write_atomically
+from .verdict import Proposal
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,21 @@ class Sighting:
 
     file: str
     digest: str
+    """Of the source without its expectations, so that accepting one leaves the others valid."""
     line: int
-    start: int
-    end: int
+    literal: int
+    """Which of the file's expectations it is."""
     expected: str
     actual: str
+
+
+@dataclass(frozen=True)
+class _Literal:
+    start: int
+    end: int
+    value: str
+    lines: range
+    """Those of the whole call."""
 
 
 def normal(text: str) -> str:
@@ -37,30 +48,25 @@ def normal(text: str) -> str:
 
 def sight(file: str, line: int, expected: str, actual: str) -> Sighting:
     source, _ = _read(Path(file))
-    calls = [
-        node
-        for node in ast.walk(ast.parse(source))
-        if isinstance(node, ast.Call)
-        and node.lineno <= line <= (node.end_lineno or line)
-        and ast.unparse(node.func).endswith("assert_inline")
-    ]
-    match calls:
-        case [
-            ast.Call(args=[_, literal]) | ast.Call(keywords=[*_, ast.keyword("expected", literal)])
-        ] if isinstance(literal, ast.Constant) and literal.value == expected:
-            start = _offset(source, literal.lineno, literal.col_offset)
-            end = _offset(source, literal.end_lineno or line, literal.end_col_offset or 0)
-            return Sighting(
-                file, _digest(source), line, start, end, normal(expected), normal(actual)
-            )
+    literals = _literals(source)
+    match [at for at, literal in enumerate(literals) if line in literal.lines]:
+        case [at] if literals[at].value == expected:
+            digest = _digest(source, literals)
+            return Sighting(file, digest, line, at, normal(expected), normal(actual))
     raise UsageError(f"cannot update {file}:{line}: give assert_inline a string literal of its own")
+
+
+def accept(path: Path, proposal: Proposal) -> None:
+    assert proposal.literal is not None
+    texts = proposal.before or "", proposal.after
+    _rewrite(path, [Sighting(str(path), proposal.digest, 0, proposal.literal, *texts)])
 
 
 def apply(sightings: Iterable[Sighting]) -> tuple[int, list[str]]:
     """Rewrite the literals. Returns how many changed, and why any could not."""
     files: dict[str, dict[int, list[Sighting]]] = {}
     for sighting in sightings:
-        files.setdefault(sighting.file, {}).setdefault(sighting.start, []).append(sighting)
+        files.setdefault(sighting.file, {}).setdefault(sighting.literal, []).append(sighting)
     changed, problems = 0, []
     for file, literals in files.items():
         edits = []
@@ -72,24 +78,52 @@ def apply(sightings: Iterable[Sighting]) -> tuple[int, list[str]]:
                 )
             elif first.actual != first.expected:
                 edits.append(first)
-        if edits and _rewrite(Path(file), edits):
+        try:
+            if edits:
+                _rewrite(Path(file), edits)
             changed += len(edits)
-        elif edits:
-            problems.append(f"{file} was not updated: it was edited during the run")
+        except FusecheckError as error:
+            problems.append(str(error))
     return changed, problems
 
 
-def _rewrite(path: Path, edits: list[Sighting]) -> bool:
-    with locked(path.parent):
-        source, encoding = _read(path)
-        if any(edit.digest != _digest(source) for edit in edits):
-            return False
-        newline = "\r\n" if "\r\n" in source else "\n"
-        for edit in sorted(edits, key=lambda edit: -edit.start):
-            literal = _literal(edit.actual).replace("\n", newline)
-            source = source[: edit.start] + literal + source[edit.end :]
-        write_atomically(path, source.encode(encoding))
-    return True
+def _rewrite(path: Path, edits: list[Sighting]) -> None:
+    edited = FusecheckError(f"{path} was not updated: it was edited since the test ran")
+    try:
+        with locked(path.parent):
+            source, encoding = _read(path)
+            literals = _literals(source)
+            digest, newline = _digest(source, literals), "\r\n" if "\r\n" in source else "\n"
+            for edit in sorted(edits, key=lambda edit: -edit.literal):
+                if edit.digest != digest:
+                    raise edited
+                old = literals[edit.literal]
+                if normal(old.value) not in (edit.expected, edit.actual):
+                    raise edited
+                new = _literal(edit.actual).replace("\n", newline)
+                source = source[: old.start] + new + source[old.end :]
+            write_atomically(path, source.encode(encoding))
+    except (SyntaxError, UnicodeDecodeError):
+        raise edited from None
+    except OSError as error:
+        raise FusecheckError(f"{path} was not updated: {error.strerror}") from None
+
+
+def _literals(source: str) -> list[_Literal]:
+    lines, found = io.StringIO(source, newline="").readlines(), []
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case (
+                ast.Call(args=[_, ast.Constant(str(value)) as literal])
+                | ast.Call(
+                    keywords=[*_, ast.keyword("expected", ast.Constant(str(value)) as literal)]
+                )
+            ) if ast.unparse(node.func).endswith("assert_inline"):
+                start = _offset(lines, literal.lineno, literal.col_offset)
+                end = _offset(lines, literal.end_lineno or 0, literal.end_col_offset or 0)
+                call = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+                found.append(_Literal(start, end, value, call))
+    return sorted(found, key=lambda literal: literal.start)
 
 
 def _literal(text: str) -> str:
@@ -106,11 +140,12 @@ def _read(path: Path) -> tuple[str, str]:
     return content.decode(encoding), encoding
 
 
-def _offset(source: str, line: int, column: int) -> int:
+def _offset(lines: list[str], line: int, column: int) -> int:
     """`ast` counts columns in UTF-8 bytes."""
-    lines = io.StringIO(source, newline="").readlines()
     return sum(map(len, lines[: line - 1])) + len(lines[line - 1].encode()[:column].decode())
 
 
-def _digest(source: str) -> str:
+def _digest(source: str, literals: list[_Literal]) -> str:
+    for literal in reversed(literals):
+        source = source[: literal.start] + '""' + source[literal.end :]
     return hashlib.sha256(source.encode()).hexdigest()

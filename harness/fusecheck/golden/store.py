@@ -1,72 +1,99 @@
-"""Finding, checking and updating a test's golden file."""
+"""Checking and updating a golden file."""
 
-import hashlib
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import FusecheckError
-from ..files import locked, write_atomically
+from ..files import locked, remove_unfinished, write_atomically
 from ..outline import outline
 from ..plan import Plan
 from .format import Golden
-from .verdict import judge
-
-_NAME_LENGTH = 120
+from .names import Layout
+from .verdict import Proposal, judge_against
 
 
 def golden_path(root: Path, test_file: Path, test_name: str, name: str | None, device: str) -> Path:
-    """`suites/a/test_b.py::test_c[4]` -> `golden/a/test_b/test_c[4].h100.txt`."""
-    inside = test_file.is_relative_to(root)
-    relative = test_file.relative_to(root) if inside else Path("outside", safe_name(str(test_file)))
-    if relative.parts[0] == "suites" and not root.joinpath(*relative.parts[1:]).exists():
-        relative = Path(*relative.parts[1:])
-    stem = safe_name(test_name) + ("" if name is None else f"@{safe_name(name)}")
-    folder = relative.with_suffix("") if inside else relative
-    return root / "golden" / folder / f"{stem}.{device}.txt"
+    """Without settings."""
+    return Layout(root, root / "golden").path(test_file, test_name, name, device)
 
 
-def safe_name(text: str) -> str:
-    """A file name that no other text gets, even where case is ignored."""
-    plain = re.sub(r"[^A-Za-z0-9_.,=+\[\]-]+", "_", text).lstrip(".")[:_NAME_LENGTH]
-    if plain == text == text.lower() and plain:
-        return plain
-    return f"{plain}~{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:8]}"
+def read(path: Path) -> Golden:
+    """A missing file has no plans."""
+    try:
+        return Golden.parse(path.read_bytes(), str(path))
+    except FileNotFoundError:
+        return Golden()
+    except OSError as error:
+        raise FusecheckError(f"cannot read the golden file: {error}") from None
 
 
 def check(path: Path, plan: Plan) -> tuple[str | None, str | None]:
     """How `plan` differs from the file, and the release that stood in if its own is unlisted."""
-    golden = _read(path)
-    if golden is None:
+    golden = read(path)
+    if not golden.plans:
         return f"there is no golden file {path}", None
     release = golden.nearest(plan.release)
     stand_in = None if release == plan.release else release
-    expected, actual = golden.plans[release], outline(plan)
-    if expected == actual:
+    if golden.plans[release] == outline(plan):
         return None, stand_in
-    verdict = judge(expected, plan)
-    lines = [f"{verdict.label}: the plan (+) differs from the golden file (-) {path}"]
-    if stand_in:
-        lines.append(
-            f"torch {plan.release} is not listed there: compared with {release}, the nearest"
-        )
-    return "\n".join([*lines, str(verdict)]), stand_in
+    verdict = judge_against(golden, plan.release, plan)
+    title = f"{verdict.label}: the plan (+) differs from the golden file (-) {path}"
+    return f"{title}\n{verdict}", stand_in
+
+
+def propose(path: Path, plan: Plan) -> Proposal | None:
+    """What an update would change."""
+    golden, after = read(path), outline(plan)
+    if (before := golden.plans.get(plan.release)) == after:
+        return None
+    verdict = judge_against(golden, plan.release, plan)
+    return Proposal(str(path), plan.release, before, after, verdict)
 
 
 def update(path: Path, plan: Plan) -> bool:
     """Record `plan` for its release alone. Returns whether the file changed."""
-    with locked(path.parent):  # Another release may be updating the same file.
-        golden = _read(path) or Golden()
-        if golden.plans.get(plan.release) == outline(plan):
-            return False
-        golden.plans[plan.release] = outline(plan)
-        write_atomically(path, str(golden))
-    return True
+    with _editing(path) as plans:
+        before, plans[plan.release] = plans.get(plan.release), outline(plan)
+    return before != outline(plan)
 
 
-def _read(path: Path) -> Golden | None:
+def accept(path: Path, proposal: Proposal) -> None:
+    with _editing(path) as plans:
+        if plans.get(proposal.release) not in (proposal.before, proposal.after):
+            raise FusecheckError(f"{path} has changed since the test ran: run it again")
+        plans[proposal.release] = proposal.after
+
+
+def forget(path: Path, release: str) -> None:
+    """Drop one release's plan, and the file with the last of them."""
+    with _editing(path) as plans:
+        plans.pop(release, None)
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[dict[str, str]]:
     try:
-        return Golden.parse(path.read_bytes(), str(path))
-    except FileNotFoundError:
-        return None
+        with locked(path.parent):  # Another release may be updating the same file.
+            before = read(path)
+            after = Golden(dict(before.plans))
+            yield after.plans
+            if after == before:
+                return
+            remove_unfinished(path.parent)
+            if after.plans:
+                write_atomically(path, _text(after, path))
+            else:
+                path.unlink()
     except OSError as error:
-        raise FusecheckError(f"cannot read the golden file: {error}") from None
+        raise FusecheckError(f"cannot update {path}, which is as it was: {error}") from None
+
+
+def _text(golden: Golden, path: Path) -> bytes:
+    """A plan that could not be read back would take the other releases' plans with it."""
+    try:
+        if Golden.parse(text := str(golden).encode(), str(path)) == golden:
+            return text
+    except (FusecheckError, ValueError):
+        pass
+    raise FusecheckError(f"cannot update {path}: the format cannot hold this plan")

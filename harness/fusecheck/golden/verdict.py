@@ -1,15 +1,17 @@
 """Whether a plan is better or worse than the recorded one, and why."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..outline import count, outline
 from ..plan import Plan, RankPlan
 from ..report.changes import short_diff
-from ..report.diff import Change, changes_between
+from ..report.diff import VERDICTS, Change, changes_between
 from ..report.words import megabytes
-from .format import ranks_of
+from .format import Golden, ranks_of
 
 _CHANGES_SHOWN, _DETAILS_SHOWN = 4, 12
 
@@ -27,12 +29,83 @@ class Verdict:
         return "\n".join(filter(None, [*self.reasons, self.diff]))
 
 
-def judge(before: str | None, after: Plan | str) -> Verdict:
-    """Of two outlines. A Plan in place of the second knows why its fusions were missed."""
+@dataclass
+class Proposal:
+    """A change to a golden file or an inline expectation."""
+
+    file: str
+    release: str
+    before: str | None
+    """What is recorded, for this very release."""
+    after: str
+    verdict: Verdict
+    test: str = ""
+    target: str = ""
+    literal: int | None = None
+    """Which of the file's inline expectations it is."""
+    digest: str = ""
+    """Of the source around them."""
+
+    @property
+    def place(self) -> tuple[str, str | int]:
+        """A literal holds one text for all releases."""
+        return self.file, self.release if self.literal is None else self.literal
+
+    @property
+    def title(self) -> str:
+        """The test, and which of its expectations."""
+        if not self.test:
+            return self.file
+        if self.literal is not None:
+            return f"{self.test} (inline)"
+        stem, _, device = self.file.rpartition("/")[2].removesuffix(".txt").rpartition(".")
+        return f"{self.test} ({', '.join([*stem.split('@')[1:], device])})"
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Proposal":
+        return dataclasses.replace(cls(**data), verdict=Verdict(**data["verdict"]))
+
+
+def in_order(proposals: Iterable[Proposal]) -> list[Proposal]:
+    return sorted(proposals, key=lambda x: (VERDICTS.index(x.verdict.label), x.title, x.release))
+
+
+def tally(proposals: Iterable[Proposal]) -> str:
+    found = Counter(proposal.verdict.label for proposal in proposals)
+    return ", ".join(
+        count(found[label], "neutral change" if label == "neutral" else label)
+        for label in VERDICTS
+        if found[label]
+    )
+
+
+def judge_against(golden: Golden, release: str, after: Plan | str) -> Verdict:
+    """`after` is an outline, or a Plan, which also knows why its fusions were missed."""
+    nearest = golden.nearest(release) if golden.plans else release
+    verdict = _judge(golden.plans.get(nearest), after)
+    if nearest != release and verdict.diff:
+        note = f"torch {release} is not listed there: compared with {nearest}, the nearest"
+        verdict.reasons.insert(0, note)
+    return verdict
+
+
+def judge_inline(before: str, after: str, is_plan: bool) -> Verdict:
+    """A plan's sketch tells only whether there are more launches or fewer."""
+    diff = short_diff(before, after)
+    old, new = (sum(line[:1] != "#" for line in text.splitlines()) for text in (before, after))
+    if not before or not is_plan or old == new:
+        return Verdict("neutral", "the text changed" if before else "a new expectation", [], diff)
+    summary = f"{count(old, 'launch', 'launches')} became {new}"
+    return Verdict("regression" if new > old else "improvement", summary, [], diff)
+
+
+def _judge(before: str | None, after: Plan | str) -> Verdict:
     text = outline(after) if isinstance(after, Plan) else after
     new = after.ranks if isinstance(after, Plan) else ranks_of(after)
     if before is None:
         return Verdict("neutral", "a new plan", [], short_diff("", text), _totals(new))
+    if before == text:
+        return Verdict("neutral", "the same plan on a new release", [], "", _totals(new))
     old = ranks_of(before)
     if len(new) == 1:  # It stands for all ranks.
         new = [dataclasses.replace(new[0], rank=rank.rank) for rank in old]

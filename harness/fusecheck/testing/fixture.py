@@ -8,8 +8,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from importlib import metadata
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,12 +16,12 @@ import pytest
 
 from ..errors import RankError, UsageError
 from ..golden import inline, store
+from ..golden.verdict import Proposal, judge_inline
 from ..outline import sketch
 from ..plan import Plan
-from ..report.changes import short_diff
 from ..report.words import case_name
-from ..scheduler.releases import release_name
 from ..workload import Workload
+from .census import name_in_file
 
 if TYPE_CHECKING:
     from .session import Session
@@ -33,6 +32,7 @@ class Fusion:
         self._session, self._item, self._new_folder = session, item, new_folder
         self._plans: list[Plan] = []
         self._golden_files: set[Path] = set()
+        self._record("test", item.nodeid)
 
     @property
     def target(self) -> str:
@@ -41,7 +41,7 @@ class Fusion:
     @property
     def release(self) -> str:
         """The installed torch release, such as `2.11`."""
-        return release_name(metadata.version("torch"))
+        return self._session.release
 
     def run(
         self,
@@ -60,7 +60,7 @@ class Fusion:
         """Compile `workload` on `world_size` ranks, and check its results if the target runs it."""
         __tracebackhide__ = True
         # Plans that differ are recorded rank by rank, so every target must capture the same ranks.
-        all_ranks = all_ranks or ranks_may_differ or self._item.config.getoption("fusion_all_ranks")
+        all_ranks = all_ranks or ranks_may_differ or self._session.all_ranks
         plan = self._session.runner.run(
             workload,
             params=params,
@@ -75,9 +75,10 @@ class Fusion:
         )
         plan.code_folder = self._new_folder()
         self._plans.append(plan)
+        self._record("device", plan.device)
         moved = sum(kernel.bytes for kernel in plan.kernels)
         self._record("run", [case_name(plan), world_size, scheduler, plan.kernel_count, moved])
-        for note in plan.notes if plan.target != "h100" or interpret else ():
+        for note in plan.notes if self.target in ("cuda", "cpu") or interpret else ():
             self._record("note", f"{case_name(plan)}: {note}" if "eager" in note else note)
         if not ranks_may_differ:
             plan.assert_ranks_agree()
@@ -86,21 +87,25 @@ class Fusion:
     def assert_golden(self, plan: Plan, *, name: str | None = None) -> None:
         """`name` tells apart several golden files of one test."""
         __tracebackhide__ = True
-        test = ".".join(node.name for node in self._item.listchain() if _is_in_file(node))
-        path = store.golden_path(
-            self._item.config.rootpath, self._item.path, test, name, plan.device
+        if not isinstance(plan, Plan) or not isinstance(name, str | None):
+            raise UsageError("assert_golden takes a Plan, and a string as its name")
+        path = self._session.layout.path(
+            self._item.path, name_in_file(self._item), name, plan.device
         )
         if path in self._golden_files:
             raise UsageError("this test already has that golden file: tell them apart with name=")
         self._golden_files.add(path)
         if not self._session.writes:
             return
+        self._record("used", str(path))
         if self._session.updates:
+            proposal = store.propose(path, plan)
             if store.update(path, plan):
-                self._record("golden", str(path))
+                self._propose("accepted", proposal)
             return
         problem, stand_in = store.check(path, plan)
         if problem:
+            self._propose("failed", store.propose(path, plan))
             self._fail(problem, plan.code_note())
         if stand_in:
             note = (
@@ -112,17 +117,32 @@ class Fusion:
         """Compare a Plan's kinds and ops, or any other value's text, with a literal in the test."""
         __tracebackhide__ = True
         text = inline.normal(sketch(actual) if isinstance(actual, Plan) else str(actual))
+        before = inline.normal(expected)
+        if text == before and not self._session.updates:
+            return
+        caller = inspect.stack(0)[1]
+        verdict = judge_inline(before, text, isinstance(actual, Plan))
+
+        def sight(kind: str) -> inline.Sighting:
+            seen = inline.sight(caller.filename, caller.lineno, expected, text)
+            where: dict[str, Any] = {"literal": seen.literal, "digest": seen.digest}
+            if text != before:
+                self._propose(
+                    kind, Proposal(seen.file, self.release, before, text, verdict, **where)
+                )
+            return seen
+
         if self._session.updates:
-            caller = inspect.stack(0)[1]
-            sighting = inline.sight(caller.filename, caller.lineno, expected, text)
-            self._record("inline", dataclasses.asdict(sighting))
-        elif text != inline.normal(expected):
-            plans = [actual] if isinstance(actual, Plan) else self._plans[-1:]
-            self._fail(
-                "the result (+) differs from the inline expectation (-)",
-                short_diff(inline.normal(expected), text),
-                *(plan.code_note() for plan in plans),
-            )
+            self._record("inline", dataclasses.asdict(sight("accepted")))
+            return
+        with suppress(UsageError, OSError, SyntaxError):  # Only a literal can be reviewed.
+            sight("failed")
+        plans = [actual] if isinstance(actual, Plan) else self._plans[-1:]
+        self._fail(
+            "the result (+) differs from the inline expectation (-)",
+            verdict.diff,
+            *(plan.code_note() for plan in plans),
+        )
 
     @contextmanager
     def known_defect(
@@ -153,6 +173,12 @@ class Fusion:
     def _record(self, kind: str, value: Any) -> None:
         self._session.record(self._item, kind, value)
 
+    def _propose(self, kind: str, proposal: Proposal | None) -> None:
+        if proposal:
+            proposal.file = os.path.relpath(proposal.file, self._item.config.rootpath)
+            proposal.test, proposal.target = self._item.nodeid, self.target
+            self._record(kind, dataclasses.asdict(proposal))
+
     def _fail(self, *lines: str) -> NoReturn:
         __tracebackhide__ = True
         config = self._item.config
@@ -160,7 +186,3 @@ class Fusion:
         test = "::".join([file, *self._item.nodeid.split("::", 1)[1:]])
         command = ["pytest", test, f"--fusion-target={self.target}", "--update-golden"]
         raise AssertionError("\n".join([*lines, f"to accept: {shlex.join(command)}"]))
-
-
-def _is_in_file(node: Any) -> bool:
-    return isinstance(node, pytest.Class | pytest.Item)

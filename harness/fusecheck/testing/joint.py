@@ -22,13 +22,12 @@ _FILE_OPTIONS = ("xmlpath", "log_file", "report_log", "htmlpath")
 
 def join(
     config: pytest.Config, place: torchrun.Place, target: str | None, require_gpu: bool
-) -> Session:
+) -> "Joint":
     if getattr(config.option, "numprocesses", None):
         raise UsageError("use either torchrun or pytest -n: each starts ranks in its own way")
     meetings = Meetings(torchrun.connect(place), place.rank, place.world_size)
     joint = Joint(config, meetings)
     joint.runner = JointRunner(target, require_gpu, place, meetings, joint.give_up)
-    joint.session = Session(config, joint.runner, writes=place.rank == 0)
     config.pluginmanager.register(joint, "fusecheck-joint")
     if place.rank:
         for option in _FILE_OPTIONS:
@@ -36,7 +35,7 @@ def join(
                 setattr(config.option, option, None)
         if config.option.basetemp:
             config.option.basetemp = f"{config.option.basetemp}-rank{place.rank}"
-    return joint.session
+    return joint
 
 
 class Joint:

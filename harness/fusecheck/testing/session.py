@@ -1,41 +1,54 @@
 """What one pytest process shares among its tests: the runner, and what the tests have to report."""
 
-import os
+import functools
+from collections import defaultdict
 from collections.abc import Generator
+from importlib import metadata
 from typing import Any
 
 import pytest
 
 from ..errors import FusecheckError, UsageError
-from ..golden import inline
-from ..outline import count
-from ..report.terminal import side_by_side
+from ..golden.names import Layout
+from ..report.terminal import printable, side_by_side
 from ..runner import Runner
+from ..scheduler.releases import release_name
+from .standby import Standby
+from .upkeep import Upkeep
 
 _RECORDS = pytest.StashKey[list[tuple[str, Any]]]()
 
 
 class Session:
-    def __init__(self, config: pytest.Config, runner: Runner, *, writes: bool = True) -> None:
+    def __init__(
+        self, config: pytest.Config, runner: Runner, standby: Standby, *, writes: bool = True
+    ) -> None:
         self.config, self.runner = config, runner
+        self.settings, self.census = standby.settings, standby.census
+        self.layout = Layout.of(config.rootpath, self.settings)
         self.writes = writes
         """False on all of torchrun's ranks but the first."""
-        accept = os.environ.get("EXPECTTEST_ACCEPT", "").lower() not in (
-            "",
-            "0",
-            "false",
-            "no",
-            "off",
-        )
-        self.updates: bool = config.getoption("update_golden") or accept
-        self._records: dict[str, list[Any]] = {}
-        self._problems: list[str] = []
-        self._inline_updates = 0
+        self.may_write: bool = config.option.write_in_ci or not standby.in_ci
+        self.updates: bool = self.may_write and (config.option.update_golden or standby.accepts)
+        self.records: defaultdict[str, list[Any]] = defaultdict(list)
+        if standby.accepts and not self.may_write:
+            self.records["note"].append("EXPECTTEST_ACCEPT is ignored, since CI is set")
+        self._upkeep = Upkeep(self)
+        self._has_header = False
+
+    @functools.cached_property
+    def release(self) -> str:
+        return release_name(metadata.version("torch"))
+
+    @property
+    def all_ranks(self) -> bool:
+        flag = self.config.option.fusion_all_ranks
+        return self.settings.all_ranks if flag is None else flag
 
     def timeout(self, item: pytest.Item) -> float:
         marker = item.get_closest_marker("fusion_timeout")
         if marker is None:
-            return float(self.config.getoption("fusion_timeout"))
+            return float(self.config.option.fusion_timeout or self.settings.timeout)
         match [*marker.args, *marker.kwargs.values()]:
             case [int() | float() as seconds] if seconds > 0:
                 return seconds
@@ -45,6 +58,7 @@ class Session:
         item.stash.setdefault(_RECORDS, []).append((kind, value))
 
     def pytest_report_header(self) -> str:
+        self._has_header = True
         return f"fusecheck: {self.runner.describe()}"
 
     @pytest.hookimpl(wrapper=True)
@@ -66,32 +80,31 @@ class Session:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for kind, value in getattr(report, "fusecheck", ()):
-            self._records.setdefault(kind, []).append(value)
+            # A test may expect its golden check to fail, and then there is nothing to review.
+            if kind != "failed" or report.failed:
+                self.records[kind].append(value)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self.runner.close()
         if self.writes and not hasattr(self.config, "workerinput"):
-            sightings = (inline.Sighting(**fields) for fields in self._records.get("inline", ()))
-            self._inline_updates, self._problems = inline.apply(sightings)
-            if self._problems and session.exitstatus == pytest.ExitCode.OK:
+            self._upkeep.finish(session.exitstatus)
+            if self._upkeep.problems and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_unconfigure(self) -> None:
         self.runner.close()
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        lines = side_by_side(self._records.get("run", ()))
-        lines += dict.fromkeys(self._records.get("note", ()))
-        if golden := self._records.get("golden"):
-            lines.append(f"updated {count(len(golden), 'golden file')}")
-        if self._inline_updates:
-            lines.append(f"updated {count(self._inline_updates, 'inline expectation')}")
-        if lines or self._problems:
+        lines = side_by_side(self.records["run"])
+        lines += [*dict.fromkeys(self.records["note"]), *self._upkeep.lines]
+        if not self._has_header and terminalreporter.showheader:  # It may have started too late.
+            lines.insert(0, f"fusecheck: {self.runner.describe()}")
+        if lines or self._upkeep.problems:
             terminalreporter.section("fusecheck")
         for line in lines:
-            terminalreporter.line(line)
-        for problem in self._problems:
-            terminalreporter.line(problem, red=True)
+            terminalreporter.line(printable(line))
+        for problem in self._upkeep.problems:
+            terminalreporter.line(printable(problem), red=True)
 
 
 def _without_chain(
