@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from . import collectives
-from .errors import FusecheckError, RankError, UsageError, suggest
+from .errors import FusecheckError, RankError, UsageError
 from .job import Done, Job
 from .outline import count, name_ranks
 from .plan import Plan
+from .ranks.group import RankGroup
 from .ranks.leases import GpuPool
 from .ranks.warm import WarmRanks
 from .scheduler.releases import warn_if_unsupported
-from .targets import DESCRIBED, TARGETS
+from .targets import DESCRIBED, resolve
 from .targets.gpus import Found, find_gpus
 from .workload import Workload, is_plain
 
@@ -37,8 +38,7 @@ class Runner:
         self, target: str | None = None, *, require_gpu: bool = False, leases: Path | None = None
     ) -> None:
         """Runners take turns on a GPU, unless they keep their `leases` in different folders."""
-        if target not in (None, *TARGETS):
-            raise UsageError(f"no target {target!r}{suggest(str(target), TARGETS)}")
+        target, self._gpu = resolve(target)
         if require_gpu and target not in (None, "cuda"):
             raise UsageError(f"a GPU is required, but the target {target} would not use it")
         self._asked_for = "cuda" if require_gpu else target
@@ -105,8 +105,11 @@ class Runner:
         if self._warm is None:
             devices = [gpu.uuid for gpu in self.found.gpus] if self.target == "cuda" else []
             pool = GpuPool(devices, self._leases) if devices else None
-            self._warm = WarmRanks(self.target, pool)
+            self._warm = WarmRanks(self.target, pool, self._start_group)
         return self._warm
+
+    def _start_group(self, target: str, size: int, variables: Mapping[str, str]) -> RankGroup:
+        return RankGroup(target, size, self._gpu.variables() if self._gpu else variables)
 
     def _run_ranks(self, job: Job, timeout: float) -> list[Done]:
         with self._ranks().group(job.world_size) as group:
@@ -142,7 +145,7 @@ class Runner:
         plan = Plan(
             workload=job.workload.name,
             torch=first.torch,
-            target=self.target,
+            target=self._gpu.model if self._gpu else self.target,
             device=first.device,
             scheduler=job.scheduler,
             world_size=job.world_size,

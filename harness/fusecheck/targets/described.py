@@ -33,21 +33,22 @@ from ..job import Job
 from ..scheduler.patches import Patches
 from ..workload import Env
 from .base import Target
+from .description import Description
 from .dry_run import Meter, MeteredMode, without_kernels
-from .gpus import device_model
 from .interpreter import CannotInterpret
 from .interpreter.host import no_collectives
 from .interpreter.tensors import BackedMode, data_of
 from .peers import Alone
-from .pretend_driver import H100, pretend, returns
+from .pretend_driver import pretend, returns
 
 _DATA_DEPENDENT_SIZE = 8
 
 
 class DescribedGpu(Target):
     def __init__(self) -> None:
-        pretend(H100)
-        self.device_model = device_model(H100.name)
+        description = Description.of_this_rank()
+        pretend(description)
+        self.device_model = description.model
 
     def peers(self, job: Job) -> Alone | None:
         return Alone() if job.interpret else None

@@ -8,6 +8,7 @@ using namespace c10;
 namespace {
 
 const Device gpu(kCUDA, 0);
+bool prefers_cudnn = true;
 
 struct Guard : impl::DeviceGuardImplInterface {
   DeviceType type() const override { return kCUDA; }
@@ -48,19 +49,23 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor&, const at::T
   auto& context = at::globalContext();
   auto width = query.dim() == 4 ? query.element_size() : 0;
   auto backend = at::SDPBackend::math;
-  if (width == 2 && context.userEnabledCuDNNSDP()) {
+  bool cudnn = width == 2 && context.userEnabledCuDNNSDP();
+  if (cudnn && prefers_cudnn) {
     backend = at::SDPBackend::cudnn_attention;
   } else if (width == 2 && !mask && context.userEnabledFlashSDP()) {
     backend = at::SDPBackend::flash_attention;
   } else if ((width == 2 || width == 4) && !grouped && context.userEnabledMemEfficientSDP()) {
     backend = at::SDPBackend::efficient_attention;
+  } else if (cudnn && !context.userEnabledMathSDP()) {
+    backend = at::SDPBackend::cudnn_attention;
   }
   return static_cast<int64_t>(backend);
 }
 
 }  // namespace
 
-extern "C" void install() {
+extern "C" void install(int prefers_cudnn_attention) {
+  prefers_cudnn = prefers_cudnn_attention;
   impl::DeviceGuardImplRegistrar(kCUDA, new Guard);
   // Torch creates its hooks once and has no setter. They hold no data, so replace them in place.
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));

@@ -6,15 +6,43 @@ import re
 import subprocess
 import sys
 import uuid
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 _DRIVER_SECONDS = 60
+# torch's name for each property, and the number of its CUdevice_attribute.
+_ATTRIBUTES = {
+    "major": 75,
+    "minor": 76,
+    "multi_processor_count": 16,
+    "warp_size": 10,
+    "regs_per_multiprocessor": 82,
+    "max_threads_per_multi_processor": 39,
+    "max_threads_per_block": 1,
+    "L2_cache_size": 38,
+    "shared_memory_per_block": 8,
+    "shared_memory_per_block_optin": 97,
+    "shared_memory_per_multiprocessor": 81,
+    "clock_rate": 13,
+    "memory_clock_rate": 36,
+    "memory_bus_width": 37,
+    "is_integrated": 18,
+    "is_multi_gpu_board": 84,
+}
+PROPERTIES = (*_ATTRIBUTES, "total_memory")
 
 
 @dataclass(frozen=True)
 class Gpu:
     uuid: str
     name: str
+    properties: Mapping[str, int] = field(default_factory=dict, compare=False)
+
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot be described. It can still run ranks."""
+        missing = [name for name in PROPERTIES if name not in self.properties]
+        return f"the CUDA driver does not report {', '.join(missing)}" if missing else None
 
 
 @dataclass(frozen=True)
@@ -46,7 +74,17 @@ def device_model(name: str) -> str:
     return next((word for word in words if re.fullmatch(r"[a-z]+\d+[a-z]?", word)), "-".join(words))
 
 
-def _ask_driver() -> list[tuple[str, str]]:
+def _properties(driver: ctypes.CDLL, device: ctypes.c_int) -> dict[str, int]:
+    value, memory, known = ctypes.c_int(), ctypes.c_size_t(), {}
+    for name, attribute in _ATTRIBUTES.items():
+        if driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device) == 0:
+            known[name] = value.value
+    if driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device) == 0:
+        known["total_memory"] = memory.value
+    return known
+
+
+def _ask_driver() -> list[tuple[str, str, dict[str, int]]]:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -68,7 +106,8 @@ def _ask_driver() -> list[tuple[str, str]]:
         call("cuDeviceGetName", name, len(name), device)
         call("cuDeviceGetUuid_v2", identity, device)
         prefix = "MIG" if b" MIG " in name.value else "GPU"
-        gpus.append((f"{prefix}-{uuid.UUID(bytes=identity.raw)}", name.value.decode()))
+        unique = f"{prefix}-{uuid.UUID(bytes=identity.raw)}"
+        gpus.append((unique, name.value.decode(), _properties(driver, device)))
     return gpus
 
 

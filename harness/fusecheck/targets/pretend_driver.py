@@ -19,36 +19,18 @@ from triton.backends.compiler import GPUTarget
 
 from ..errors import FusecheckError
 from ..files import cache_folder, locked
-
-H100 = SimpleNamespace(
-    name="NVIDIA H100 80GB HBM3",
-    gcnArchName="NVIDIA H100 80GB HBM3",
-    major=9,
-    minor=0,
-    multi_processor_count=132,
-    warp_size=32,
-    regs_per_multiprocessor=65536,
-    max_threads_per_multi_processor=2048,
-    max_threads_per_block=1024,
-    total_memory=85017493504,
-    L2_cache_size=52428800,
-    shared_memory_per_block=49152,
-    shared_memory_per_block_optin=232448,
-    shared_memory_per_multiprocessor=233472,
-    clock_rate=1980000,
-    memory_clock_rate=2619000,
-    memory_bus_width=5120,
-    is_integrated=0,
-    is_multi_gpu_board=0,
-)
+from .description import Description
 
 
 def returns(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def pretend(gpu: SimpleNamespace) -> None:
-    ctypes.CDLL(str(_built_shim())).install()
+def pretend(description: Description) -> None:
+    name = description.name
+    gpu = SimpleNamespace(name=name, gcnArchName=name, **description.properties)
+    prefers_cudnn_attention = (gpu.major, gpu.minor) in ((9, 0), (10, 0))
+    ctypes.CDLL(str(_built_shim())).install(prefers_cudnn_attention)
     _answer_torch(gpu)
     _answer_triton(gpu)
 
