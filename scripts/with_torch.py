@@ -1,48 +1,44 @@
 """Run a command with fusecheck and a given torch release: `with_torch.py 2.9 pytest suites`.
 
-Needs only Python. Each environment takes about 6 GB, so it is kept in the user's cache folder
-(`FUSECHECK_ENVS` moves it) and reused.
+Needs only Python. The environment is that of the release's nox session, made on first use.
 """
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parents[1]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusecheck"
-ENVIRONMENTS = Path(os.environ.get("FUSECHECK_ENVS") or CACHE / "envs")
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from scripts.matrix import CHECKOUT, ENVIRONMENTS
 
 
-def find_uv() -> str:
-    own = ENVIRONMENTS / "uv" / "bin" / "uv"
-    if own.exists():
-        return str(own)
-    if installed := shutil.which("uv"):
-        return installed
-    venv.create(own.parents[1], with_pip=True)
-    subprocess.run([own.with_name("python"), "-m", "pip", "install", "--quiet", "uv"], check=True)
-    return str(own)
+def find_nox() -> Path:
+    """Our own, since one on the PATH may be too old or come without uv."""
+    nox = ENVIRONMENTS / "nox" / "bin" / "nox"
+    if not nox.exists():
+        venv.create(nox.parents[1], clear=True, symlinks=True, with_pip=True)
+        subprocess.run([nox.with_name("pip"), "install", "--quiet", "nox[uv]"], check=True)
+    return nox
 
 
 def prepare(release: str) -> Path:
-    folder, uv = ENVIRONMENTS / f"torch-{release}", find_uv()
-    python = folder / "bin" / "python"
-    if not python.exists():
-        print(f"installing torch {release} in {folder}", file=sys.stderr)
-        subprocess.run(
-            [uv, "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True
-        )
-    # Every time, since the environment may last have served another checkout. Without bytecode,
-    # each rank would spend most of its start compiling torch's source.
-    install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", str(python)]
-    subprocess.run(
-        [*install, f"torch=={release}.*", "--editable", ".[dev]"], check=True, cwd=CHECKOUT
+    """The environment, as nox reports it: nox chooses the folder's name."""
+    if not (ENVIRONMENTS / f"torch-{release.replace('.', '-')}").exists():
+        print(f"installing torch {release} in {ENVIRONMENTS}", file=sys.stderr)
+    done = subprocess.run(
+        [find_nox(), "--session", f"torch-{release}", "--", "--print-environment"],
+        env=os.environ | {"FUSECHECK_RELEASES": release},
+        cwd=CHECKOUT,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
     )
-    return folder
+    if done.returncode:
+        sys.stderr.write(done.stdout + done.stderr)
+    done.check_returncode()
+    return Path(done.stdout.splitlines()[-1])
 
 
 def main(arguments: list[str]) -> None:

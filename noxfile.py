@@ -1,0 +1,73 @@
+"""The release matrix. `nox --list` shows the sessions, and docs/releases.md explains them."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+from scripts.matrix import CHECKOUT, DEFAULT, ENVIRONMENTS, RELEASES
+
+nox.needs_version = ">=2024.4.15"
+nox.options.envdir = str(ENVIRONMENTS)
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+
+
+def add_release(release: str) -> None:
+    def suites(session: nox.Session) -> None:
+        # Every time, since the environment may last have served another checkout. Without bytecode,
+        # each rank would spend most of its start compiling torch's source.
+        session.install("--compile-bytecode", f"torch=={release}.*", "--editable", ".[dev]")
+        if session.posargs == ["--print-environment"]:  # For scripts/with_torch.py.
+            print(session.virtualenv.location)
+        else:
+            session.run("pytest", "--ignore=suites/harness", *session.posargs)
+
+    suites.__doc__ = f"Run the regression suites on torch {release}. pytest gets what follows `--`."
+    nox.session(suites, name=f"torch-{release}")
+
+
+for release in os.environ.get("FUSECHECK_RELEASES", "").replace(",", " ").split() or RELEASES:
+    add_release(release)
+
+
+@nox.session(default=False, venv_backend="none")
+def defects(session: nox.Session) -> None:
+    """Print which defect each release has. `-- --write` puts that table into the manual."""
+    command = [sys.executable, "-m", "scripts.defect_table", *session.posargs]
+    session.run(*command, env={"PYTHONPATH": str(CHECKOUT / "harness")})
+
+
+@nox.session(default=False, venv_params=["--seed"])
+@nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
+def install(session: nox.Session, source: str) -> None:
+    """Install with pip as a user would, and follow the quick start outside the checkout."""
+    session.install("--compile-bytecode", f"torch=={DEFAULT}.*")
+    # pip brings the other dependencies, so that one which is not declared shows.
+    session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "fusecheck")
+    with tempfile.TemporaryDirectory() as scratch:
+        package = f"git+{CHECKOUT.as_uri()}"
+        if source == "wheel":
+            session.run("uv", "build", "--quiet", "--out-dir", scratch, external=True)
+            package = str(next(Path(scratch).glob("*.whl")))
+        session.run("python", "-m", "pip", "install", "--quiet", package)
+        repository = Path(scratch, "repository")
+        repository.mkdir()
+        # An empty cache, so that the driver's stand-in is built from the installed source.
+        session.env.update(PYTHONPATH=None, CI=None, XDG_CACHE_HOME=f"{scratch}/cache")
+        with session.chdir(repository):
+            _follow_quick_start(session)
+
+
+def _follow_quick_start(session: nox.Session) -> None:
+    session.run("fusecheck", "init")
+    session.run("pytest", "-q", "--update-golden")
+    session.run("pytest", "-q", "--fusion-html=plans.html")
+    test = Path("tests/test_fusion.py")
+    test.write_text(test.read_text().replace("normed.clamp", "normed.flip(0).clamp"))
+    said = session.run("pytest", "-q", success_codes=[1], silent=True)
+    if "opposite directions" not in str(said):
+        session.error(f"the split kernel did not fail with its reason:\n{said}")
