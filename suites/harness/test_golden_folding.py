@@ -11,6 +11,7 @@ from fusecheck.golden import store
 from fusecheck.golden.format import Golden
 from fusecheck.report.align import align
 
+from .conftest import ROOT
 from .plans import fused, plan, split, stack
 
 FORMAT_1 = Path(__file__).parent / "samples" / "format1.h100.txt"
@@ -106,6 +107,13 @@ def test_a_damaged_folded_file_is_explained(path, damage, message):
     path.write_text(damage(path.read_text()))
     with pytest.raises(FusecheckError, match=message):
         store.check(path, stack())
+
+
+def test_the_manuals_files_are_written_as_shown():
+    blocks = (ROOT / "docs/golden.md").read_text().split("```text\n")[1:]
+    plain, folded = (block.partition("```")[0] for block in blocks)
+    for text in (plain, folded):
+        assert str(Golden.parse(text.encode(), "")) == text
 
 
 def test_an_unfolded_file_of_format_1_passes_and_survives_an_update(path):

@@ -9,13 +9,9 @@ import pytest
 from fusecheck import UsageError, cli, settings
 from fusecheck.cli.options import add_workload_options, run_arguments
 
-TABLE = """
-[tool.fusecheck]
-golden = "tests/plans"
-target = "cpu"
-timeout = 5
-all-ranks = true
-"""
+from .conftest import ROOT
+
+TABLE = (ROOT / "docs/settings.md").read_text().partition("```toml\n")[2].partition("```")[0]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +55,7 @@ def test_commands_take_settings_and_flags_win(project, capsys):
         return options.target, arguments["timeout"], arguments["all_ranks"]
 
     project.makepyprojecttoml(TABLE)
-    assert parsed() == ("cpu", 5, True)
+    assert parsed() == ("cpu", 300, True)
     assert parsed("--target=h100", "--timeout=7", "--no-all-ranks") == ("h100", 7, False)
     project.makepyprojecttoml(TABLE + "timout = 5")
     assert cli.main(["explain", "model.py:seam"]) == 2
@@ -85,7 +81,7 @@ def test_the_plugin_takes_settings_and_flags_win(project):
         """
     )
     result = project.runpytest_subprocess("-s", "--update-golden")
-    result.stdout.fnmatch_lines(["asked for cpu 5.0 True", "*1 passed*"])
+    result.stdout.fnmatch_lines(["asked for cpu 300.0 True", "*1 passed*"])
     assert (project.path / "tests/plans/test_a/test.h100.txt").exists()
     flags = "--fusion-target=h100", "--fusion-timeout=7", "--no-fusion-all-ranks"
     result = project.runpytest_subprocess("-s", *flags)

@@ -77,7 +77,7 @@ def _body(content: bytes, name: str) -> list[Numbered]:
             raise FusecheckError(
                 f"the golden file {name} has a conflict at line {number}: "
                 "it has unresolved merge markers\n"
-                "Take either side whole, as `git checkout --ours` does, and run the tests again."
+                "Take either side whole, then update on each release that the other side changed."
             )
     if not lines or not (first := _FIRST_LINE.fullmatch(lines[0][1])):
         raise Unreadable(1, "it does not start with 'fusecheck golden' and a format number")
