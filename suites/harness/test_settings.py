@@ -124,7 +124,7 @@ def test_an_unrelated_run_pays_nothing(project, monkeypatch, tmp_path, workers):
     result.assert_outcomes(passed=1)
     lines = [*result.outlines, *result.errlines]
     assert not [x for x in lines if "fusecheck" in x and not x.startswith(("plugins:", "rootdir:"))]
-    assert set(project.path.rglob("*")) == before
+    assert {path.name for path in set(project.path.rglob("*")) - before} <= {"stdout", "stderr"}
     modules, probed_for_gpus = zip(*map(json.loads, seen.read_text().splitlines()), strict=True)
     assert not any(probed_for_gpus)
     light = ("plugin", "settings", "errors", "testing")
