@@ -1,0 +1,102 @@
+"""Reading from `golden/` whether a release has a defect. None means that nothing is recorded."""
+
+import json
+import re
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+
+from fusecheck.files import locked, write_atomically
+from fusecheck.golden.format import Golden
+from fusecheck.golden.store import golden_path
+from fusecheck.scheduler.releases import release_of
+
+ROOT = Path(__file__).resolve().parents[1]
+OUTCOMES = ROOT / "golden" / "outcomes.json"
+FINE, CRASHES, WRONG = "fine", "fails to compile", "differs from eager"
+
+_GRAPH = re.compile(
+    r"^(?P<phase>\w+) graph.*: (?P<launches>\d+) launch\w*, (?P<kernels>\d+) kernels?, "
+    r"(?P<allocations>\d+) allocations?, peak (?P<peak>[\d,]+) bytes",
+    re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A defect that shows in a test's golden plan: some graph goes over one of the limits."""
+
+    fix: str
+    title: str
+    test: str
+    """Its id within `suites/`, with `{}` for the scheduler."""
+    _: KW_ONLY
+    launches: int | None = None
+    kernels: int | None = None
+    allocations: int | None = None
+    peak: int | None = None
+    phase: str | None = None
+    suite: str | None = None
+    """The defect's suite, if that is not the test's."""
+
+    def is_present(self, release, scheduler):
+        file, _, name = self.test.format(scheduler).partition("::")
+        path = golden_path(ROOT, ROOT / "suites" / file, name, None, "h100")
+        plan = Golden.parse(path.read_bytes(), str(path)).plans.get(release)
+        if plan is None:
+            return None
+        graphs = [graph for graph in _GRAPH.finditer(plan) if self.phase in (None, graph["phase"])]
+        measures = ("launches", "kernels", "allocations", "peak")
+        limits = {name: getattr(self, name) for name in measures if getattr(self, name) is not None}
+        if not graphs or not limits:
+            raise ValueError(f"{self.title!r} needs a limit, and a graph in {path} to apply it to")
+        return any(
+            int(graph[name].replace(",", "")) > limit
+            for graph in graphs
+            for name, limit in limits.items()
+        )
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A crash or a wrong result. No plan shows it, so `test_defects.py` records the outcome."""
+
+    fix: str
+    title: str
+    suite: str
+    workload: str
+    """FILE:NAME within `fixtures/`."""
+    options: dict = field(default_factory=dict)
+    """For `fusion.run`."""
+    _: KW_ONLY
+    crash: str | None = None
+    """What the compiler's message matches. Without it, the code is interpreted and compared."""
+    since: str | None = None
+    """The first release on which the workload can show it."""
+
+    @property
+    def key(self):
+        return f"{self.fix}-{self.workload.partition(':')[2]}"
+
+    @property
+    def test(self):
+        return f"test_defects.py::test_outcome[{self.key}-{{}}]"
+
+    def applies_to(self, release):
+        return self.since is None or release_of(release) >= release_of(self.since)
+
+    def outcome(self, release, scheduler):
+        return _outcomes().get(self.key, {}).get(scheduler, {}).get(release)
+
+    def is_present(self, release, scheduler):
+        outcome = self.outcome(release, scheduler)
+        return outcome and outcome != FINE
+
+    def record(self, release, scheduler, outcome):
+        with locked(OUTCOMES.parent):
+            outcomes = _outcomes()
+            outcomes.setdefault(self.key, {}).setdefault(scheduler, {})[release] = outcome
+            write_atomically(OUTCOMES, json.dumps(outcomes, indent=1, sort_keys=True) + "\n")
+
+
+def _outcomes():
+    return json.loads(OUTCOMES.read_bytes()) if OUTCOMES.exists() else {}
