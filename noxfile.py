@@ -41,13 +41,12 @@ def defects(session: nox.Session) -> None:
     session.run(*command, env={"PYTHONPATH": str(CHECKOUT / "harness")})
 
 
-@nox.session(default=False, venv_params=["--seed"])
+@nox.session(default=False, reuse_venv=False, venv_params=["--seed"])
 @nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
 def install(session: nox.Session, source: str) -> None:
     """Install with pip as a user would, and follow the quick start outside the checkout."""
-    session.install("--compile-bytecode", f"torch=={DEFAULT}.*")
-    # pip brings the other dependencies, so that one which is not declared shows.
-    session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "fusecheck")
+    session.env.update(PYTHONPATH=None, PYTHONDONTWRITEBYTECODE=None, CI=None)
+    session.install(f"torch=={DEFAULT}.*")  # The rest comes from what the package declares.
     with tempfile.TemporaryDirectory() as scratch:
         package = f"git+{CHECKOUT.as_uri()}"
         if source == "wheel":
@@ -57,7 +56,7 @@ def install(session: nox.Session, source: str) -> None:
         repository = Path(scratch, "repository")
         repository.mkdir()
         # An empty cache, so that the driver's stand-in is built from the installed source.
-        session.env.update(PYTHONPATH=None, CI=None, XDG_CACHE_HOME=f"{scratch}/cache")
+        session.env["XDG_CACHE_HOME"] = f"{scratch}/cache"
         with session.chdir(repository):
             _follow_quick_start(session)
 

@@ -1,24 +1,17 @@
 """Reading from `golden/` whether a release has a defect. None means that nothing is recorded."""
 
 import json
-import re
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from fusecheck.files import locked, write_atomically
-from fusecheck.golden.format import Golden
+from fusecheck.golden.format import Golden, ranks_of
 from fusecheck.golden.store import golden_path
 from fusecheck.scheduler.releases import release_of
 
 ROOT = Path(__file__).resolve().parents[1]
 OUTCOMES = ROOT / "golden" / "outcomes.json"
 FINE, CRASHES, WRONG = "fine", "fails to compile", "differs from eager"
-
-_GRAPH = re.compile(
-    r"^(?P<phase>\w+) graph.*: (?P<launches>\d+) launch\w*, (?P<kernels>\d+) kernels?, "
-    r"(?P<allocations>\d+) allocations?, peak (?P<peak>[\d,]+) bytes",
-    re.MULTILINE,
-)
 
 
 @dataclass(frozen=True)
@@ -34,6 +27,7 @@ class Cost:
     kernels: int | None = None
     allocations: int | None = None
     peak: int | None = None
+    traffic: int | None = None
     phase: str | None = None
     suite: str | None = None
     """The defect's suite, if that is not the test's."""
@@ -44,16 +38,20 @@ class Cost:
         plan = Golden.parse(path.read_bytes(), str(path)).plans.get(release)
         if plan is None:
             return None
-        graphs = [graph for graph in _GRAPH.finditer(plan) if self.phase in (None, graph["phase"])]
-        measures = ("launches", "kernels", "allocations", "peak")
-        limits = {name: getattr(self, name) for name in measures if getattr(self, name) is not None}
-        if not graphs or not limits:
+        graphs = [graph for graph in ranks_of(plan)[0].graphs if self.phase in (None, graph.phase)]
+        limits = (self.launches, self.kernels, self.allocations, self.peak, self.traffic)
+        if not graphs or set(limits) == {None}:
             raise ValueError(f"{self.title!r} needs a limit, and a graph in {path} to apply it to")
         return any(
-            int(graph[name].replace(",", "")) > limit
+            limit is not None and value > limit
             for graph in graphs
-            for name, limit in limits.items()
+            for value, limit in zip(_measures(graph), limits, strict=True)
         )
+
+
+def _measures(graph):
+    traffic = sum(launch.bytes for launch in graph.launches)
+    return len(graph.launches), len(graph.kernels), graph.allocations, graph.peak_bytes, traffic
 
 
 @dataclass(frozen=True)
