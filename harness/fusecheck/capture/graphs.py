@@ -70,7 +70,8 @@ def _op_names(step: Step, ops: Sequence[Op]) -> list[str]:
     if step.kind == "extern" and step.finishes is not None:
         return [step.name]
     if step.finishes is not None:
-        return sorted({"sum", *(op.names[0] for op in ops)})
+        finished = (kind if kind == "sum" else f"a{kind}" for kind in step.fused.column_reductions)
+        return sorted({*finished, *(op.names[0] for op in ops)})
     return sorted({op.names[0] for op in ops}) or ["copy"]
 
 

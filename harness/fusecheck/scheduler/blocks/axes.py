@@ -32,6 +32,7 @@ class Axes:
             index = index.xreplace(self._replaced)
         index = sympy.expand(index)
         if self._divisions(index):
+            index = index.replace(lambda x: isinstance(x, FloorDiv | ModularIndexing), self._digits)
             ranges = {axis: self.sizes[axis] for axis in self.among(index)}
             index = sympy.expand(V.graph.sizevars.simplify_with_ranges(index, ranges))
         return index
@@ -61,6 +62,33 @@ class Axes:
 
     def _divisions(self, index: sympy.Expr) -> list[sympy.Expr]:
         return sorted((x for x in index.atoms(FloorDiv, ModularIndexing) if self.among(x)), key=str)
+
+    def _digits(self, division: sympy.Expr) -> sympy.Expr:
+        """A quotient or remainder as the axes that it picks out, if it falls between axes."""
+        base, divisor, *modulus = division.args
+        parts = self._divide(base, divisor)
+        if parts and modulus:
+            parts = self._divide(parts[0], modulus[0])
+        return parts[len(modulus)] if parts else division
+
+    def _divide(self, base: sympy.Expr, by: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:
+        """The quotient and the remainder, if no term carries from one into the other."""
+        base = sympy.expand(base)
+        strides = self.strides(base)
+        low = sympy.expand(base - sum(stride * axis for axis, stride in strides.items()))
+        if not low.is_Integer or not by.is_positive:
+            return None
+        high, low = (low // by, low % by) if by.is_Integer else (sympy.S.Zero, low)
+        largest = low
+        for axis, stride in strides.items():
+            if (steps := _quotient(stride, by)) is not None:
+                high += steps * axis
+            elif stride.is_positive and low.is_nonnegative:
+                low, largest = low + stride * axis, largest + stride * (self.sizes[axis] - 1)
+            else:
+                return None
+        fits = low.is_nonnegative and sympy.expand(by - largest).is_positive
+        return (high, low) if fits else None
 
     def _cut_for(self, division: sympy.Expr) -> bool:
         base, divisor, *modulus = division.args

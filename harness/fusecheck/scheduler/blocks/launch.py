@@ -40,6 +40,12 @@ class BlockNode(FusedSchedulerNode):
         return [node for nest in self.kernels.main.program.nests for node in nest.nodes]
 
     @property
+    def column_reductions(self) -> set[str]:
+        """`sum`, `max` or `min`."""
+        values = self.kernels.finish.program.values if self.kernels.finish else ()
+        return {value.args[0] for value in values if value.reduced}
+
+    @property
     def table_shape(self) -> tuple[sympy.Expr, sympy.Expr] | None:
         kernels = self.kernels
         return (kernels.main.slots, kernels.table_width) if kernels.finish else None

@@ -186,6 +186,8 @@ def _trace(chain: list[Any], split: splits.Split | None) -> Nest:
     values = needed_for(order[-1:], order)
     if len(values) > _MOST_VALUES:
         raise Unsupported("a very long computation")
+    if not any(value.reduced for value in values):  # Such as the count of a variance.
+        sizes = {loop: size for loop, size in sizes.items() if loop not in inner}
     return Nest(chain, sizes, values)
 
 

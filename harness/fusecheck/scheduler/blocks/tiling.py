@@ -228,7 +228,8 @@ class Tiling:
         """Short rows go several to a block, so that each thread has whole vectors to load."""
         if self.program.swept and self.loop:
             least = K["swept_least"] or (8192 if self.block >= 2048 else 4096)
-            while self.block < least and estimate(self.loop.blocks) >= 4 * self.device.processors:
+            plenty = 4 * self.device.processors
+            while self.block < (least if estimate(self.loop.blocks) >= plenty else 256):
                 self.loop.block *= 2
             return
         for dim in reversed([dim for dim in self.dims if dim.role is Role.SHARED]):
