@@ -125,7 +125,7 @@ class Upkeep:
         return found, None
 
     def _listed(self, title: str, files: list[unused.Unused]) -> list[str]:
-        shown = files if self._config.option.verbose > 0 else files[:_LISTED]
+        shown = files if self._config.getoption("verbose", 0) > 0 else files[:_LISTED]
         lines = [f"  {self._shown(x.path)} (torch {', '.join(x.releases)})" for x in shown]
         rest = [f"  and {len(files) - len(shown)} more (-v lists them)"] * (shown != files)
         return [title, *lines, *rest]
