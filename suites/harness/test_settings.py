@@ -117,7 +117,6 @@ def test_an_unrelated_run_pays_nothing(project, monkeypatch, tmp_path, workers):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     project.makeconftest(WATCHER)
     project.makepyfile("def test(): assert 1 + 1 == 2")
-    bare = project.run(sys.executable, "-c", "import sys, fusecheck; print(*sys.modules)")
     before = set(project.path.rglob("*"))
 
     result = project.run(sys.executable, "-m", "pytest", f"-n{workers}", "-pno:cacheprovider")
@@ -129,6 +128,4 @@ def test_an_unrelated_run_pays_nothing(project, monkeypatch, tmp_path, workers):
     assert not any(probed_for_gpus)
     light = ("plugin", "settings", "errors", "testing")
     light += ("testing.standby", "testing.census", "testing.lifeline")
-    loaded = set().union(*modules)
-    assert "torch" not in loaded
-    assert loaded - set(bare.outlines[0].split()) <= {f"fusecheck.{name}" for name in light}
+    assert set().union(*modules) == {"fusecheck", *(f"fusecheck.{name}" for name in light)}
