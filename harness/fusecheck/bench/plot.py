@@ -1,4 +1,4 @@
-"""A benchmark as a picture: for each workload, each contender's time as a multiple of the copy's."""
+"""A benchmark as a picture: each contender's time, as a multiple of the copy's."""
 
 import importlib.util
 import io

@@ -13,18 +13,21 @@ from typing import Any
 import sympy
 from torch._inductor.virtualized import V
 
+from .device import Device
+from .dims import Role
 from .kernels import Kernels, stored_by
 from .launch import BlockNode
 from .nests import Nest, nests_of
 from .program import TABLE, dtype_of, estimate
-from .tiling import K, Device, Role, Tiling
+from .tiling import SECTOR_BYTES, Tiling
 from .values import Value
 
 log = logging.getLogger("fusecheck.scheduler")
 
 _LAUNCH_BYTES_PER_PROCESSOR = 36_000
 _MARGIN = 0.97
-_SECTOR_BYTES = 32
+_LOOP_BANDWIDTH_SHARE = 0.63
+"""The share of the processors that it takes to match the memory, if each runs one loop."""
 _CACHE_HIT_PRICE = 0.5
 _INSTRUCTIONS_PER_BYTE = 10
 _FREE = ("constant", "to_dtype", "identity", "to_dtype_bitcast")
@@ -35,7 +38,7 @@ def pays(kernels: Kernels, units: Iterable[Sequence[Any]]) -> bool:
     """Whether `kernels` cost less than `units`: scheduler nodes, each with its later levels."""
     before, after = sum(map(_of_unit, units)), _of_blocks(kernels)
     log.debug("merged, they would cost %d against %d", after, before)
-    return K.get("force") or after < _MARGIN * before
+    return after < _MARGIN * before
 
 
 def _of_unit(parts: Sequence[Any]) -> float:
@@ -90,22 +93,25 @@ def _of_tiling(tiling: Tiling, table_bytes: float) -> float:
     program, device = tiling.program, tiling.device
     sizes = traffic(program.nests, {store.buffer for store in program.stores})
     moved = sum(sizes.values()) + table_bytes
-    for access in tiling.large_accesses:
+    for access in program.large_accesses:
         if len(access.args) == 3 and 1 in program.axes.strides(access.index).values():
-            moved += sizes[access.buffer] * max(0, _SECTOR_BYTES / tiling.run_of(access) - 1)
-    programs, passes = max(1, estimate(tiling.programs)), 1
+            moved += sizes[access.buffer] * max(0, SECTOR_BYTES / tiling.run_of(access) - 1)
+    programs, passes, through_processors = max(1, estimate(tiling.programs)), 1, 0.0
     if tiling.loop and tiling.loop.role is Role.LOOPED:
         passes = len(program.passes(tiling.loop.axes))
         read = sum(sizes[name] for name in {load.buffer for load in program.loads})
         in_use = read * min(1, 2 * device.processors / programs)
-        moved += (passes - 1) * read * (_CACHE_HIT_PRICE if 2 * in_use < device.cache_bytes else 1)
+        again = (passes - 1) * read
+        through_processors = (moved + again) * _LOOP_BANDWIDTH_SHARE * device.processors / programs
+        moved += again * (_CACHE_HIT_PRICE if 2 * in_use < device.cache_bytes else 1)
 
     def padded(value: Value) -> int:
         dims = tiling.dims_of(value.axes | value.reduced | program.parallel)
         return math.prod(estimate(dim.blocks) * dim.block for dim in dims)
 
     work = sum(_instructions(value) * padded(value) for value in program.values)
-    return _time(device, moved, work * (1 + passes) / 2, programs) + _launch(device)
+    time = _time(device, moved, work * (1 + passes) / 2, programs)
+    return max(time, through_processors) + _launch(device)
 
 
 def _time(device: Device, moved: float, instructions: float, programs: float) -> float:

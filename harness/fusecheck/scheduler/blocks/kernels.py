@@ -8,9 +8,10 @@ import sympy
 import torch
 from torch._inductor.virtualized import V
 
+from .device import Device
 from .nests import Nest, nests_of
 from .program import SLOT, TABLE, Program, Space, estimate
-from .tiling import Device, Tiling
+from .tiling import Tiling
 from .values import Unsupported, Values, symbol
 
 _MOST_NODES = 32

@@ -46,6 +46,24 @@ def add_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
 
     splits.remember(patches)
     patches.wrap(Scheduler, "fuse_nodes", fuse_nodes)
+    _generate_blocks(patches)
+
+
+def add_late_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
+    """Have `rule` see each graph's kernels with the loops that they would be generated with."""
+
+    def merge_loops(stock: Callable[..., None], scheduler: Any) -> None:
+        stock(scheduler)
+        if is_allowed(scheduler):
+            graph = Graph(scheduler, scheduler.nodes)
+            rule(graph)
+            scheduler.nodes = graph.nodes
+
+    patches.wrap(Scheduler, "merge_loops", merge_loops)
+    _generate_blocks(patches)
+
+
+def _generate_blocks(patches: Patches) -> None:
     patches.wrap(SIMDScheduling, "codegen_node", _codegen)
     patches.wrap(ForeachKernelSchedulerNode, "combinable_nodes", _combinable)
 

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import sympy
 import torch
@@ -97,6 +98,8 @@ class Program:
         order = self._values.all()
         first = needed_for((x.args[2] for x in self.stores if x.buffer == TABLE), order)
         self.values = list(dict.fromkeys([*first, *needed_for(self.stores, order)]))
+        if not self.stores:
+            raise Unsupported("nothing is stored")
         self.loads = [value for value in self.values if value.op == "load"]
         self.mutations = [self._writers[x.store.buffer][1] for x in nests if self._mutates(x)]
 
@@ -117,6 +120,18 @@ class Program:
         if len(found) > 1 or not all(axes <= self.parallel for axes in found):
             raise Unsupported("column sums along other axes than the rows")
         return found.pop() if found else frozenset()
+
+    @cached_property
+    def shapes(self) -> set[frozenset[sympy.Symbol]]:
+        """The sets of axes that the kernel's values span."""
+        return {*(value.axes | value.reduced for value in self.values), *self.stores.values()}
+
+    @cached_property
+    def large_accesses(self) -> list[Value]:
+        """The loads and stores that make up nearly all of the traffic, largest first."""
+        elements = {access: self.elements(access.axes) for access in (*self.loads, *self.stores)}
+        most = max(elements.values())
+        return sorted((x for x in elements if elements[x] * 4 > most), key=lambda x: -elements[x])
 
     def elements(self, axes: Collection[sympy.Symbol]) -> int:
         return estimate(sympy.prod(self.axes.sizes[axis] for axis in axes))
@@ -168,7 +183,7 @@ class Program:
         """The nest's store at these coordinates. Nothing is loaded where `guard` is false."""
         made: dict[Value, Value] = {}
         for value in nest.values:
-            args = [made[arg] if isinstance(arg, Value) else arg for arg in value.args]
+            args: list[Any] = [made[arg] if isinstance(arg, Value) else arg for arg in value.args]
             if value.op in ACCESSES:
                 args[1] = self.axes.resolve(value.index.xreplace(at))
             if value.op in ("load", "lookup") and guard is not None:
@@ -208,7 +223,8 @@ def _coordinates_of(nest: Nest, index: sympy.Expr) -> Coordinates:
     """The values of the nest's loops at which it writes to `index`."""
     written = sympy.expand(nest.store.index)
     strides = {loop: written.coeff(loop) for loop in nest.sizes}
-    coordinates, step = {}, sympy.S.One
+    coordinates: dict[sympy.Symbol, sympy.Expr] = {}
+    step = sympy.S.One
     for loop in sorted(strides, key=lambda loop: estimate(strides[loop])):
         if sympy.expand(strides[loop] - step) != 0:
             raise Unsupported("a buffer with gaps is read at another place than its own")

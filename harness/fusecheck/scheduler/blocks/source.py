@@ -1,7 +1,7 @@
 """Writing a tiled program as Triton. Inductor's own handler spells the elementwise ops."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import sympy
@@ -10,13 +10,15 @@ from torch._inductor.codegen.triton import triton_compute_type
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
+from .dims import Dim, Role
 from .program import SLOT, TABLE, dtype_of
-from .tiling import Dim, Role, Tiling
+from .tiling import Tiling
 from .values import Value, lookup_symbol, needed_for, symbol
 
 _IDENTITY = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 # One instruction, where the helper of older releases takes three.
 _EXTREMUM = "tl.{}imum({}, {}, tl.PropagateNan.ALL)"
+_COMBINE = "@triton.jit\ndef {name}(a, b):\n    return {result}\n"
 
 
 class Source:
@@ -94,7 +96,7 @@ class Source:
         first, step = "0", loop.block
         if loop.role is Role.SWEPT:
             first, step = f"{SLOT} * {loop.block}", loop.block * tiling.most_slots
-        ahead = f", num_stages={tiling.stages}" if tiling.stages > 1 else ""
+        ahead = ", num_stages=3" if tiling.loads_ahead else ""
         self._line(f"for start in tl.range({first}, {self._text(loop.size)}, {step}{ahead}):")
         body, outer = IndentedBuffer(), dict(self._names)
         with kernel.swap_buffers(body):
@@ -210,32 +212,17 @@ class Source:
         return f"tl.broadcast_to({term}, {self._shape(value.axes | value.reduced)})"
 
     def _fold(self, value: Value, block: str) -> Any:
+        """One dimension at a time: Triton 3.6 miscompiles some reductions of a reshaped block."""
         kind, dtype = value.args[:2]
-        reduced = self._tiling.dims_of(value.reduced)
-        whole = zip(self._tiling.dims, self._shape(value.axes | value.reduced), strict=True)
-        shape, positions = _merge_neighbours((size, dim in reduced) for dim, size in whole)
-        text = f"tl.reshape({block}, {shape})"
-        for position in positions:
+        for dim in reversed(self._tiling.dims_of(value.reduced)):
+            position = self._tiling.dims.index(dim)
             if kind == "sum":
-                text = f"tl.sum({text}, {position}, keep_dims=True)"
+                block = f"tl.sum({block}, {position}, keep_dims=True)"
             else:
-                combine = f"@triton.jit\ndef {{name}}(a, b):\n    return {_EXTREMUM.format(kind, 'a', 'b')}\n"
+                combine = _COMBINE.format(name="{name}", result=_EXTREMUM.format(kind, "a", "b"))
                 helper = self._kernel.helper_functions.add(combine)
-                text = f"tl.reduce({text}, {position}, {helper}, keep_dims=True)"
-        return self._assign(f"tl.reshape({text}, {self._shape(value.axes)})", dtype, value.axes)
-
-
-def _merge_neighbours(dims: Iterable[tuple[int, bool]]) -> tuple[list[int], list[int]]:
-    """A shape with adjacent reduced dimensions as one, which threads finish in one exchange."""
-    shape: list[int] = []
-    positions: list[int] = []
-    for size, is_reduced in dims:
-        if is_reduced and positions and positions[-1] == len(shape) - 1:
-            shape[-1] *= size
-        else:
-            positions += [len(shape)] * is_reduced
-            shape.append(size)
-    return shape, positions
+                block = f"tl.reduce({block}, {position}, {helper}, keep_dims=True)"
+        return self._assign(block, dtype, value.axes)
 
 
 def _literal(number: float) -> str:

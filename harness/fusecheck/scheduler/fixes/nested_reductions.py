@@ -24,7 +24,7 @@ def install(patches: Patches) -> None:
 
 def _merge_consumers(graph: Graph) -> None:
     refused: set[tuple[Any, ...]] = set()
-    while any([_merge_one(graph, node, refused) for node in graph.candidates()]):
+    while sum(_merge_one(graph, node, refused) for node in graph.candidates()):
         pass
     for node in graph.candidates():
         if type(node).__name__ in ("FusedNestedReductions", "FusedStagedReduction"):

@@ -14,13 +14,14 @@ from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
 from torch._inductor.scheduler import FusedSchedulerNode
 from torch._inductor.virtualized import V
 
-from ..blocks.merging import Graph, add_rule
-from ..blocks.tiling import Role, Tiling
+from ..blocks.dims import Role
+from ..blocks.merging import Graph, add_late_rule
+from ..blocks.tiling import Tiling
 from ..patches import Patches
 
 
 def install(patches: Patches) -> None:
-    add_rule(patches, _hold_rows)
+    add_late_rule(patches, _hold_rows)
 
 
 def _hold_rows(graph: Graph) -> None:
@@ -40,6 +41,8 @@ def _saves_a_pass(tiling: Tiling) -> bool:
     """Also asks that rows lie along memory. Other reductions are left to Inductor's autotuning."""
     program = tiling.program
     held = [axis for dim in tiling.dims if dim.role is Role.HELD for axis in dim.axes]
-    strides = [program.axes.strides(access.index) for access in tiling.large_accesses]
+    strides = [program.axes.strides(access.index) for access in program.large_accesses]
     along_memory = all(any(each.get(axis) == 1 for axis in held) for each in strides)
-    return not tiling.loop and along_memory and len(program.passes(held)) > 1
+    # A row that fills a processor leaves nothing to run while it waits, which costs about a pass.
+    fills_processor = 4 * tiling.block > tiling.device.registers
+    return not tiling.loop and along_memory and len(program.passes(held)) > 1 + fills_processor

@@ -1,0 +1,79 @@
+"""The dimensions of a kernel's blocks, in the order in which its data lies in memory."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+import sympy
+from torch.utils._sympy.functions import CeilDiv, Min
+
+from .program import Program, estimate
+from .values import Unsupported
+
+
+class Role(Enum):
+    SHARED = "each program takes one block"
+    HELD = "each program holds all of it in one block"
+    LOOPED = "each program goes through all of it, block by block"
+    SWEPT = "the programs take blocks in turn, and each keeps partial sums over its own"
+
+
+@dataclass(eq=False)
+class Dim:
+    """Some axes, slowest first, counted as one."""
+
+    axes: tuple[sympy.Symbol, ...]
+    size: sympy.Expr
+    role: Role
+    block: int
+
+    @property
+    def blocks(self) -> sympy.Expr:
+        return self.size if self.block == 1 else CeilDiv(self.size, self.block)
+
+    def grow(self) -> bool:
+        if self.block >= estimate(self.size):
+            return False
+        self.block *= 2
+        return True
+
+
+def dims_for(program: Program) -> list[Dim]:
+    """Each with the smallest block that it can have."""
+    sizes = program.axes.sizes
+    strides = [program.axes.strides(access.index) for access in program.large_accesses]
+    used = frozenset().union(*program.shapes)
+
+    def slowness(axis: sympy.Symbol) -> float:
+        return next((stride_along(axis, each) for each in strides if axis in each), math.inf)
+
+    def dim(axes: Iterable[sympy.Symbol], role: Role) -> Dim:
+        axes = tuple(axes)
+        size = sympy.prod(sizes[axis] for axis in axes)
+        if role is Role.HELD and (limit := _limit(size)):
+            return Dim(axes, size, role, 1 << (limit - 1).bit_length())
+        return Dim(axes, size, Role.LOOPED if role is Role.HELD else role, 1)
+
+    order = sorted((axis for axis in sizes if axis in used), key=slowness, reverse=True)
+    shared = [axis for axis in order if axis in program.parallel - program.swept]
+    contiguous = [axis for axis in shared if any(each.get(axis) == 1 for each in strides)]
+    dims = [dim([axis], Role.SHARED) for axis in contiguous]
+    dims += [dim([axis], Role.HELD) for axis in order if axis not in program.parallel]
+    if rows := [axis for axis in shared if axis not in contiguous]:
+        dims.append(dim(rows, Role.SHARED))
+    if program.swept:
+        dims.append(dim((axis for axis in order if axis in program.swept), Role.SWEPT))
+    if not dims:
+        raise Unsupported("nothing but scalars")
+    return sorted(dims, key=lambda dim: order.index(dim.axes[-1]))
+
+
+def stride_along(axis: sympy.Symbol, strides: Mapping[sympy.Symbol, sympy.Expr]) -> float:
+    return abs(estimate(strides[axis])) if axis in strides else math.inf
+
+
+def _limit(size: sympy.Expr) -> int:
+    """The largest that a size can be, or 0 if that is not plain."""
+    terms = size.args if isinstance(size, Min) else [size]
+    return min((int(term) for term in terms if term.is_Integer), default=0)
