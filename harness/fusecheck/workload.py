@@ -54,6 +54,8 @@ class Case:
     """Run eagerly in place of `fn` to get the right results."""
     tolerance: float | None = field(default=None, kw_only=True)
     """The relative error allowed in every result, in place of the checks for each dtype."""
+    passes: Sequence[Callable[[Any], object]] = field(default=(), kw_only=True)
+    """Each rewrites the `torch.fx.Graph` of ATen ops in place, after Inductor's own patterns."""
 
 
 @dataclass(frozen=True)

@@ -165,7 +165,9 @@ class DescribedGpu(Target):
             }
             return [self._example(value, sizes) for value in outputs]
 
-        return SimpleNamespace(call=call)
+        # An engine's wrappers for the partitions have nothing to wrap.
+        runner = SimpleNamespace(partitions=[], recursively_apply_fns=returns(None))
+        return SimpleNamespace(call=call, runner=runner)
 
     def _example(self, value: Any, sizes: dict[sympy.Expr, sympy.Integer]) -> Any:
         if isinstance(value, torch.Tensor):

@@ -21,6 +21,8 @@ from .calls import call, run_all
 from .failures import causes, describe_failure
 from .interpreter import CannotInterpret
 from .memory import peaks
+from .meshes import own_meshes
+from .passes import running_passes
 from .peers import Peers
 from .state import State
 from .verify import verify
@@ -79,6 +81,7 @@ class Executor:
             stack.enter_context(config.patch({**settings.PINNED_INDUCTOR, **options}))
             if job.scheduler == "fixed":
                 stack.enter_context(fixed_scheduler())
+            stack.enter_context(own_meshes())
             params = pickle.loads(job.params)
             with self.target.building():
                 case = build(workload, job.workload.name, env, params)
@@ -103,7 +106,7 @@ class Executor:
         calls = [case.args, *case.calls]
         state = State(case) if peers else None
         recorder = Recorder(peers.check_order if peers else None, sizes)
-        with self.target.compiling(), recorder:
+        with self.target.compiling(), running_passes(case), recorder:
             compiled = torch.compile(case.fn, **case.compile)
             if state:
                 results = run_all(compiled, calls, state)

@@ -13,6 +13,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
+import torch._inductor.utils
 import torch.fx.experimental._config
 from torch.utils._config_module import ConfigModule
 
@@ -92,6 +93,11 @@ _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         )
     },
 }
+if _wrapper := getattr(torch._inductor.utils, "_unstable_customized_partition_wrapper", None):
+    _SWITCHES["partition wrapper"] = (
+        partial(getattr, _wrapper, "wrapper"),
+        partial(setattr, _wrapper, "wrapper"),
+    )
 
 Settings = dict[tuple[Any, str], Any]
 
