@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import filecheck
+from . import filecheck, rules
 from .categories import CATEGORIES
-from .dataflow import Feed, answers_to, feeds, plain_name
+from .dataflow import Feed, answers_to, feeds
 from .errors import UsageError, suggest
 from .files import write_atomically
 from .outline import count, launch_line, name_ranks, rank_groups
@@ -74,9 +75,53 @@ class PlanAssertions:
         __tracebackhide__ = True
         for rank, graphs in self._graphs(phase):
             found = [x for graph in graphs for x in graph.launches if x.kind == "collective"]
-            if len(found) != len(expected) or not all(map(_is_form_of, found, expected)):
+            if len(found) != len(expected) or not all(map(rules.has_word, found, expected)):
                 wanted = ", ".join(expected) or "none"
                 self._fail(rank, f"expected the collectives {wanted}; found {len(found)}", found)
+
+    def kernels_per_layer(self, *, marker: str = "attention", phase: str | None = None) -> int:
+        """The most generated kernels in a layer. `marker` names an op that each layer has once."""
+        __tracebackhide__ = True
+        return max(len(kernels) for _, _, kernels in self._fullest_layers(marker, phase))
+
+    def assert_no_more_kernels_per_layer(
+        self, other: PlanAssertions, *, marker: str = "attention", phase: str | None = None
+    ) -> None:
+        """In each phase, no layer has more generated kernels than the fullest one of `other`."""
+        __tracebackhide__ = True
+        if not isinstance(other, PlanAssertions):
+            raise UsageError(f"expected another Plan to compare with, not {other!r:.60}")
+        for rank, its_phase, ours in self._fullest_layers(marker, phase):
+            theirs = max((x for _, _, x in other._fullest_layers(marker, its_phase)), key=len)
+            if len(ours) > len(theirs):
+                message = f"a layer of the {its_phase} graph has {count(len(ours), 'kernel')}, "
+                message += f"against {len(theirs)} in the other plan, which lacks"
+                self._fail(rank, message, _surplus(ours, theirs), _splits(rank, ours, theirs))
+
+    def assert_collectives_overlapped(
+        self, *, phase: str | None = None, group: Sequence[int] | None = None
+    ) -> None:
+        """Every collective next to a matmul is fused with it, and there is one.
+
+        With `group`, only the collectives among those ranks count.
+        """
+        __tracebackhide__ = True
+        members = None if group is None else sorted(group)
+        ranks = [x for x in self._graphs(phase) if members is None or x[0].rank in members]
+        if not ranks:
+            raise UsageError(f"no rank of the group {members} was captured: pass all_ranks=True")
+        for rank, graphs in ranks:
+            pairs = [
+                (collective, matmul)
+                for graph in graphs
+                for collective, matmul in rules.collectives_at_matmuls(graph)
+                if members is None or sorted(collective.group or members) == members
+            ]
+            if not pairs:
+                self._fail(rank, "no collective is next to a matmul")
+            if exposed := {id(x): (x, matmul) for x, matmul in pairs if x is not matmul}:
+                message = f"{count(len(exposed), 'collective')} next to a matmul, not overlapped"
+                self._fail(rank, message, [x for pair in exposed.values() for x in pair])
 
     def assert_allocations(
         self, expected: int | None = None, *, at_most: int | None = None, phase: str | None = None
@@ -155,6 +200,24 @@ class PlanAssertions:
                 self._fail(rank, f"no {phase} graph was compiled")
             yield rank, graphs
 
+    def _fullest_layers(
+        self, marker: str, phase: str | None
+    ) -> Iterator[tuple[RankPlan, str, list[Launch]]]:
+        """For each rank and phase, the kernels of the layer that has the most."""
+        __tracebackhide__ = True
+        for rank, graphs in self._graphs(phase):
+            if rank.graph_breaks:
+                self._fail(rank, f"a graph break may cut a layer in two: {rank.graph_breaks[0]}")
+            phases: dict[str, list[list[Launch]]] = {}
+            for graph in graphs:
+                for layer in rules.layers(graph, marker):
+                    phases.setdefault(graph.phase, []).append([x for x in layer if x.is_kernel])
+            if not phases:
+                ops = {op for launch in rank.launches() for op in launch.ops}
+                advice = "with marker=, name an op that each layer has once"
+                self._fail(rank, f"no launch has {marker!r}{suggest(marker, ops)}; {advice}")
+            yield from ((rank, name, max(found, key=len)) for name, found in phases.items())
+
     def _feeds(
         self, producer: str, consumer: str, phase: str | None
     ) -> Iterator[tuple[RankPlan, Graph, Feed]]:
@@ -193,8 +256,22 @@ def _reasons(graph: Graph, feed: Feed) -> list[str]:
     ]
 
 
-def _is_form_of(collective: Launch, name: str) -> bool:
-    return f"_{plain_name(name)}_" in f"_{plain_name(collective.ops[0])}_"
+def _surplus(ours: list[Launch], theirs: list[Launch]) -> list[Launch]:
+    """Those of `ours` that have no counterpart with the same ops."""
+    unmatched = Counter(tuple(x.ops) for x in ours) - Counter(tuple(x.ops) for x in theirs)
+    return [launch for launch in ours if tuple(launch.ops) in unmatched]
+
+
+def _splits(rank: RankPlan, ours: list[Launch], theirs: list[Launch]) -> list[str]:
+    """Why kernels of the surplus are not one."""
+    surplus = set(map(id, _surplus(ours, theirs)))
+    reasons = (
+        f"because ({miss.category}): {miss.reason}"
+        for graph in rank.graphs
+        for miss in graph.missed
+        if miss.fixable and all(id(graph.launches[at]) in surplus for at in miss.launches)
+    )
+    return list(dict.fromkeys(reasons))[:3]
 
 
 def _why_no_feed(rank: RankPlan, graphs: list[Graph], producer: str, consumer: str) -> str:

@@ -1,0 +1,24 @@
+"""Hugging Face models under their own tensor-parallel plans."""
+
+import pytest
+
+pytest.importorskip("transformers.distributed.tensor_parallel")
+
+from fixtures.transformers_models import tensor_parallel
+
+LAYERS = 2
+
+
+@pytest.mark.parametrize(
+    ("family", "world_size", "scheduler"),
+    [("llama", 4, "stock"), ("llama", 8, "fixed"), ("qwen3", 4, "fixed"), ("qwen3", 8, "stock")],
+)
+def test_own_plan(fusion, sizes, on_gpu, family, world_size, scheduler):
+    params = {"family": family, "layers": LAYERS, **sizes}
+    plan = fusion.run(tensor_parallel, params=params, world_size=world_size, scheduler=scheduler)
+    # The embedding, two in each layer, and the logits.
+    plan.assert_collectives(*["all_reduce"] * (1 + 2 * LAYERS), "all_gather")
+    plan.assert_fused("silu", "mul")
+    plan.assert_fused("pow", "mean")
+    if on_gpu:
+        fusion.assert_golden(plan)

@@ -1,0 +1,56 @@
+"""Each whole workload, at a small size on real ranks, gives eager's results.
+
+Where a workload can, it compares with the unsharded model. The ranks are NCCL's on the `cuda`
+target, and otherwise gloo's.
+"""
+
+import pytest
+
+from fixtures import training
+from fixtures.expert_parallel import expert_block
+from fixtures.llama import decoder_stack
+
+pytestmark = pytest.mark.starts_ranks
+SMALL = {"layers": 1, "hidden": 512}
+
+
+@pytest.fixture
+def check(fusion, cpu):
+    def check(workload, world_size, scheduler, **params):
+        runner = cpu if fusion.target == "h100" else fusion
+        plan = runner.run(workload, params=params, world_size=world_size, scheduler=scheduler)
+        assert plan.matches_eager
+        assert len(plan.ranks) == world_size
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "step", "partition", "world_size", "scheduler"),
+    [
+        ("plain", "bf16", "decode", False, 4, "stock"),
+        ("sequence", "fp8", "decode", True, 4, "fixed"),
+        ("async", "bf16", "prefill", True, 4, "fixed"),
+        ("rewritten", "fp8", "prefill", False, 4, "fixed"),
+    ],
+)
+def test_llama(check, form, dtype, step, partition, world_size, scheduler):
+    options = {"form": form, "dtype": dtype, "step": step, "partition": partition}
+    check(decoder_stack, world_size, scheduler, **options, **SMALL, unsharded=True)
+
+
+@pytest.mark.parametrize("step", [training.tensor_parallel_step, training.two_dimensional_step])
+def test_training(check, step):
+    check(step, 4, "fixed", **SMALL, tokens=32)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_hugging_face(check, family):
+    pytest.importorskip("transformers")
+    from fixtures.transformers_models import tensor_parallel
+
+    check(tensor_parallel, 4, "fixed", family=family, **SMALL, tokens=32)
+
+
+def test_experts(check):
+    check(expert_block, 8, "fixed", hidden=256, tokens=64, unsharded=True)
