@@ -11,7 +11,7 @@ import multiprocessing
 import resource
 import signal
 import time
-from collections import Counter
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import FrameType
@@ -28,7 +28,7 @@ _PARTS = {"describe_graph": "capture", "build": "model"}
 
 class Sampler:
     def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
+        self.seconds: dict[str, float] = defaultdict(float)
         self._last = time.process_time()
         signal.signal(signal.SIGPROF, self._sample)
         signal.setitimer(signal.ITIMER_PROF, 0.01, 0.01)
@@ -48,7 +48,7 @@ class Sampler:
         self._last = now
 
 
-def capture(params: dict[str, Any], scheduler: str) -> tuple[Done, Counter[str], int]:
+def capture(params: dict[str, Any], scheduler: str) -> tuple[Done, dict[str, float], int]:
     from fusecheck.targets.described import DescribedGpu
     from fusecheck.targets.execute import Executor
 

@@ -16,23 +16,27 @@ class Options(NamedTuple):
     step: str
     partition: bool
     world_size: int
+    scheduler: str
 
     def __str__(self):
         cut = "partitioned" if self.partition else "whole"
-        return f"{self.form}-{self.dtype}-{self.step}-{cut}-{self.world_size}"
+        return f"{self.form}-{self.dtype}-{self.step}-{cut}-{self.world_size}-{self.scheduler}"
 
 
 CASES = [
-    Options("plain", "fp8", "prefill", True, 8),
-    Options("plain", "bf16", "decode", False, 4),
-    Options("async", "fp8", "prefill", True, 8),
-    Options("async", "bf16", "decode", False, 4),
-    Options("sequence", "fp8", "decode", True, 4),
-    Options("sequence", "bf16", "prefill", False, 8),
-    Options("rewritten", "fp8", "prefill", False, 4),
-    Options("rewritten", "bf16", "decode", True, 8),
+    # Plain is what the others are compared with, so it has each dtype under each scheduler.
+    Options("plain", "fp8", "prefill", True, 8, "stock"),
+    Options("plain", "fp8", "prefill", True, 8, "fixed"),
+    Options("plain", "bf16", "decode", False, 4, "stock"),
+    Options("plain", "bf16", "decode", False, 4, "fixed"),
+    Options("async", "fp8", "prefill", True, 8, "stock"),
+    Options("async", "fp8", "prefill", True, 8, "fixed"),
+    Options("async", "bf16", "decode", False, 4, "fixed"),
+    Options("sequence", "fp8", "decode", True, 4, "fixed"),
+    Options("sequence", "bf16", "prefill", False, 8, "stock"),
+    Options("rewritten", "fp8", "prefill", False, 4, "stock"),
+    Options("rewritten", "bf16", "decode", True, 8, "fixed"),
 ]
-both_schedulers = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 _plans = {}
 
 
@@ -40,14 +44,14 @@ _plans = {}
 def run(fusion, sizes):
     """Compiles each case once, however many tests ask about it."""
 
-    def run(case, scheduler):
-        if (case, scheduler) not in _plans:
+    def run(case):
+        if case not in _plans:
             params = {**case._asdict(), "layers": LAYERS, **sizes}
-            world_size = params.pop("world_size")
-            _plans[case, scheduler] = fusion.run(
+            world_size, scheduler = params.pop("world_size"), params.pop("scheduler")
+            _plans[case] = fusion.run(
                 decoder_stack, params=params, world_size=world_size, scheduler=scheduler
             )
-        return _plans[case, scheduler]
+        return _plans[case]
 
     return run
 
@@ -65,10 +69,9 @@ def test_the_cases_cover_every_pair_of_options():
         assert len(set(zip(one, other, strict=True))) == len(set(one)) * len(set(other))
 
 
-@both_schedulers
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_stack(fusion, run, on_gpu, case, scheduler):
-    plan = run(case, scheduler)
+def test_stack(fusion, run, on_gpu, case):
+    plan = run(case)
     seam = ["all_reduce"] if case.form == "plain" else ["reduce_scatter", "all_gather"]
     plan.assert_collectives(*seam * (2 * LAYERS + 1))
     if case.form == "async":
@@ -83,16 +86,16 @@ def test_stack(fusion, run, on_gpu, case, scheduler):
         fusion.assert_golden(plan)
 
 
-@both_schedulers
 @pytest.mark.parametrize("case", [case for case in CASES if case.form != "plain"], ids=str)
-def test_no_form_has_more_kernels_than_plain(fusion, run, case, scheduler):
-    plain = next(x for x in CASES if (x.form, x.dtype) == ("plain", case.dtype))
-    plan = run(case, scheduler)
+def test_no_form_has_more_kernels_than_plain(fusion, run, case):
+    alike = "plain", case.dtype, case.scheduler
+    plain = next(x for x in CASES if (x.form, x.dtype, x.scheduler) == alike)
+    plan = run(case)
     with split_seam(fusion, case, plan):
-        plan.assert_no_more_kernels_per_layer(run(plain, scheduler))
+        plan.assert_no_more_kernels_per_layer(run(plain))
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.form == "sequence"], ids=str)
 def test_sequence_parallelism_alone_overlaps_nothing(run, case):
     with pytest.raises(AssertionError, match=f"{4 * LAYERS} collectives next to a matmul, not"):
-        run(case, "stock").assert_collectives_overlapped()
+        run(case).assert_collectives_overlapped()

@@ -1,7 +1,7 @@
 """Each whole workload, at a small size on real ranks, gives eager's results.
 
-Where a workload can, it compares with the unsharded model. The ranks are NCCL's on the `cuda`
-target, and otherwise gloo's.
+Where a workload can, it compares with the unsharded model. On a target that runs nothing, the ranks
+are gloo's, and as few as will do, since each compiles the whole graph.
 """
 
 import pytest
@@ -16,8 +16,9 @@ SMALL = {"layers": 1, "hidden": 512}
 
 @pytest.fixture
 def check(fusion, cpu):
-    def check(workload, world_size, scheduler, **params):
-        runner = cpu if fusion.target == "h100" else fusion
+    def check(workload, world_size, scheduler, fewest=2, **params):
+        runs = fusion.target in ("cuda", "cpu")
+        runner, world_size = (fusion, world_size) if runs else (cpu, fewest)
         plan = runner.run(workload, params=params, world_size=world_size, scheduler=scheduler)
         assert plan.matches_eager
         assert len(plan.ranks) == world_size
@@ -30,7 +31,7 @@ def check(fusion, cpu):
     [
         ("plain", "bf16", "decode", False, 4, "stock"),
         ("sequence", "fp8", "decode", True, 4, "fixed"),
-        ("async", "bf16", "prefill", True, 4, "fixed"),
+        ("async", "bf16", "prefill", True, 8, "fixed"),
         ("rewritten", "fp8", "prefill", False, 4, "fixed"),
     ],
 )
@@ -39,9 +40,12 @@ def test_llama(check, form, dtype, step, partition, world_size, scheduler):
     check(decoder_stack, world_size, scheduler, **options, **SMALL, unsharded=True)
 
 
-@pytest.mark.parametrize("step", [training.tensor_parallel_step, training.two_dimensional_step])
-def test_training(check, step):
-    check(step, 4, "fixed", **SMALL, tokens=32)
+def test_training(check):
+    check(training.tensor_parallel_step, 4, "fixed", **SMALL, tokens=32)
+
+
+def test_training_on_two_dimensions(check):
+    check(training.two_dimensional_step, 4, "fixed", fewest=4, **SMALL, tokens=32)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

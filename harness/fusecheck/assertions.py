@@ -106,6 +106,8 @@ class PlanAssertions:
         With `group`, only the collectives among those ranks count.
         """
         __tracebackhide__ = True
+        if getattr(self, "is_imported", False):
+            raise UsageError("a plan read from output code does not tell which op feeds which")
         members = None if group is None else sorted(group)
         ranks = [x for x in self._graphs(phase) if members is None or x[0].rank in members]
         if not ranks:

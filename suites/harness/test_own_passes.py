@@ -13,7 +13,9 @@ pytestmark = pytest.mark.starts_ranks
 
 def swap(old, new):
     def rewrite(graph):
-        for node in graph.find_nodes(op="call_function", target=getattr(torch.ops.aten, old).default):
+        for node in graph.find_nodes(
+            op="call_function", target=getattr(torch.ops.aten, old).default
+        ):
             node.target = getattr(torch.ops.aten, new).default
             del node.meta["original_aten"]
 
@@ -32,9 +34,19 @@ def test_passes_run_in_order_after_the_configured_one(h100):
     assert h100.run(sine).launches[0].ops == ["sin"]
 
 
+def summed_in_place(env, passes):
+    def fn(x):
+        partial = x.sin()
+        torch.distributed.all_reduce(partial, group=env.group)
+        return partial + 1
+
+    return Case(fn, (torch.randn(4096, device=env.device) / 4,), passes=passes)
+
+
 def test_a_pass_that_changes_the_result_is_caught(cpu):
+    assert cpu.run(summed_in_place, params={"passes": []}, world_size=4).matches_eager
     with pytest.raises(Mismatch):
-        cpu.run(sine, params={"passes": [swap("sin", "cos")]}, world_size=4)
+        cpu.run(summed_in_place, params={"passes": [swap("sin", "tanh")]}, world_size=4)
 
 
 def test_wrong_passes_are_named(h100):

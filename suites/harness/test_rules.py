@@ -104,3 +104,10 @@ def test_a_group_limits_the_rule_to_one_dimension_of_a_mesh():
         mesh.assert_collectives_overlapped(group=[0, 2])
     with pytest.raises(UsageError, match="no rank of the group"):
         mesh.assert_collectives_overlapped(group=[2, 3])
+
+
+def test_an_imported_plan_cannot_pass_for_lack_of_dataflow():
+    imported = plan(chain(*FUSED))
+    imported.target = "imported"
+    with pytest.raises(UsageError, match="read from output code"):
+        imported.assert_collectives_overlapped()

@@ -1,5 +1,6 @@
 """Symbolic sizes as numbers, and as text that no renamed variable can change."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -24,6 +25,9 @@ class Sizes:
                 self._values[symbol] = sympy.Integer(int(value))
         self._letters: dict[sympy.Symbol, str] = {}
         self._input_order = self._order_of_inputs()
+        # Every layer asks about the same few sizes, and substituting in sympy is slow.
+        self.simple = functools.cache(self._simple)
+        self.at_example = functools.cache(self._at_example)
 
     @property
     def symbols(self) -> dict[str, int]:
@@ -58,7 +62,7 @@ class Sizes:
                 self._letters[symbol] = _LETTERS[at] * (lap + 1)
         return show(size, self._letters)
 
-    def at_example(self, expr: Any) -> sympy.Expr:
+    def _at_example(self, expr: Any) -> sympy.Expr:
         return self.simple(expr).xreplace(self._values)
 
     def in_users_words(self, expr: Any, variables: Mapping[Any, str] | None = None) -> str:
@@ -88,7 +92,7 @@ class Sizes:
             return re.sub(r"\.size\(\)\[(\d+)\]", r".size(\1)", text)
         return self.formula(symbol)
 
-    def simple(self, size: Any) -> sympy.Expr:
+    def _simple(self, size: Any) -> sympy.Expr:
         size = sympy.sympify(size).xreplace(self._sizevars.inv_precomputed_replacements)
         return size.xreplace(self._sizevars.replacements)
 

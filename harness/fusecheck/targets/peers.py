@@ -65,6 +65,8 @@ def collectives_issued() -> dict[tuple[int, ...], int]:
     """For each set of ranks that this one forms a group with, how many collectives it has begun."""
     issued: dict[tuple[int, ...], int] = {}
     for group, ranks in list(distributed_c10d._world.pg_group_ranks.items()):
+        if isinstance(group, int):  # Stands for the groups that this rank is not in.
+            continue
         try:
             count = group._get_sequence_number_for_group()
         except RuntimeError:  # Not every backend counts.

@@ -25,7 +25,10 @@ class Unrounded(TorchDispatchMode):
         if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # Let DTensor and the like turn it into ops on plain tensors.
         result = func(*args, **kwargs)
-        if func._schema.is_mutable:
+        if func.namespace == "c10d":  # These write in place, though their schemas do not say so.
+            for tensor in filter(torch.is_tensor, tree_leaves(args)):
+                self._shadows.pop(tensor.untyped_storage(), None)
+        elif func._schema.is_mutable:
             self._forget(func, args, kwargs)
         elif _can_widen(func):
             self._recompute(func, args, kwargs, result)
