@@ -18,6 +18,7 @@ from types import FrameType
 from typing import Any
 
 import fusecheck
+from fusecheck.golden.format import Golden
 from fusecheck.job import SCHEDULERS, Done, Job
 
 WORKLOAD = f"{Path(__file__).parents[1]}/fixtures/llama.py:decoder_stack"
@@ -80,9 +81,10 @@ def main() -> None:
         if options.save:
             plan.save(options.save)
         theirs, ours = seconds["torch"], seconds["capture"]
+        lines = len(str(Golden({plan.release: str(plan)})).splitlines())
         print(
             f"{layers:6}  {len(plan.launches):8}  {theirs:9.1f}  {ours:13.1f}  "
-            f"{ours / (ours + theirs):5.1%}  {peak / 1e9:9.2f}  {len(str(plan).splitlines()):12}",
+            f"{ours / (ours + theirs):5.1%}  {peak / 1e9:9.2f}  {lines:12}",
             flush=True,
         )
 

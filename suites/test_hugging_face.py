@@ -5,8 +5,9 @@ import pytest
 pytest.importorskip("transformers.distributed.tensor_parallel")
 
 from fixtures.transformers_models import tensor_parallel
+from fusecheck.scheduler.releases import release_of
 
-LAYERS = 2
+LAYERS = 1  # With the embedding and the final norm, one layer has every seam.
 
 
 @pytest.mark.parametrize(
@@ -15,7 +16,14 @@ LAYERS = 2
 )
 def test_own_plan(fusion, sizes, on_gpu, family, world_size, scheduler):
     params = {"family": family, "layers": LAYERS, **sizes}
-    plan = fusion.run(tensor_parallel, params=params, world_size=world_size, scheduler=scheduler)
+    plan = fusion.run(
+        tensor_parallel,
+        params=params,
+        world_size=world_size,
+        scheduler=scheduler,
+        # The embedding subtracts its first id, and from 2.14 Inductor drops rank 0's `- 0`.
+        ranks_may_differ=release_of(fusion.release) >= (2, 14),
+    )
     # The embedding, two in each layer, and the logits.
     plan.assert_collectives(*["all_reduce"] * (1 + 2 * LAYERS), "all_gather")
     plan.assert_fused("silu", "mul")
