@@ -1,0 +1,60 @@
+"""Each whole workload, at a small size on real ranks, gives eager's results.
+
+Where a workload can, it compares with the unsharded model. On a target that runs nothing, the ranks
+are gloo's, and as few as will do, since each compiles the whole graph.
+"""
+
+import pytest
+
+from fixtures import training
+from fixtures.expert_parallel import expert_block
+from fixtures.llama import decoder_stack
+
+pytestmark = pytest.mark.starts_ranks
+SMALL = {"layers": 1, "hidden": 512}
+
+
+@pytest.fixture
+def check(fusion, cpu):
+    def check(workload, world_size, scheduler, fewest=2, **params):
+        runs = fusion.target in ("cuda", "cpu")
+        runner, world_size = (fusion, world_size) if runs else (cpu, fewest)
+        plan = runner.run(workload, params=params, world_size=world_size, scheduler=scheduler)
+        assert plan.matches_eager
+        assert len(plan.ranks) == world_size
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "step", "partition", "world_size", "scheduler"),
+    [
+        ("plain", "bf16", "decode", False, 4, "stock"),
+        ("sequence", "fp8", "decode", True, 4, "fixed"),
+        ("async", "bf16", "prefill", True, 8, "fixed"),
+        ("rewritten", "fp8", "prefill", False, 4, "fixed"),
+    ],
+)
+def test_llama(check, form, dtype, step, partition, world_size, scheduler):
+    options = {"form": form, "dtype": dtype, "step": step, "partition": partition}
+    check(decoder_stack, world_size, scheduler, **options, **SMALL, unsharded=True)
+
+
+def test_training(check):
+    check(training.tensor_parallel_step, 4, "fixed", **SMALL, tokens=32)
+
+
+def test_training_on_two_dimensions(check):
+    check(training.two_dimensional_step, 4, "fixed", fewest=4, **SMALL, tokens=32)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_hugging_face(check, family):
+    pytest.importorskip("transformers")
+    from fixtures.transformers_models import tensor_parallel
+
+    check(tensor_parallel, 4, "fixed", family=family, **SMALL, tokens=32)
+
+
+def test_experts(check):
+    check(expert_block, 8, "fixed", hidden=256, tokens=64, unsharded=True)
