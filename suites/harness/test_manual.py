@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import re
 import shlex
@@ -31,6 +32,7 @@ def reader(project, monkeypatch):
     """The folder in which a reader types the commands, without a GPU."""
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(sys, "stdin", io.StringIO())  # The reader answers no question.
     (project.path / "tox.ini").unlink()
     return project
 
@@ -86,6 +88,8 @@ def test_commands_run_and_print_what_is_shown(page, reader, shared_ranks, capfd)
         pytest.skip("the page's commands are only checked")
     if page != QUICK_START:
         lay_out_samples(reader.path)
+    if any("fusecheck review" in block.code for block in blocks(page, "sh")):
+        reader.runpytest_subprocess().assert_outcomes(failed=1)  # Leaves a plan to review.
     said = ""
     for block in blocks(page):
         if block.language == "sh":
