@@ -5,8 +5,9 @@ import torch
 from model import layer as norm_quant
 
 import fusecheck
+from fixtures.llama import decoder_stack as model
 
 __all__ = ["fn", "fusecheck", "model", "norm_quant", "pytest", "scheduler", "torch"]
 
-fn = model = torch.nn.RMSNorm(64)
+fn = torch.nn.RMSNorm(64)
 scheduler = "fixed"
