@@ -17,6 +17,25 @@ def on_gpu(fusion):
     return fusion.target != "cpu"
 
 
+@pytest.fixture
+def needs_triton(on_gpu):
+    if not on_gpu:
+        pytest.skip("concerns Triton's kernels")
+
+
+@pytest.fixture
+def run_checked(fusion):
+    """Runs a workload under the fixed scheduler, in the interpreter if there is no GPU."""
+
+    def run(workload, **params):
+        interpret = fusion.target not in ("cuda", "cpu")
+        plan = fusion.run(workload, params=params, scheduler="fixed", interpret=interpret)
+        assert plan.matches_eager
+        return plan
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def cpu():
     """Real ranks whatever the run's target is."""

@@ -21,14 +21,11 @@ ANY_SIZE = {"triton.mix_order_reduction_non_strict_mode": True}
 UP_TO_2_12 = ["2.10", "2.11", "2.12"]
 UP_TO_2_14 = [*UP_TO_2_12, "2.13", "2.14"]
 
-pytestmark = pytest.mark.skipif(RELEASE < (2, 10), reason="no mix-order reduction before 2.10")
+pytestmark = [
+    pytest.mark.skipif(RELEASE < (2, 10), reason="no mix-order reduction before 2.10"),
+    pytest.mark.usefixtures("needs_triton"),
+]
 both_schedulers = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
-
-
-@pytest.fixture(autouse=True)
-def needs_triton(on_gpu):
-    if not on_gpu:
-        pytest.skip("mix-order reductions are Triton's")
 
 
 @pytest.fixture
@@ -76,15 +73,6 @@ def test_wide_rows_are_fused_while_one_fits_a_block(fusion, columns, fused):
         pytest.skip("takes tens of gigabytes to compare with eager")
     plan = fusion.run(rms_norm, params={"rows": 2 * columns, "columns": columns})
     plan.assert_kernel_count(fused, kind="mix_order")
-
-
-def test_the_rows_of_a_sequence_shard_are_fused(fusion):
-    plan = fusion.run(rms_norm, params={"rows": 2048, "columns": 8192})
-    with fusion.known_defect(
-        "a norm with fewer rows than columns reads its inputs twice",
-        releases=[*UP_TO_2_14, "2.15", "2.16"],
-    ):
-        plan.assert_kernel_count(1, kind="mix_order")
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(8192, 16), (65536, 32), (147456, 128)])

@@ -20,6 +20,8 @@ class Timing:
     """Generated kernels, for what Inductor compiled."""
     compile_seconds: float | None = None
     """For the forward and the backward together, with empty caches."""
+    code: str | None = None
+    """A digest of the launches. Contenders that share it differ only by noise and autotuning."""
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Timing":

@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import UsageError
 from ..job import Job
 from ..ranks.leases import GpuPool
+from ..scheduler.registry import FIXES, choose
 from ..targets.gpus import find_gpus
 from .results import Report, Row
 
@@ -27,15 +28,27 @@ class Trial:
     also: Mapping[str, Any] = field(default_factory=dict)
     """Inductor options. Stock with each is a further contender."""
     phases: Sequence[str] = ("forward", "backward")
+    without: Sequence[str] = ()
+    """Fixes or purposes. The fixed scheduler without each is a further contender."""
 
-    def jobs(self) -> dict[str, Job]:
-        def job(scheduler: str, config: Mapping[str, Any]) -> Job:
-            return Job.of(self.workload, self.params, {**self.config, **config}, 1, scheduler)
+    def entries(self) -> dict[str, tuple[Job, list[str]]]:
+        """For each contender that Inductor compiles, its job and its fixes."""
 
-        others = {
-            f"{name}={value}": job("stock", {name: value}) for name, value in self.also.items()
+        def job(config: Mapping[str, Any]) -> Job:
+            return Job.of(self.workload, self.params, {**self.config, **config}, 1, "stock")
+
+        def fixes(left_out: Sequence[str]) -> list[str]:
+            try:
+                return [fix.name for fix in FIXES if fix not in choose(left_out)]
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+
+        return {
+            **{f"{name}={value}": (job({name: value}), []) for name, value in self.also.items()},
+            "stock": (job({}), []),
+            **{f"without {name}": (job({}), fixes([name])) for name in self.without},
+            "fixed": (job({}), fixes([])),
         }
-        return {**others, "stock": job("stock", {}), "fixed": job("fixed", {})}
 
     def row(self, phase: str) -> Row:
         return Row(self.workload.rpartition(":")[2], dict(self.params), phase)
@@ -45,18 +58,18 @@ def run(
     trials: Sequence[Trial],
     repeats: int = 100,
     workers: int = 1,
-    on_row: Callable[[Row], None] = lambda row: None,
+    on_trial: Callable[[Trial, list[Row]], None] = lambda trial, rows: None,
 ) -> Report:
     """Several `workers` compile side by side, and take turns to time."""
     for trial in trials:
-        trial.jobs()  # Wrong usage shows before the wait for a GPU.
+        trial.entries()  # Wrong usage shows before the wait for a GPU.
     found = find_gpus()
     if not found.gpus:
         raise UsageError(f"a benchmark needs a GPU: {found.problem}")
     lease = GpuPool([gpu.uuid for gpu in found.gpus]).acquire(1)
     try:
         with tempfile.TemporaryDirectory(prefix="fusecheck-bench-") as turns:
-            rows, torch = _run(trials, repeats, workers, (lease.devices[0], turns), on_row)
+            rows, torch = _run(trials, repeats, workers, (lease.devices[0], turns), on_trial)
     finally:
         lease.release()
     name = next(gpu.name for gpu in found.gpus if gpu.uuid == lease.devices[0])
@@ -68,7 +81,7 @@ def _run(
     repeats: int,
     workers: int,
     setup: tuple[str, str],
-    on_row: Callable[[Row], None],
+    on_trial: Callable[[Trial, list[Row]], None],
 ) -> tuple[list[Row], str]:
     rows: list[Row] = []
     torch, context = "", multiprocessing.get_context("spawn")
@@ -82,8 +95,7 @@ def _run(
                     measured = [trial.row(trial.phases[0])]
                     measured[0].problems["fixed"] = "a worker process crashed"
                 rows += measured
-                for row in measured:
-                    on_row(row)
+                on_trial(trial, measured)
         finally:
             pool.shutdown(cancel_futures=True)
     return rows, torch

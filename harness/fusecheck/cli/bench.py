@@ -23,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_assignments(parser, "--vary", "NAME=A,B,...", "time each of these values of an argument")
     add_assignments(parser, "--config", "OPTION=VALUE", "an Inductor option for both schedulers")
     add_assignments(parser, "--also", "OPTION=VALUE", "also time stock with this Inductor option")
+    add(
+        "--without",
+        action="append",
+        default=[],
+        metavar="FIX",
+        help="also time the fixed scheduler without this fix, or the fixes for this purpose",
+    )
     add("--phase", choices=("forward", "backward"), help="default: each that there is")
     add("--repeats", type=_at_least(2), default=100, metavar="N")
     add("--jobs", type=_at_least(1), default=1, metavar="N", help="compile N cases at once")
@@ -49,6 +56,7 @@ def trials(options: argparse.Namespace) -> list[Trial]:
             dict(options.config),
             dict(options.also),
             phases,
+            options.without,
         )
         for workload in options.workloads
         for values in itertools.product(*varied.values())
@@ -75,6 +83,6 @@ def main(options: argparse.Namespace) -> int:
     return int(report.failed)
 
 
-def _show_progress(row: Row) -> None:
+def _show_progress(trial: Trial, rows: list[Row]) -> None:
     if sys.stderr.isatty():
-        print(printable(f"timed {row.label}"), file=sys.stderr)
+        print(printable(f"timed {rows[0].label}"), file=sys.stderr)

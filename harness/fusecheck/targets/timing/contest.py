@@ -2,8 +2,10 @@
 
 import atexit
 import functools
+import hashlib
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,9 +24,11 @@ from ...errors import UsageError
 from ...files import locked
 from ...job import Done, Job, Raised
 from ...plan import Graph
+from ...scheduler import fixed_scheduler
 from ...scheduler.patches import Patches
 from ...workload import Case, Env
 from ..execute import Executor
+from ..passes import running_passes
 from ..real import RealRank
 from . import liger
 from .replays import Replays, record, record_copies, time_replays
@@ -72,7 +76,7 @@ class _Entrant(Executor):
                 if rival := liger.same_op(case):
                     contest.enter("liger", *rival)
         contest.compiled[self.name] = done
-        with Patches() as patches:
+        with Patches() as patches, running_passes(case):
             contest.boundary.clear()
             patches.wrap(CompiledFxGraph, "__call__", self._call)
             contest.enter(self.name, torch.compile(case.fn, **case.compile), case.args)
@@ -119,8 +123,8 @@ def contest(trial: Trial, repeats: int, turns: Path) -> list[Row]:
 
     entrant, seconds = _entrant(), {}
     entrant.contest = found = _Contest()
-    for entrant.name, job in trial.jobs().items():
-        with Patches() as patches, _empty_caches():
+    for entrant.name, (job, fixes) in trial.entries().items():
+        with Patches() as patches, _empty_caches(), fixed_scheduler(fixes):
             patches.wrap(CachingAutotuner, "benchmark_all_configs", in_turn)
             answer = entrant.run(job)
         if isinstance(answer, Raised):
@@ -137,6 +141,10 @@ def contest(trial: Trial, repeats: int, turns: Path) -> list[Row]:
     del entrant.contest, found
     entrant.target.tidy()
     return rows
+
+
+def _digest(sources: Iterable[str]) -> str:
+    return hashlib.sha256(re.sub(r"#.*", "", "\n".join(sources)).encode()).hexdigest()[:12]
 
 
 def _empty_caches() -> Any:
@@ -168,4 +176,5 @@ def _row(row: Row, found: _Contest, repeats: int, seconds: dict[str, float]) -> 
     for name in compiled:
         row.timings[name].kernels = sum(len(graph.kernels) for graph in graphs(name))
         row.timings[name].compile_seconds = seconds[name]
+        row.timings[name].code = _digest(launch.code for x in graphs(name) for launch in x.launches)
     return row
