@@ -1,4 +1,4 @@
-"""A norm or an activation and the quantisation after it are one kernel, which reads its input once."""
+"""A norm or an activation and the quantisation after it are one kernel, with one read."""
 
 import pytest
 

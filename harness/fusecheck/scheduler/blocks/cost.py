@@ -41,6 +41,20 @@ def pays(kernels: Kernels, units: Iterable[Sequence[Any]]) -> bool:
     return after < _MARGIN * before
 
 
+def holding_pays(tiling: Tiling) -> bool:
+    """Whether holding its rows beats Inductor's loop, which recomputes them in each pass."""
+    program = tiling.program
+    held = [axis for dim in tiling.dims if dim.role is Role.HELD for axis in dim.axes]
+    strides = [program.axes.strides(access.index) for access in program.large_accesses]
+    # Rows that do not lie along memory are left to Inductor's autotuning.
+    if tiling.loop or not all(any(each.get(axis) == 1 for axis in held) for each in strides):
+        return False
+    # A row that fills a processor leaves nothing to run while it waits, which costs a cheap pass.
+    fills_processor = 4 * tiling.block > tiling.device.registers
+    is_cheap = not any(x.op in _DEAR and not x.axes.isdisjoint(held) for x in program.values)
+    return len(program.passes(held)) > 1 + (fills_processor and is_cheap)
+
+
 def _of_unit(parts: Sequence[Any]) -> float:
     is_ours = len(parts) == 1 and isinstance(parts[0], BlockNode)
     return _of_blocks(parts[0].kernels) if is_ours else _of_stock(parts)

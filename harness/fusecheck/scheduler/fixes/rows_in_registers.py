@@ -14,9 +14,8 @@ from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
 from torch._inductor.scheduler import FusedSchedulerNode
 from torch._inductor.virtualized import V
 
-from ..blocks.dims import Role
+from ..blocks.cost import holding_pays
 from ..blocks.merging import Graph, add_late_rule
-from ..blocks.tiling import Tiling
 from ..patches import Patches
 
 
@@ -28,21 +27,10 @@ def _hold_rows(graph: Graph) -> None:
     for node in graph.candidates():
         if type(node) is FusedSchedulerNode and node.is_reduction() and _stock_would_loop(node):
             kernels = graph.plan([node])
-            if kernels and _saves_a_pass(kernels.main):
+            if kernels and holding_pays(kernels.main):
                 graph.merge([node], kernels)
 
 
 def _stock_would_loop(node: Any) -> bool:
     features = SIMDKernelFeatures(list(node.get_nodes()), *node.group[1])
     return not V.choices.should_use_persistent_reduction(features, False)
-
-
-def _saves_a_pass(tiling: Tiling) -> bool:
-    """Also asks that rows lie along memory. Other reductions are left to Inductor's autotuning."""
-    program = tiling.program
-    held = [axis for dim in tiling.dims if dim.role is Role.HELD for axis in dim.axes]
-    strides = [program.axes.strides(access.index) for access in program.large_accesses]
-    along_memory = all(any(each.get(axis) == 1 for axis in held) for each in strides)
-    # A row that fills a processor leaves nothing to run while it waits, which costs about a pass.
-    fills_processor = 4 * tiling.block > tiling.device.registers
-    return not tiling.loop and along_memory and len(program.passes(held)) > 1 + fills_processor
