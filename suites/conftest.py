@@ -3,6 +3,7 @@ import os
 import pytest
 
 from fusecheck import Runner
+from suites.targets import is_described
 
 
 @pytest.fixture
@@ -28,8 +29,9 @@ def run_checked(fusion):
     """Runs a workload under the fixed scheduler, in the interpreter if there is no GPU."""
 
     def run(workload, **params):
-        interpret = fusion.target not in ("cuda", "cpu")
-        plan = fusion.run(workload, params=params, scheduler="fixed", interpret=interpret)
+        plan = fusion.run(
+            workload, params=params, scheduler="fixed", interpret=is_described(fusion)
+        )
         assert plan.matches_eager
         return plan
 

@@ -21,6 +21,31 @@ DEFECTS = (
         kernels=1,
     ),
     Cost(
+        "nested_reductions",
+        "A norm and its group quantisation stay apart",
+        "test_quantisation.py::test_kernel_count[norm_groups-{}]",
+        kernels=1,
+    ),
+    Cost(
+        "nested_reductions",
+        "Column-major scales split a quantisation",
+        "test_quantisation.py::test_kernel_count[column_major-{}]",
+        kernels=1,
+    ),
+    Cost(
+        "nested_reductions",
+        "The norms and rotations of q and k stay apart",
+        "test_quantisation.py::test_kernel_count[rope-{}]",
+        kernels=2,
+    ),
+    Cost(
+        "mix_order_shapes",
+        "A shard's norm backward reads its inputs twice",
+        "test_norm_backward.py::test_both_reductions_share_a_kernel[shard-{}]",
+        traffic=4 * 2048 * 8192 * 2,
+        phase="backward",
+    ),
+    Cost(
         "buffer_reuse",
         "Each layer allocates a buffer",
         "test_defects.py::test_layers_that_mutate[{}]",

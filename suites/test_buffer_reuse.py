@@ -3,6 +3,7 @@
 import pytest
 
 from fixtures.inplace import inplace_norm_layers, inplace_norm_of_views
+from suites.targets import is_described
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
@@ -11,7 +12,7 @@ pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 def test_allocations_stay_level_as_layers_are_added(fusion, layers, scheduler):
     params = {"layers": layers}
     plan = fusion.run(
-        inplace_norm_layers, params=params, scheduler=scheduler, interpret=fusion.target == "h100"
+        inplace_norm_layers, params=params, scheduler=scheduler, interpret=is_described(fusion)
     )
     with fusion.known_defect(
         "each layer allocates a buffer", releases=["2.8"], when=scheduler == "stock"
@@ -21,5 +22,5 @@ def test_allocations_stay_level_as_layers_are_added(fusion, layers, scheduler):
 
 def test_real_aliases_keep_their_order(fusion, scheduler):
     assert fusion.run(
-        inplace_norm_of_views, scheduler=scheduler, interpret=fusion.target == "h100"
+        inplace_norm_of_views, scheduler=scheduler, interpret=is_described(fusion)
     ).matches_eager

@@ -3,6 +3,8 @@
 import pytest
 
 from fixtures.combos import bounded_reductions, foreach_step, independent_ops, two_dropouts
+from suites.releases import releases
+from suites.targets import is_described
 
 COMBO = {"combo_kernels": True}
 
@@ -61,11 +63,11 @@ def test_an_argument_of_one_is_a_constant(fusion, scheduler):
 def test_reductions_of_bounded_width_share_a_kernel(fusion, params, scheduler):
     with fusion.known_defect(
         "a combo kernel cannot size the block of a dynamic reduction",
-        releases=[f"2.{minor}" for minor in range(8, 14)],
+        releases=releases(last="2.13"),
         when=scheduler == "stock",
         raises="Dynamic shape on reduction dimension",
     ):
-        checks = {"interpret": fusion.target == "h100", "compile_kernels": True}
+        checks = {"interpret": is_described(fusion), "compile_kernels": True}
         plan = fusion.run(
             bounded_reductions, params=params, config=COMBO, scheduler=scheduler, **checks
         )

@@ -8,6 +8,7 @@ from fixtures.combos import independent_ops
 from fixtures.experts import expert_sum
 from fixtures.inplace import copy_then_overwrite, kv_pool_write
 from fixtures.norm_backwards import both_sums, rms_norm
+from suites.repairs import under
 
 CASES = {
     "combo": (independent_ops, {"places": "dddd"}),
@@ -31,7 +32,7 @@ def test_the_code_is_stocks(fusion, on_gpu, case):
     workload, params = CASES[case]
     config = {"combo_kernels": on_gpu and case == "combo"}
     stock, fixed = (
-        fusion.run(workload, params=params, config=config, scheduler=scheduler)
+        fusion.run(under(scheduler, workload), params=params, config=config, scheduler=scheduler)
         for scheduler in ("stock", "fixed")
     )
     assert code(fixed) == code(stock)

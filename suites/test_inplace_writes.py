@@ -5,12 +5,10 @@ import re
 import pytest
 
 from fixtures.inplace import copy_then_overwrite, kv_pool_write, swap_inputs
+from suites.releases import releases
+from suites.targets import is_described
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
-
-
-def up_to(last):
-    return [f"2.{minor}" for minor in range(8, last + 1)]
 
 
 def name(value):
@@ -20,11 +18,11 @@ def name(value):
 @pytest.mark.parametrize(
     ("params", "failing"),
     [
-        ({"form": "send"}, up_to(14)),
-        ({"form": "send", "shape": (6, 4, 16), "dtype": "bfloat16"}, up_to(14)),
-        ({"form": "send", "dynamic_rows": True}, up_to(14)),
-        ({"form": "strided"}, up_to(14)),
-        ({"form": "listed"}, up_to(14)),
+        ({"form": "send"}, releases(last="2.14")),
+        ({"form": "send", "shape": (6, 4, 16), "dtype": "bfloat16"}, releases(last="2.14")),
+        ({"form": "send", "dynamic_rows": True}, releases(last="2.14")),
+        ({"form": "strided"}, releases(last="2.14")),
+        ({"form": "listed"}, releases(last="2.14")),
         ({"form": "recv"}, []),
     ],
     ids=name,
@@ -40,7 +38,7 @@ def test_an_op_reads_the_copy_that_it_was_given(fusion, params, failing, schedul
             copy_then_overwrite,
             params=params,
             scheduler=scheduler,
-            interpret=fusion.target == "h100",
+            interpret=is_described(fusion),
         )
         assert plan.matches_eager
 
@@ -48,25 +46,25 @@ def test_an_op_reads_the_copy_that_it_was_given(fusion, params, failing, schedul
 def test_two_inputs_can_trade_places(fusion, scheduler):
     with fusion.known_defect(
         "the second input gets the first one's new value",
-        releases=up_to(14),
+        releases=releases(last="2.14"),
         when=scheduler == "stock",
         raises="differ from eager",
     ):
-        plan = fusion.run(swap_inputs, scheduler=scheduler, interpret=fusion.target == "h100")
+        plan = fusion.run(swap_inputs, scheduler=scheduler, interpret=is_described(fusion))
         assert plan.matches_eager
 
 
 @pytest.mark.parametrize("form", ["shift", "permute"])
 def test_a_scatter_does_not_race_with_itself(fusion, form, scheduler):
-    if scheduler == "stock" and fusion.target != "h100":
+    if scheduler == "stock" and not is_described(fusion):
         pytest.skip("the outcome of stock's race is not certain")
     params = {"form": form}
     plan = fusion.run(
-        copy_then_overwrite, params=params, scheduler=scheduler, interpret=fusion.target == "h100"
+        copy_then_overwrite, params=params, scheduler=scheduler, interpret=is_described(fusion)
     )
     with fusion.known_defect(
         "one kernel reads and writes different elements of one buffer",
-        releases=up_to(14),
+        releases=releases(last="2.14"),
         when=scheduler == "stock",
     ):
         assert not re.search(r"\((\w+), \1\b", plan.graphs[0].code.partition("def call(")[2])
@@ -75,25 +73,25 @@ def test_a_scatter_does_not_race_with_itself(fusion, form, scheduler):
 @pytest.mark.parametrize(
     ("params", "failing"),
     [
-        ({"form": "indexed"}, up_to(12)),
-        ({"form": "indexed", "dynamic_sizes": True}, up_to(12)),
-        ({"form": "indexed", "dtype": "bfloat16"}, up_to(12)),
-        ({"form": "indexed", "dtype": "float16", "seen_as": "int32"}, up_to(12)),
-        ({"form": "paged"}, up_to(12)),
-        ({"form": "paged", "dtype": "bfloat16", "seen_as": "bfloat16"}, up_to(12)),
-        ({"form": "layer"}, up_to(16)),
-        ({"form": "layer", "dtype": "bfloat16", "dynamic_sizes": True}, up_to(16)),
-        ({"form": "twice", "dtype": "bfloat16", "seen_as": "int16"}, up_to(16)),
-        ({"form": "stale", "dtype": "float16", "seen_as": "int16"}, up_to(12)),
+        ({"form": "indexed"}, releases(last="2.12")),
+        ({"form": "indexed", "dynamic_sizes": True}, releases(last="2.12")),
+        ({"form": "indexed", "dtype": "bfloat16"}, releases(last="2.12")),
+        ({"form": "indexed", "dtype": "float16", "seen_as": "int32"}, releases(last="2.12")),
+        ({"form": "paged"}, releases(last="2.12")),
+        ({"form": "paged", "dtype": "bfloat16", "seen_as": "bfloat16"}, releases(last="2.12")),
+        ({"form": "layer"}, releases(last="2.16")),
+        ({"form": "layer", "dtype": "bfloat16", "dynamic_sizes": True}, releases(last="2.16")),
+        ({"form": "twice", "dtype": "bfloat16", "seen_as": "int16"}, releases(last="2.16")),
+        ({"form": "stale", "dtype": "float16", "seen_as": "int16"}, releases(last="2.12")),
         ({"form": "sliced"}, []),
     ],
     ids=name,
 )
 def test_a_write_through_a_view_does_not_copy_the_pool(fusion, params, failing, scheduler):
     # Where stock makes no copy its store may be wrong, which is the next test's claim.
-    if scheduler == "stock" and fusion.target != "h100" and fusion.release not in failing:
+    if scheduler == "stock" and not is_described(fusion) and fusion.release not in failing:
         pytest.skip("stock makes no copy")
-    interpret = fusion.target == "h100" and scheduler == "fixed"
+    interpret = is_described(fusion) and scheduler == "fixed"
     plan = fusion.run(kv_pool_write, params=params, scheduler=scheduler, interpret=interpret)
     assert plan.matches_eager or scheduler == "stock"
     with fusion.known_defect(
@@ -109,18 +107,22 @@ def test_a_write_through_another_dtype_stores_the_bits(fusion, scheduler):
         when=scheduler == "stock",
         raises="differ from eager",
     ):
-        params, interpret = {"dtype": "float16", "seen_as": "int16"}, fusion.target == "h100"
+        params, interpret = {"dtype": "float16", "seen_as": "int16"}, is_described(fusion)
         plan = fusion.run(kv_pool_write, params=params, scheduler=scheduler, interpret=interpret)
         assert plan.matches_eager
 
 
 def test_a_large_pool_takes_one_scatter(fusion, scheduler):
-    if scheduler == "stock" and fusion.target != "h100" and fusion.release not in up_to(12):
+    if (
+        scheduler == "stock"
+        and not is_described(fusion)
+        and fusion.release not in releases(last="2.12")
+    ):
         pytest.skip("stock's store is wrong")
     params = {"slots": 65536, "dim": 1024, "tokens": 512}
     plan = fusion.run(kv_pool_write, params=params, scheduler=scheduler)
     with fusion.known_defect(
-        "the pool is copied out and back", releases=up_to(12), when=scheduler == "stock"
+        "the pool is copied out and back", releases=releases(last="2.12"), when=scheduler == "stock"
     ):
         plan.assert_allocations(0)
         plan.assert_kernel_count(1)

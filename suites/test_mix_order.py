@@ -15,11 +15,14 @@ from fixtures.norm_backwards import (
     shifted_sequence,
 )
 from fusecheck.scheduler.releases import release_of
+from suites.releases import releases
+from suites.repairs import under
+from suites.targets import is_described
 
 RELEASE = release_of(metadata.version("torch"))
 ANY_SIZE = {"triton.mix_order_reduction_non_strict_mode": True}
-UP_TO_2_12 = ["2.10", "2.11", "2.12"]
-UP_TO_2_14 = [*UP_TO_2_12, "2.13", "2.14"]
+UP_TO_2_12 = releases("2.10", "2.12")
+UP_TO_2_14 = releases("2.10", "2.14")
 
 pytestmark = [
     pytest.mark.skipif(RELEASE < (2, 10), reason="no mix-order reduction before 2.10"),
@@ -36,11 +39,11 @@ def run_small(fusion):
 
     def run(workload, params, scheduler, kernels=1):
         plan = fusion.run(
-            workload,
+            under(scheduler, workload),
             params=params,
             config=ANY_SIZE,
             scheduler=scheduler,
-            interpret=fusion.target == "h100",
+            interpret=is_described(fusion),
         )
         plan.assert_kernel_count(kernels, kind="mix_order")
         assert plan.matches_eager
@@ -134,7 +137,7 @@ def test_gradients(fusion, run_small, workload, params, kernels, failing, error,
     ("workload", "kernels"), [(shifted_sequence, 1), (keepdim_gain, 1), (modulation_table, 2)]
 )
 def test_gradients_stay_fused_at_full_size(fusion, workload, kernels):
-    plan = fusion.run(workload, scheduler="fixed")
+    plan = fusion.run(under("fixed", workload), scheduler="fixed")
     plan.assert_kernel_count(kernels, kind="mix_order", phase="backward")
 
 
@@ -177,7 +180,7 @@ def test_the_code_at_full_size(fusion, workload, params, failing, check, schedul
     """Covers 2.10, whose fused sizes are too large to interpret."""
     if fusion.target == "cuda" and scheduler == "stock" and fusion.release in failing:
         pytest.skip("the wrong code would run")
-    plan = fusion.run(workload, params=params, scheduler=scheduler)
+    plan = fusion.run(under(scheduler, workload), params=params, scheduler=scheduler)
     with fusion.known_defect(
         "the column sums are finished wrongly", releases=failing, when=scheduler == "stock"
     ):

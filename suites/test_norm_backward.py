@@ -52,7 +52,7 @@ def test_column_sums_reach_their_place(run_checked, form):
 
 
 def test_gradients_into_one_table(run_checked):
-    run_checked(modulation_table, rows=2001, dim=12).assert_code(
+    run_checked(modulation_table, rows=8001, dim=12).assert_code(
         "CHECK: 'fusecheck_kind': 'mix_order'"
     )
 

@@ -5,13 +5,14 @@ import pytest
 from fixtures.random_programs import random_program
 from fusecheck import RankError
 from fusecheck.runner import Mismatch
+from suites.targets import is_described
 
 SEEDS = range(12)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(fusion, seed):
-    options = {"params": {"seed": seed}, "interpret": fusion.target == "h100"}
+    options = {"params": {"seed": seed}, "interpret": is_described(fusion)}
     try:
         plan = fusion.run(random_program, scheduler="fixed", **options)
     except RankError as fixed:

@@ -3,6 +3,8 @@
 import pytest
 
 from fixtures.experts import expert_sum
+from suites.releases import releases
+from suites.targets import is_described
 
 OUTPUT = 256 * 1024
 """The elements of one expert's output."""
@@ -25,7 +27,7 @@ def test_the_terms_are_not_all_alive_at_once(fusion, params, scheduler):
     plan = fusion.run(expert_sum, params=params, scheduler=scheduler)
     with fusion.known_defect(
         "the experts' outputs stay alive until one kernel at the end",
-        releases=[f"2.{minor}" for minor in range(8, 17)],
+        releases=releases(),
         when=scheduler == "stock",
     ):
         # Eager holds three: the total, an expert's output, and what it makes of that output.
@@ -34,8 +36,6 @@ def test_the_terms_are_not_all_alive_at_once(fusion, params, scheduler):
 
 def test_storing_early_gives_eagers_result(fusion):
     params = {"tokens": (64,), "experts": 10}
-    plan = fusion.run(
-        expert_sum, params=params, scheduler="fixed", interpret=fusion.target == "h100"
-    )
+    plan = fusion.run(expert_sum, params=params, scheduler="fixed", interpret=is_described(fusion))
     assert plan.matches_eager
     plan.assert_kernel_count(9)

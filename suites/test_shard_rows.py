@@ -3,6 +3,7 @@
 import pytest
 
 from fixtures.shards import shard_norm_quant, unbacked_norm_quant
+from suites.releases import releases
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
@@ -49,4 +50,4 @@ def test_unbacked_rows(fusion, sizes, scheduler):
     ):
         plan = fusion.run(unbacked_norm_quant, params=sizes, scheduler=scheduler)
         defect = "the seam becomes three kernels over an unbacked row count"
-        check_seam(fusion, plan, defect, [f"2.{minor}" for minor in range(9, 17)])
+        check_seam(fusion, plan, defect, releases("2.9"))

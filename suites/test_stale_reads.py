@@ -3,17 +3,17 @@
 import pytest
 
 from fixtures.stale_reads import copied_slice, permuted_in_place, read_before_foreach
+from suites.releases import releases
+from suites.targets import is_described
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
-EVERY_RELEASE = [f"2.{minor}" for minor in range(8, 17)]
 
-
-def check(fusion, workload, form, scheduler, defect, releases=EVERY_RELEASE):
+def check(fusion, workload, form, scheduler, defect, releases=releases()):
     with fusion.known_defect(
         defect, releases=releases, when=scheduler == "stock", raises="differ from eager"
     ):
-        interpret = fusion.target == "h100"
+        interpret = is_described(fusion)
         plan = fusion.run(workload, params={"form": form}, scheduler=scheduler, interpret=interpret)
         assert plan.matches_eager
 
@@ -32,7 +32,7 @@ def test_a_foreach_op_does_not_overtake_a_read(fusion, on_gpu, form, scheduler):
 
 @pytest.mark.parametrize("form", ["transposed", "rotated"])
 def test_a_permuted_copy_is_made_before_it_is_written_back(fusion, form, scheduler):
-    if scheduler == "stock" and fusion.target != "h100":
+    if scheduler == "stock" and not is_described(fusion):
         pytest.skip("the outcome of stock's race is not certain")
     defect = "one kernel reads a tensor in one order and writes it in another"
-    check(fusion, permuted_in_place, form, scheduler, defect, EVERY_RELEASE[2:])
+    check(fusion, permuted_in_place, form, scheduler, defect, releases()[2:])

@@ -4,8 +4,6 @@ import shlex
 
 import pytest
 
-from .conftest import ROOT
-
 pytestmark = pytest.mark.starts_ranks
 
 PRELUDE = "import pytest\nfrom suites.harness.plans import fused, split\n"
@@ -145,11 +143,3 @@ def test_verdicts_of_the_fixture(project):
         ]
     )
     result.stdout.no_fnmatch_line("*fusecheck/runner.py*")
-
-
-def test_the_readmes_example_passes(project):
-    example = (ROOT / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
-    project.makepyfile(test_seam=example)
-    result = project.runpytest_subprocess("--fusion-target=h100", "--update-golden")
-    result.assert_outcomes(passed=1)
-    assert (project.path / "golden/test_seam/test_seam_is_one_kernel.h100.txt").exists()

@@ -76,11 +76,3 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Report":
-        rows = [
-            Row(**{**row, "timings": {name: Timing(**x) for name, x in row["timings"].items()}})
-            for row in data["rows"]
-        ]
-        return cls(data["device"], data["torch"], data["repeats"], rows)
