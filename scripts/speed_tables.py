@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fusecheck.bench.plot import as_picture
-from fusecheck.bench.results import Report
+from fusecheck.bench.results import Report, Row
 from fusecheck.bench.run import Trial, run
 from fusecheck.bench.table import as_table
 
@@ -144,8 +144,14 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     chosen = {name: TABLES[name] for name in options.tables or TABLES}
     trials = [case for cases in chosen.values() for case in cases]
-    rows: dict[int, list[Any]] = {}
-    whole = run(trials, workers=options.jobs, on_trial=lambda x, done: rows.update({id(x): done}))
+    rows: dict[int, list[Row]] = {}
+
+    def keep(case: Trial, measured: list[Row]) -> None:
+        rows[id(case)] = measured
+        for row in measured:
+            print(row.label, {name: x.median for name, x in row.timings.items()}, flush=True)
+
+    whole = run(trials, workers=options.jobs, on_trial=keep)
     reports = {
         name: dataclasses.replace(whole, rows=[row for case in cases for row in rows[id(case)]])
         for name, cases in chosen.items()

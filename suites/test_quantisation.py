@@ -18,7 +18,7 @@ both_schedulers = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
 # The workload, its arguments, the kernels that are enough, and the releases that make more.
 KINDS = {
-    "norm_groups": (add_norm_quant, {"scales": 128}, 1, releases(last="2.14")),
+    "norm_groups": (add_norm_quant, {"scales": 128}, 1, releases()),
     "norm_transposed": (add_norm_quant, {"scales": 32, "transposed": True}, 1, releases()),
     "norm_tiles": (
         add_norm_quant,
@@ -34,10 +34,10 @@ KINDS = {
     ),
     "silu_tiles": (silu_mul_quant, {"scales": (128, 128)}, 1, releases()),
     "silu_columns": (silu_mul_quant, {"scales": (128, 1)}, 1, releases()),
-    "mxfp8": (norm_mxfp8, {}, 1, releases()),
-    "before_matmul": (silu_quant_matmul, {}, 1, releases()),
+    "mxfp8": (norm_mxfp8, {}, 1, releases(last="2.14")),
+    "before_matmul": (silu_quant_matmul, {}, 1, releases(last="2.14")),
     "column_major": (quant_alone, {}, 1, releases()),
-    "rope": (qk_norm_rope, {}, 2, releases()),
+    "rope": (qk_norm_rope, {}, 2, releases(last="2.14")),
 }
 
 
@@ -86,7 +86,7 @@ def test_casts_and_reshapes_may_be_anywhere(fusion, run_checked, form):
         (add_norm_quant, {"rows": 7, "hidden": 96, "scales": 32, "in_place": True}),
         (
             add_norm_quant,
-            {"rows": 3, "hidden": 96, "scales": 32, "dynamic_rows": True, "transposed": True},
+            {"rows": 5, "hidden": 96, "scales": 32, "dynamic_rows": True, "transposed": True},
         ),
         (add_norm_quant, {"rows": 24, "hidden": 36, "scales": (12, 9)}),
         (silu_mul_quant, {"rows": 1, "hidden": 3001, "scales": "token"}),

@@ -9,9 +9,12 @@ from suites.targets import is_described
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
 
-def check(fusion, workload, form, scheduler, defect, releases=releases()):
+def check(fusion, workload, form, scheduler, defect, failing=None):
     with fusion.known_defect(
-        defect, releases=releases, when=scheduler == "stock", raises="differ from eager"
+        defect,
+        releases=failing or releases(),
+        when=scheduler == "stock",
+        raises="differ from eager",
     ):
         interpret = is_described(fusion)
         plan = fusion.run(workload, params={"form": form}, scheduler=scheduler, interpret=interpret)
@@ -35,4 +38,4 @@ def test_a_permuted_copy_is_made_before_it_is_written_back(fusion, form, schedul
     if scheduler == "stock" and not is_described(fusion):
         pytest.skip("the outcome of stock's race is not certain")
     defect = "one kernel reads a tensor in one order and writes it in another"
-    check(fusion, permuted_in_place, form, scheduler, defect, releases()[2:])
+    check(fusion, permuted_in_place, form, scheduler, defect, releases("2.10"))

@@ -1,4 +1,4 @@
-"""`fusecheck bench`: its options and reports anywhere, and its measurements where there is a GPU."""
+"""`fusecheck bench`: its options and reports anywhere, and its measurements on a GPU."""
 
 import json
 
@@ -14,7 +14,7 @@ NORM = "fixtures/norm_backwards.py:rms_norm"
 
 
 def report():
-    def row(params, stock, fixed, **problems):
+    def row(params, stock, fixed, /, **problems):
         times = {"stock": stock, "fixed": fixed, "copy": 10}
         timings = {name: Timing(x, x - 1, x + 1, kernels=2) for name, x in times.items() if x}
         return Row("a|b $x$", params, "backward", 100, timings, problems)

@@ -63,13 +63,16 @@ def _of_unit(parts: Sequence[Any]) -> float:
 def _of_stock(parts: Sequence[Any]) -> float:
     nodes = [node for part in parts for node in part.get_nodes()]
     device, nests = Device.of(parts[0].get_device()), nests_of(nodes)
-    moved = sum(traffic(nests, stored_by(nodes)).values())
+    sizes = traffic(nests, stored_by(nodes))
     work = sum(
         _instructions(value) * _elements(nest, value.axes | value.reduced)
         for nest in nests
         for value in nest.values
     )
     rows = max(estimate(part.group[1][0]) if part.is_reduction() else math.inf for part in parts)
+    moved, read = sum(sizes.values()), _read(nests, sizes)
+    if _takes_second_pass(nests) and not _stays_in_cache(device, read, rows):
+        moved += read
     # Nodes of one kernel repeat each other's work, which the kernel does once.
     return _time(device, moved, work / len(nests), rows) + len(parts) * _launch(device)
 
@@ -113,11 +116,10 @@ def _of_tiling(tiling: Tiling, table_bytes: float) -> float:
     programs, passes, through_processors = max(1, estimate(tiling.programs)), 1, 0.0
     if tiling.loop and tiling.loop.role is Role.LOOPED:
         passes = len(program.passes(tiling.loop.axes))
-        read = sum(sizes[name] for name in {load.buffer for load in program.loads})
-        in_use = read * min(1, 2 * device.processors / programs)
+        read = _read(program.nests, sizes)
         again = (passes - 1) * read
         through_processors = (moved + again) * _LOOP_BANDWIDTH_SHARE * device.processors / programs
-        moved += again * (_CACHE_HIT_PRICE if 2 * in_use < device.cache_bytes else 1)
+        moved += again * (_CACHE_HIT_PRICE if _stays_in_cache(device, read, programs) else 1)
 
     def padded(value: Value) -> int:
         dims = tiling.dims_of(value.axes | value.reduced | program.parallel)
@@ -126,6 +128,27 @@ def _of_tiling(tiling: Tiling, table_bytes: float) -> float:
     work = sum(_instructions(value) * padded(value) for value in program.values)
     time = _time(device, moved, work * (1 + passes) / 2, programs)
     return max(time, through_processors) + _launch(device)
+
+
+def _read(nests: Sequence[Nest], sizes: Counter[str]) -> int:
+    inputs = {load.buffer for nest in nests for load in nest.loads}
+    return sum(sizes[name] for name in inputs - {nest.store.buffer for nest in nests})
+
+
+def _takes_second_pass(nests: Sequence[Nest]) -> bool:
+    """Whether a reduction's result is spread over a row again."""
+    results = {nest.store.buffer for nest in nests if nest.reduced}
+    return any(
+        load.buffer in results and len(load.axes) < len(nest.sizes)
+        for nest in nests
+        for load in nest.loads
+    )
+
+
+def _stays_in_cache(device: Device, read: int, programs: float) -> bool:
+    """Whether what the running programs have read is still there for their next pass."""
+    in_use = read * min(1, 2 * device.processors / max(programs, 1))
+    return 2 * in_use < device.cache_bytes
 
 
 def _time(device: Device, moved: float, instructions: float, programs: float) -> float:

@@ -27,7 +27,7 @@ from ...plan import Graph
 from ...scheduler import fixed_scheduler
 from ...scheduler.patches import Patches
 from ...workload import Case, Env
-from ..execute import Executor
+from .. import execute
 from ..passes import running_passes
 from ..real import RealRank
 from . import liger
@@ -58,7 +58,7 @@ class _Rank(RealRank):
         yield
 
 
-class _Entrant(Executor):
+class _Entrant(execute.Executor):
     """Runs a job as a test would, and records it if its results are right."""
 
     contest: _Contest
@@ -115,7 +115,7 @@ def _entrant() -> _Entrant:
 
 
 def contest(trial: Trial, repeats: int, turns: Path) -> list[Row]:
-    """`turns` is a folder that is locked by whichever process is timing something."""
+    """`turns` is a folder that is locked by whichever process keeps the GPU busy."""
 
     def in_turn(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with locked(turns):
@@ -126,6 +126,7 @@ def contest(trial: Trial, repeats: int, turns: Path) -> list[Row]:
     for entrant.name, (job, fixes) in trial.entries().items():
         with Patches() as patches, _empty_caches(), fixed_scheduler(fixes):
             patches.wrap(CachingAutotuner, "benchmark_all_configs", in_turn)
+            patches.wrap(execute, "verify", in_turn)
             answer = entrant.run(job)
         if isinstance(answer, Raised):
             if answer.wrong_usage:
