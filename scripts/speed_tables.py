@@ -1,6 +1,7 @@
 """Measure the tables of docs/speed.md on a GPU: `python -m scripts.speed_tables FOLDER [TABLE]...`.
 
-Writes every table to FOLDER/speed.md, the timings to speed.json, and a plot to speed.png.
+Writes every table to FOLDER/speed.md, the timings to speed.json, and a plot to speed.png. Each row
+is also printed as it is measured.
 """
 
 import argparse
@@ -149,7 +150,7 @@ def main() -> None:
     def keep(case: Trial, measured: list[Row]) -> None:
         rows[id(case)] = measured
         for row in measured:
-            print(row.label, {name: x.median for name, x in row.timings.items()}, flush=True)
+            print(json.dumps(dataclasses.asdict(row)), flush=True)
 
     whole = run(trials, workers=options.jobs, on_trial=keep)
     reports = {

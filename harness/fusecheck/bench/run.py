@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -83,25 +83,26 @@ def _run(
     setup: tuple[str, str],
     on_trial: Callable[[Trial, list[Row]], None],
 ) -> tuple[list[Row], str]:
-    rows: list[Row] = []
+    rows: dict[int, list[Row]] = {}
     torch, context = "", multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(min(workers, len(trials)), context, _start, setup) as pool:
+    gpu, turns = setup
+    with ProcessPoolExecutor(min(workers, len(trials)), context, _start, (gpu,)) as pool:
         try:
-            futures = [pool.submit(_measure, trial, repeats, setup[1]) for trial in trials]
-            for trial, future in zip(trials, futures, strict=True):
+            places = {pool.submit(_measure, x, repeats, turns): at for at, x in enumerate(trials)}
+            for future in as_completed(places):
+                at, trial = places[future], trials[places[future]]
                 try:
-                    measured, torch = future.result()
+                    rows[at], torch = future.result()
                 except BrokenProcessPool:
-                    measured = [trial.row(trial.phases[0])]
-                    measured[0].problems["fixed"] = "a worker process crashed"
-                rows += measured
-                on_trial(trial, measured)
+                    rows[at] = [trial.row(trial.phases[0])]
+                    rows[at][0].problems["fixed"] = "a worker process crashed"
+                on_trial(trial, rows[at])
         finally:
             pool.shutdown(cancel_futures=True)
-    return rows, torch
+    return [row for at in sorted(rows) for row in rows[at]], torch
 
 
-def _start(gpu: str, turns: str) -> None:
+def _start(gpu: str) -> None:
     os.dup2(2, 1)  # What a workload prints must not end up in the table or the JSON.
     os.environ.update(CUDA_VISIBLE_DEVICES=gpu, TORCHINDUCTOR_COMPILE_THREADS="1")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

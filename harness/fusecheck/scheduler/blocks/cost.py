@@ -31,7 +31,6 @@ _LOOP_BANDWIDTH_SHARE = 0.63
 _CACHE_HIT_PRICE = 0.5
 _INSTRUCTIONS_PER_BYTE = 10
 _FREE = ("constant", "to_dtype", "identity", "to_dtype_bitcast")
-_DEAR = ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos", "pow", "sqrt")
 
 
 def pays(kernels: Kernels, units: Iterable[Sequence[Any]]) -> bool:
@@ -51,8 +50,7 @@ def holding_pays(tiling: Tiling) -> bool:
         return False
     # A row that fills a processor leaves nothing to run while it waits, which costs a cheap pass.
     fills_processor = 4 * tiling.block > tiling.device.registers
-    is_cheap = not any(x.op in _DEAR and not x.axes.isdisjoint(held) for x in program.values)
-    return len(program.passes(held)) > 1 + (fills_processor and is_cheap)
+    return len(program.passes(held)) > 1 + (fills_processor and program.is_light)
 
 
 def _of_unit(parts: Sequence[Any]) -> float:
@@ -162,7 +160,7 @@ def _launch(device: Device) -> float:
 
 
 def _instructions(value: Value) -> int:
-    return 0 if value.op in _FREE else 10 if value.op in _DEAR else 1
+    return 0 if value.op in _FREE else 10 if value.is_dear else 1
 
 
 def _elements(nest: Nest, loops: Collection[sympy.Symbol]) -> int:

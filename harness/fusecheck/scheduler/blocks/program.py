@@ -133,6 +133,11 @@ class Program:
         most = max(elements.values())
         return sorted((x for x in elements if elements[x] * 4 > most), key=lambda x: -elements[x])
 
+    @cached_property
+    def is_light(self) -> bool:
+        """Whether it does no dear op for each element of a row."""
+        return not any(value.is_dear and value.axes - self.parallel for value in self.values)
+
     def elements(self, axes: Collection[sympy.Symbol]) -> int:
         return estimate(sympy.prod(self.axes.sizes[axis] for axis in axes))
 

@@ -82,6 +82,8 @@ class Tiling:
             per_thread = 64  # Each further warp adds a row of partial results to exchange.
         elif self.block <= _SMALL_BLOCK or estimate(self.programs) < 2 * self.device.processors:
             per_thread = 8  # Latency counts, and not throughput.
+        elif self.program.is_light and self._filled_share() < 2 / 3:
+            per_thread = 64  # Padding loads nothing, so a thread needs more of it.
         return max(1, min(self.block // (WARP * per_thread), 32))
 
     @property
@@ -109,6 +111,10 @@ class Tiling:
         return skips_a_dim or any(
             self.dims[-1] not in self.dims_of(x.reduced) for x in self.program.values if x.reduced
         )
+
+    def _filled_share(self) -> float:
+        held = (dim for dim in self.dims if dim.role is Role.HELD)
+        return math.prod(estimate(dim.size) / dim.block for dim in held)
 
     def _has_room(self) -> bool:
         """Whether a larger block would leave work for every processor, and fit several on each."""

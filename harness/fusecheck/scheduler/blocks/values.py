@@ -8,6 +8,7 @@ import sympy
 
 ACCESSES = ("load", "store", "index_expr")
 """Ops whose arguments are a buffer or dtype, an index, a value or guard, and lookups."""
+_DEAR = ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos", "pow", "sqrt")
 
 
 class Unsupported(Exception):
@@ -25,6 +26,11 @@ class Value:
     @property
     def inputs(self) -> list["Value"]:
         return [arg for arg in self.args if isinstance(arg, Value)]
+
+    @property
+    def is_dear(self) -> bool:
+        """Whether it takes about ten instructions, and not one."""
+        return self.op in _DEAR
 
     @property
     def buffer(self) -> str:

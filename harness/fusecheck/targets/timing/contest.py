@@ -121,11 +121,21 @@ def contest(trial: Trial, repeats: int, turns: Path) -> list[Row]:
         with locked(turns):
             return stock(*args, **kwargs)
 
+    def autotune(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """A kernel that several contenders share is tuned once, so that luck favours none."""
+        configs = [str(launcher.config) for launcher in kernel.launchers]
+        key = (kernel.fn.src.partition("(")[2], str(kernel.size_hints), *configs)
+        if key not in tuned:
+            times = in_turn(stock, kernel, *args, **kwargs)
+            tuned[key] = [times[launcher] for launcher in kernel.launchers]
+        return dict(zip(kernel.launchers, tuned[key], strict=True))
+
+    tuned: dict[tuple[str, ...], list[float]] = {}
     entrant, seconds = _entrant(), {}
     entrant.contest = found = _Contest()
     for entrant.name, (job, fixes) in trial.entries().items():
         with Patches() as patches, _empty_caches(), fixed_scheduler(fixes):
-            patches.wrap(CachingAutotuner, "benchmark_all_configs", in_turn)
+            patches.wrap(CachingAutotuner, "benchmark_all_configs", autotune)
             patches.wrap(execute, "verify", in_turn)
             answer = entrant.run(job)
         if isinstance(answer, Raised):
