@@ -94,10 +94,7 @@ class Program:
                 self._writers[store.buffer] = nest, store
             if nest in column_sums or store.buffer in stored:
                 self.stores[store] = space.axes_of(nest, nest.kept)
-        # Adding to the column sums first frees their terms before the rows are reduced.
-        order = self._values.all()
-        first = needed_for((x.args[2] for x in self.stores if x.buffer == TABLE), order)
-        self.values = list(dict.fromkeys([*first, *needed_for(self.stores, order)]))
+        self.values = self._in_order()
         if not self.stores:
             raise Unsupported("nothing is stored")
         self.loads = [value for value in self.values if value.op == "load"]
@@ -159,6 +156,17 @@ class Program:
         loads = [load for load in self.loads if load.buffer == buffer]
         is_direct = len(store.args) == 3
         return all(is_direct and load.index == store.index for load in loads)
+
+    def _in_order(self) -> list[Value]:
+        """Column sums and plain stores first, which frees registers before rows are reduced."""
+        order = needed_for(self.stores, self._values.all())
+        waits: set[Value] = set()
+        for value in order:
+            if value.reduced or not waits.isdisjoint(value.inputs):
+                waits.add(value)
+        sums = (store.args[2] for store in self.stores if store.buffer == TABLE)
+        first = [*sums, *(store for store in self.stores if store not in waits)]
+        return list(dict.fromkeys([*needed_for(first, order), *order]))
 
     def _mutates(self, nest: Nest) -> bool:
         """Raises unless every read of what `nest` overwrites can come before the write."""
