@@ -235,6 +235,9 @@ class Judge:
                 "a mix-order kernel takes in no producer, and only consumers of its row results"
             )
             return _verdict("mix_order", reason, uses)
+        if "nested reduction" in said or "staged reduction" in said:
+            reason = "Inductor's nested reduction takes only a consumer that loops over its groups"
+            return _verdict("reshape", f"{reason}: {said}", uses)
         if "foreach" in said:
             return _verdict("foreach", f"a foreach kernel takes no such partner: {said}", uses)
         if "tiling" in said:

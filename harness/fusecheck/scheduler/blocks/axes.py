@@ -20,6 +20,8 @@ class Axes:
         self._owners: dict[sympy.Symbol, frozenset[Hashable]] = {}
         self._replaced: dict[sympy.Symbol, sympy.Expr] = {}
         self._numbers = itertools.count()
+        self._resolved: dict[sympy.Expr, sympy.Expr] = {}
+        self._strides: dict[sympy.Expr, dict[sympy.Symbol, sympy.Expr]] = {}
 
     def new(self, size: sympy.Expr, owners: frozenset[Hashable]) -> sympy.Symbol:
         axis = symbol(f"a{next(self._numbers)}")
@@ -28,6 +30,12 @@ class Axes:
 
     def resolve(self, index: sympy.Expr) -> sympy.Expr:
         """`index` in terms of the axes as they are now."""
+        known = self._resolved.get(index)
+        if known is None or not self._replaced.keys().isdisjoint(known.free_symbols):
+            known = self._resolved[index] = self._resolve(index if known is None else known)
+        return known
+
+    def _resolve(self, index: sympy.Expr) -> sympy.Expr:
         while not self._replaced.keys().isdisjoint(index.free_symbols):
             index = index.xreplace(self._replaced)
         index = sympy.expand(index)
@@ -43,7 +51,9 @@ class Axes:
 
     def strides(self, index: sympy.Expr) -> dict[sympy.Symbol, sympy.Expr]:
         """The coefficient of each axis in which a resolved index is linear."""
-        strides: dict[sympy.Symbol, sympy.Expr] = {}
+        if index in self._strides:
+            return self._strides[index]
+        strides = self._strides[index] = {}
         for term in sympy.Add.make_args(index):
             axes = self.among(term)
             if len(axes) == 1 and not (stride := term / axes[0]).has(axes[0]):
@@ -137,6 +147,8 @@ def _quotient(whole: sympy.Expr, part: sympy.Expr) -> sympy.Expr | None:
     """`whole / part`, if that is a positive whole number by its form."""
     if whole == part:
         return sympy.S.One
+    if whole.is_Integer and part.is_Integer:
+        return whole // part if part and whole % part == 0 and whole * part >= 0 else None
     quotient = whole / part
     if whole.is_Add or part.is_Add:
         quotient = sympy.cancel(quotient)

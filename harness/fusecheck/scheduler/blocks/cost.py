@@ -48,9 +48,15 @@ def holding_pays(tiling: Tiling) -> bool:
     # Rows that do not lie along memory are left to Inductor's autotuning.
     if tiling.loop or not all(any(each.get(axis) == 1 for axis in held) for each in strides):
         return False
-    # A row that fills a processor leaves nothing to run while it waits, which costs a cheap pass.
+    passes = len(program.passes(held))
+    if passes != 2 or not program.is_light:
+        return passes > 1
+    # One cheap pass comes from the cache. It costs less than a row that fills a processor, which
+    # leaves nothing to run while it waits, and nothing if a busy GPU has one input to read again.
     fills_processor = 4 * tiling.block > tiling.device.registers
-    return len(program.passes(held)) > 1 + (fills_processor and program.is_light)
+    inputs = sum(access.op == "load" for access in program.large_accesses)
+    is_busy = estimate(tiling.programs) >= 2 * tiling.device.processors
+    return not fills_processor and not (inputs == 1 and is_busy)
 
 
 def _of_unit(parts: Sequence[Any]) -> float:

@@ -147,6 +147,8 @@ def _cached(chain: list[Any], split: splits.Split | None) -> Nest:
             known[split] = _trace(chain, split)
         except Unsupported as obstacle:
             known[split] = str(obstacle)
+        except (AttributeError, TypeError) as error:  # A body that looks into its values.
+            known[split] = f"a node that cannot be traced: {error}"
     if isinstance(known[split], str):
         raise Unsupported(known[split])
     nest: Nest = known[split]
