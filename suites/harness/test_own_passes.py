@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from fusecheck import Case, RankError, UsageError
@@ -17,7 +17,7 @@ def swap(old, new):
             op="call_function", target=getattr(torch.ops.aten, old).default
         ):
             node.target = getattr(torch.ops.aten, new).default
-            del node.meta["original_aten"]
+            node.meta["original_aten"] = node.target
 
     return rewrite
 
@@ -71,3 +71,8 @@ def test_each_job_has_a_mesh_of_its_own(request, target):
         plan = request.getfixturevalue(target).run(gather_rows, world_size=4)
         groups = [x.group for rank in plan.ranks for x in rank.launches() if x.group]
         assert (groups[0], groups[-1]) == ([0, 1], [2, 3])
+
+
+def test_a_mesh_of_fake_ranks_is_refused(h100):
+    with pytest.raises(UsageError, match="give DeviceMesh its ranks as lists"):
+        h100.run(lambda env: DeviceMesh("cuda", torch.arange(4).view(2, 2)), world_size=4)

@@ -1,13 +1,16 @@
 """Letting a workload make device meshes of its own, such as a 2-D one, on every target."""
 
 import itertools
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..errors import UsageError
 from ..scheduler.patches import Patches
 
 _jobs = itertools.count(-1, -1)
@@ -19,7 +22,7 @@ def own_meshes() -> Iterator[None]:
 
     def create(stock: Callable[..., None], mesh: Any, *args: Any, **kwargs: Any) -> None:
         with unset_fake_temporarily():
-            stock(mesh, *args, **kwargs)
+            stock(mesh, *map(_with_values, args), **{k: _with_values(v) for k, v in kwargs.items()})
         # Part of its equality. DTensor's caches would hand out an earlier job's equal mesh, whose
         # process groups are gone.
         mesh._thread_id = job
@@ -27,3 +30,16 @@ def own_meshes() -> Iterator[None]:
     with Patches() as patches:
         patches.wrap(DeviceMesh, "__init__", create)
         yield
+
+
+def _with_values(ranks: Any) -> Any:
+    """A fake tensor of ranks has lost them, but `init_device_mesh` is known to count from 0."""
+    if not isinstance(ranks, FakeTensor):
+        return ranks
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    if "init_device_mesh" not in callers:
+        raise UsageError(
+            "without a GPU, tensors hold no values: give DeviceMesh its ranks as lists, "
+            "or call init_device_mesh"
+        )
+    return torch.arange(ranks.numel(), dtype=ranks.dtype, device="cpu").view(ranks.shape)
