@@ -3,10 +3,12 @@
     python -m scripts.time_deep_stack [LAYERS ...] [--form F] [--scheduler S] [--save PLAN]
 
 Each depth is captured on rank 0 of the `h100` target, in a fresh process. Its stack is sampled to
-tell fusecheck's CPU time from torch's.
+tell fusecheck's CPU time from torch's. Python's garbage collector walks the objects of both,
+whichever sets it off, so its time is given apart.
 """
 
 import argparse
+import gc
 import multiprocessing
 import resource
 import signal
@@ -31,13 +33,26 @@ class Sampler:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self._last = time.process_time()
+        self._collecting_since: float | None = None
+        gc.callbacks.append(self._collect)
         signal.signal(signal.SIGPROF, self._sample)
         signal.setitimer(signal.ITIMER_PROF, 0.01, 0.01)
 
     def stop(self) -> None:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
+    def _collect(self, _phase: str, _details: object) -> None:
+        if self._collecting_since is None:
+            self._collecting_since = time.process_time()
+            return
+        spent = time.process_time() - self._collecting_since
+        self.seconds["gc"] += spent
+        self._last += spent
+        self._collecting_since = None
+
     def _sample(self, _signal: int, frame: FrameType | None) -> None:
+        if self._collecting_since is not None:
+            return
         in_hook = frame is not None and frame.f_code.co_filename.startswith(_PACKAGE)
         part = "capture" if in_hook else "torch"
         while frame is not None:
@@ -71,7 +86,7 @@ def main() -> None:
     parser.add_argument("--scheduler", choices=SCHEDULERS, default="stock")
     parser.add_argument("--save", metavar="PLAN", help="write the last plan as JSON")
     options = parser.parse_args()
-    print("layers  launches  torch (s)  fusecheck (s)  share  peak (GB)  golden lines")
+    print("layers  launches  torch (s)  fusecheck (s)  share  gc (s)  peak (GB)  golden lines")
     for layers in options.layers:
         params = {"layers": layers, "form": options.form, "dtype": "fp8"}
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -84,7 +99,8 @@ def main() -> None:
         lines = len(str(Golden({plan.release: str(plan)})).splitlines())
         print(
             f"{layers:6}  {len(plan.launches):8}  {theirs:9.1f}  {ours:13.1f}  "
-            f"{ours / (ours + theirs):5.1%}  {peak / 1e9:9.2f}  {lines:12}",
+            f"{ours / (ours + theirs):5.1%}  {seconds['gc']:6.1f}  "
+            f"{peak / 1e9:9.2f}  {lines:12}",
             flush=True,
         )
 
