@@ -57,7 +57,9 @@ class Links:
     def _add(self, position: int, step: Step) -> None:
         parents: set[int] = set()
         if step.finishes is not None:
-            parents.add(next(i for i in reversed(range(position)) if self.steps[i] is step.finishes))
+            parents.add(
+                next(i for i in reversed(range(position)) if self.steps[i] is step.finishes)
+            )
         for node in step.nodes:
             for dep in node.read_writes.reads:
                 writes = list(self._writes(node.scheduler, dep.name))
