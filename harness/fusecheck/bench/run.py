@@ -86,7 +86,7 @@ def _run(
     rows: dict[int, list[Row]] = {}
     torch, context = "", multiprocessing.get_context("spawn")
     gpu, turns = setup
-    with ProcessPoolExecutor(min(workers, len(trials)), context, _start, (gpu,)) as pool:
+    with ProcessPoolExecutor(min(workers, len(trials)), context, _start, (gpu, workers)) as pool:
         try:
             places = {pool.submit(_measure, x, repeats, turns): at for at, x in enumerate(trials)}
             for future in as_completed(places):
@@ -102,9 +102,11 @@ def _run(
     return [row for at in sorted(rows) for row in rows[at]], torch
 
 
-def _start(gpu: str) -> None:
+def _start(gpu: str, workers: int) -> None:
     os.dup2(2, 1)  # What a workload prints must not end up in the table or the JSON.
-    os.environ.update(CUDA_VISIBLE_DEVICES=gpu, TORCHINDUCTOR_COMPILE_THREADS="1")
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    if workers > 1:
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 

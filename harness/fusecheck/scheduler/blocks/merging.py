@@ -148,6 +148,8 @@ class Graph:
 
     def merge(self, parts: Sequence[Any], kernels: Kernels) -> BlockNode:
         merged = BlockNode(self.scheduler, self._unfused(parts), kernels)
+        if type(parts[0]) is FusedSchedulerNode and len(parts) == 1:
+            merged.group = parts[0].group  # The same loops, as Inductor spells them.
         earlier, later = self._between(parts) or ([], [])
         places = sorted(self._position.pop(node) for node in (*parts, *earlier, *later))
         gaps = [None] * (len(parts) - 1)
