@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.importorskip("transformers.distributed.tensor_parallel")
+pytest.importorskip("transformers", minversion="5.27")
 
 from fixtures.transformers_models import tensor_parallel
 from fusecheck.scheduler.releases import release_of

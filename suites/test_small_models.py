@@ -50,7 +50,7 @@ def test_training_on_two_dimensions(check):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_hugging_face(check, family):
-    pytest.importorskip("transformers")
+    pytest.importorskip("transformers", minversion="5.27")
     from fixtures.transformers_models import tensor_parallel
 
     check(tensor_parallel, 4, "fixed", family=family, **SMALL, tokens=32)

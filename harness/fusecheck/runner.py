@@ -18,11 +18,10 @@ from .ranks.group import RankGroup
 from .ranks.leases import GpuPool
 from .ranks.warm import WarmRanks
 from .scheduler.releases import warn_if_unsupported
+from .settings import DEFAULT_TIMEOUT
 from .targets import DESCRIBED, resolve
 from .targets.gpus import Found, find_gpus
 from .workload import Workload, is_plain
-
-DEFAULT_TIMEOUT = 600.0
 
 
 class Mismatch(RankError):

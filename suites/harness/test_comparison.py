@@ -5,12 +5,14 @@ import torch
 
 from fixtures.layers import add_norm, randn, scalar, to_fp8
 from fusecheck import Case, RankError
+from fusecheck.targets.compare import difference
+from suites.targets import is_described
 
 
 @pytest.fixture
 def real(request, fusion):
     """The run's own target if it runs anything, else the CPU."""
-    return fusion if fusion.target != "h100" else request.getfixturevalue("cpu")
+    return fusion if not is_described(fusion) else request.getfixturevalue("cpu")
 
 
 def miscompiled(x, damage):
@@ -142,3 +144,12 @@ def test_int8_quantisation_passes(real):
         return fn, [randn(env, 64, 512), randn(env, 512)]
 
     assert real.run(workload).matches_eager
+
+
+def test_a_loss_is_not_held_to_eagers_luck():
+    def judged(compiled, eager):
+        return difference(torch.tensor(compiled), torch.tensor(eager), None, torch.tensor(7.0))
+
+    assert judged(7.0007, eager=7.00001) is None
+    assert "relative error" in judged(7.01, eager=7.00001)
+    assert "relative error" in judged(7.0007, eager=7.0)  # Nothing was rounded.

@@ -12,6 +12,8 @@ import torch
 
 _SLACK = 2.0
 _FLOAT32_ERROR = 2e-5
+_LUCK = 2**-11
+"""Eager's error in a scalar, such as a loss, is one draw, and may be far below the usual by luck."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,11 @@ def _float_difference(actual: Any, expected: Any, unrounded: Any) -> str | None:
     error = _distance(actual, expected)
     if unrounded is not None:
         noise, error = _distance(expected, unrounded), _distance(actual, unrounded)
-        chance = 4 * noise.norm / math.sqrt(actual.numel())
+        luck = _LUCK / actual.numel() if noise.norm > torch.finfo(torch.float32).eps else 0
+        chance = 4 * noise.norm / math.sqrt(actual.numel()) + luck
         limits["norm"] += _SLACK * noise.norm + chance
         limits["scale"] += _SLACK * noise.scale + chance + noise.norm * limits["norm"]
-        limits["worst"] += 2 * _SLACK * noise.worst
+        limits["worst"] += 2 * _SLACK * noise.worst + luck
     if math.isinf(error.norm):
         return f"has a NaN or an infinity where eager has none, or the reverse, at {error.where}"
     if error.norm > limits["norm"]:
