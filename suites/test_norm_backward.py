@@ -3,6 +3,7 @@
 import pytest
 
 from fixtures.norm_backwards import both_sums, modulation_table, norm_backward, rms_norm
+from fixtures.row_reductions import everyday
 from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
@@ -77,3 +78,11 @@ def test_where_it_stays_off(fusion, params, config):
         pytest.skip("the option is from 2.10")
     plan = fusion.run(rms_norm, params=params, config=config, scheduler="fixed")
     plan.assert_kernel_count(0, kind="mix_order")
+
+
+@pytest.mark.parametrize("vocabulary", [8192, 30522])
+def test_the_backward_of_a_loss_stays_stocks(fusion, vocabulary):
+    """Its sum shares no loop with its result. As one block, Triton takes minutes to compile it."""
+    params = {"form": "loss", "rows": 512, "columns": vocabulary, "grad": True}
+    plan = fusion.run(everyday, params=params, scheduler="fixed")
+    assert "fusecheck_kind" not in plan.graphs[-1].code

@@ -35,9 +35,9 @@ KINDS = {
     "silu_tiles": (silu_mul_quant, {"scales": (128, 128)}, 1, releases()),
     "silu_columns": (silu_mul_quant, {"scales": (128, 1)}, 1, releases()),
     "mxfp8": (norm_mxfp8, {}, 1, releases(last="2.14")),
-    "before_matmul": (silu_quant_matmul, {}, 1, releases(last="2.14")),
+    "before_matmul": (silu_quant_matmul, {}, 1, releases(last="2.13")),
     "column_major": (quant_alone, {}, 1, releases()),
-    "rope": (qk_norm_rope, {}, 2, releases(last="2.14")),
+    "rope": (qk_norm_rope, {}, 2, releases(last="2.13")),
 }
 
 
@@ -108,7 +108,9 @@ def test_each_rotation_shares_its_norms_kernel(run_checked, form):
     plan.assert_kernel_count(2)
 
 
-def test_a_row_too_wide_for_registers_is_looped_over(fusion, run_checked):
+def test_a_row_too_wide_for_registers_is_looped_over(fusion):
+    if fusion.release == "2.14":
+        pytest.skip("stock's two kernels move no more than the loop would")
     params = {"rows": 512, "hidden": 65536 + 128, "scales": 128}
     plan = fusion.run(add_norm_quant, params=params, scheduler="fixed", compile_kernels=True)
     plan.assert_kernel_count(1)

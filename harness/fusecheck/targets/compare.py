@@ -13,7 +13,7 @@ import torch
 _SLACK = 2.0
 _FLOAT32_ERROR = 2e-5
 _LUCK = 2**-11
-"""Eager's error in a scalar, such as a loss, is one draw, and may be far below the usual by luck."""
+"""Eager's error in a scalar, such as a loss, is one draw, and may be very small by luck."""
 
 
 @dataclass(frozen=True)

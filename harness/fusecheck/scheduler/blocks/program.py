@@ -135,6 +135,16 @@ class Program:
         """Whether it does no dear op for each element of a row."""
         return not any(value.is_dear and value.axes - self.parallel for value in self.values)
 
+    @cached_property
+    def is_aligned(self) -> bool:
+        """Whether rows begin at multiples of 16 bytes, so that they can be moved in vectors."""
+        return all(
+            stride == 1 or estimate(stride) * dtype_of(access.buffer).itemsize % 16 == 0
+            for access in self.large_accesses
+            for axis, stride in self.axes.strides(access.index).items()
+            if axis in self.parallel
+        )
+
     def elements(self, axes: Collection[sympy.Symbol]) -> int:
         return estimate(sympy.prod(self.axes.sizes[axis] for axis in axes))
 

@@ -36,9 +36,9 @@ class Tiling:
         loops = [dim for dim in self.dims if dim.role in (Role.LOOPED, Role.SWEPT)]
         self.loop = loops[0] if loops else None
         self._widen_contiguous_dims()
-        if not loops and self.words > device.data_registers:
+        if not loops and not self._fits(self.words):
             self.loop = self._slowest_dim_to_loop_over()
-        if len(loops) > 1 or self.words > device.data_registers:
+        if len(loops) > 1 or not self._fits(self.words):
             raise Unsupported("a row does not fit in registers")
         if self.loop is None:
             self._widen_shared_dims()
@@ -46,6 +46,9 @@ class Tiling:
             self._plan_sweep(self.loop)
         else:
             self._plan_loop(self.loop)
+        # Triton may spread its threads along one dimension and leave each thread all of another.
+        if math.prod(dim.block for dim in self.dims) > self.block:
+            raise Unsupported("no value spans all dimensions")
 
     def dims_of(self, axes: Collection[sympy.Symbol]) -> list[Dim]:
         return [dim for dim in self.dims if any(axis in axes for axis in dim.axes)]
@@ -103,6 +106,11 @@ class Tiling:
                 run *= min(dim.block, estimate(dim.size))
         return run * dtype_of(access.buffer).itemsize
 
+    def _fits(self, words: float) -> bool:
+        """Without vector loads, each element needs an address and a mask of its own."""
+        most = self.device.registers // (2 if self.program.is_aligned else 8)
+        return words <= self.device.data_registers and self.block <= most
+
     def _reduces_across_rows(self) -> bool:
         """Whether a reduction combines elements that lie apart in memory."""
         firsts = (self.dims_of(x.reduced)[0] for x in self.program.values if x.reduced)
@@ -149,7 +157,7 @@ class Tiling:
         """What does not fit in registers is read again, from the cache, for each pass."""
         for dim in (dim for dim in self.dims if dim.role is Role.HELD):
             whole, dim.block = dim.block, 1
-            if self.words + self.block <= self.device.data_registers:
+            if self._fits(self.words + self.block):
                 dim.role = Role.LOOPED
                 return dim
             dim.block = whole
@@ -160,6 +168,7 @@ class Tiling:
         while (
             self.block < (2 * _STEP if is_alone else _STEP)
             and 2 * (self.words + self.block) <= self.device.data_registers
+            and (self.program.is_aligned or self.block < _STEP)
             and loop.grow()
         ):
             pass
