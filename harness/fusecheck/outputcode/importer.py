@@ -18,6 +18,7 @@ LIMITS = (
 )
 _PHASE = re.compile(r"# AOT ID: \['\d+_(inference|forward|backward)")
 _ORIGINS = re.compile(r"Original ATen: \[(.*?)\]")
+_ELEMENTS_OF_A_PROGRAM = re.compile(r"'fusecheck_elements': (\d+)")
 _POINTERS = re.compile(r"'(\w+)': '\*(\w+)'")
 _FINAL_REDUCTION = re.compile(r"workspace\w*\.view\.(sum|amax|amin|prod)\b")
 _LIBRARY_CALL = re.compile(r"(?:extern_kernels|aten|torch\.ops\.\w+|inductor_ops)\.(\w+)")
@@ -144,6 +145,8 @@ def _size_and_bytes(call: Call, source: str, kind: str) -> tuple[str, int]:
     loops = call.numbers[len(call.numbers) - signature.count("numel'") :] if signature else ()
     if kind == "pointwise" and loops:
         loops = (math.prod(loops),)
+    if kind == "reduction" and (each := _ELEMENTS_OF_A_PROGRAM.search(source)):
+        loops = (*loops, int(each[1]))
     most = math.prod(loops) if loops and kind in ("pointwise", "reduction") else None
     moved = 0
     for (pointer, dtype), elements in zip(

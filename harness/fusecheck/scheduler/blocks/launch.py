@@ -1,6 +1,7 @@
 """The scheduler's node for block kernels, and handing them to Inductor's wrapper."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -14,8 +15,9 @@ from torch._inductor.scheduler import FusedSchedulerNode
 from torch._inductor.virtualized import V
 
 from ..patches import Patches
+from .dims import Role
 from .kernels import Kernels, stored_by
-from .program import TABLE
+from .program import TABLE, estimate
 from .source import Source
 from .tiling import Tiling
 
@@ -74,8 +76,14 @@ class _Kernel(TritonKernel):
         return len(self._tiling.dims)
 
     def inductor_meta_common(self) -> dict[str, Any]:
-        kind = "mix_order" if self._tiling.program.swept else "reduction"
-        return {**super().inductor_meta_common(), "fusecheck_kind": kind}
+        """With what a reader of the output code cannot tell from the grid."""
+        tiling = self._tiling
+        covered = (x.block if x.role is Role.SHARED else estimate(x.size) for x in tiling.dims)
+        return {
+            **super().inductor_meta_common(),
+            "fusecheck_kind": "mix_order" if tiling.program.swept else "reduction",
+            "fusecheck_elements": math.prod(covered),
+        }
 
     def new_variable(self, text: str, dtype: torch.dtype, shape: Sequence[int]) -> Any:
         known = {"shape": tuple(map(str, shape))} if _TAKES_SHAPE else {}
