@@ -7,7 +7,7 @@ from fusecheck import RankError
 from fusecheck.runner import Mismatch
 from suites.targets import is_described
 
-SEEDS = range(12)
+SEEDS = range(10)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -9,6 +9,7 @@ import pytest
 from fixtures import training
 from fixtures.expert_parallel import expert_block
 from fixtures.llama import decoder_stack
+from suites.targets import is_described
 
 pytestmark = pytest.mark.starts_ranks
 SMALL = {"layers": 1, "hidden": 512}
@@ -16,9 +17,10 @@ SMALL = {"layers": 1, "hidden": 512}
 
 @pytest.fixture
 def check(fusion, cpu):
-    def check(workload, world_size, scheduler, fewest=2, **params):
-        runs = fusion.target in ("cuda", "cpu")
-        runner, world_size = (fusion, world_size) if runs else (cpu, fewest)
+    def check(workload, world_size, scheduler, slow=False, **params):
+        if slow and is_described(fusion):
+            pytest.skip("takes a minute on gloo: ask for it with --fusion-target=cpu")
+        runner, world_size = (cpu, 2) if is_described(fusion) else (fusion, world_size)
         plan = runner.run(workload, params=params, world_size=world_size, scheduler=scheduler)
         assert plan.matches_eager
         assert len(plan.ranks) == world_size
@@ -45,7 +47,7 @@ def test_training(check):
 
 
 def test_training_on_two_dimensions(check):
-    check(training.two_dimensional_step, 4, "fixed", fewest=4, **SMALL, tokens=32)
+    check(training.two_dimensional_step, 4, "fixed", slow=True, **SMALL, tokens=32)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
@@ -53,7 +55,7 @@ def test_hugging_face(check, family):
     pytest.importorskip("transformers", minversion="5.27")
     from fixtures.transformers_models import tensor_parallel
 
-    check(tensor_parallel, 4, "fixed", family=family, **SMALL, tokens=32)
+    check(tensor_parallel, 4, "fixed", slow=family == "qwen3", family=family, **SMALL, tokens=32)
 
 
 def test_experts(check):

@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._inductor import config
 from torch._inductor.virtualized import V
 
 from .device import Device
@@ -39,7 +40,7 @@ def stored_by(nodes: Sequence[Any]) -> set[str]:
 
 def plan(nodes: Sequence[Any], with_column_sums: bool) -> Kernels:
     """`nodes` are unfused, and in an order in which they can run. Raises Unsupported."""
-    if len(nodes) > _MOST_NODES:
+    if len(nodes) > min(_MOST_NODES, config.max_fusion_size):
         raise Unsupported("too many nodes")
     device, stored = Device.of(nodes[0].get_device()), stored_by(nodes)
     nests = sorted(nests_of(nodes), key=lambda nest: nodes.index(nest.nodes[-1]))
