@@ -121,7 +121,7 @@ def _block_step(node: BlockNode, name: str, earlier: Sequence[Step]) -> Step:
     if earlier and earlier[-1].fused is node:
         epilogue = [part for part in node.get_nodes() if part not in earlier[-1].nodes]
         return Step("reduction", name, epilogue, V.graph, node, finishes=earlier[-1])
-    step = Step("reduction", name, node.main_nodes, V.graph, node)
+    step = Step("reduction", name, node.kernels.main.program.nodes, V.graph, node)
     if shape := node.table_shape:
         step.kind = "mix_order"
         step.partials.append(", ".join(map(V.graph.wrapper_code.codegen_python_sizevar, shape)))

@@ -15,6 +15,7 @@ from torch._inductor.scheduler import FusedSchedulerNode
 from torch._inductor.virtualized import V
 
 from ..patches import Patches
+from .device import WARP
 from .dims import Role
 from .kernels import Kernels, stored_by
 from .program import TABLE, estimate
@@ -36,10 +37,6 @@ class BlockNode(FusedSchedulerNode):
             for axes in (program.parallel, widest - program.parallel)
         )
         self.group = (self.get_device(), (rows, row))
-
-    @property
-    def main_nodes(self) -> list[Any]:
-        return [node for nest in self.kernels.main.program.nests for node in nest.nodes]
 
     @property
     def column_reductions(self) -> set[str]:
@@ -102,12 +99,10 @@ def launch(backend: Any, node: BlockNode) -> None:
             outer_name=WorkspaceArg.unique_name(),
             dtype=torch.float32,
         )
-    later = (
-        [x for nest in kernels.finish.program.nests for x in nest.nodes] if kernels.finish else []
-    )
+    later = kernels.finish.program.nodes if kernels.finish else []
     for tiling in kernels.all:
         is_main = tiling is kernels.main
-        nodes = [x for nest in tiling.program.nests for x in nest.nodes]
+        nodes = tiling.program.nodes
         owned = [x for x in nodes if x not in later] if is_main else nodes
         with Patches() as patches:
             if table:  # It lives from the first launch to the second.
@@ -143,7 +138,7 @@ def _reuse_inputs(kernel: Any, tiling: Tiling) -> None:
     for nest in program.nests:
         store = stores.get(nest.store.buffer)
         if store is None or tiling.block_of(program.stores[store]) < max(
-            tiling.block, 32 * tiling.warps
+            tiling.block, WARP * tiling.warps
         ):
             continue
         # Inductor decides and acts in one step, so let it act on copies.

@@ -29,7 +29,9 @@ _STAND_ASIDE_IF_SET = (
     *("triton.force_cooperative_reductions", "triton.multi_kernel", "nan_asserts"),
 )
 _STAND_ASIDE_UNLESS_SET = ("triton.persistent_reductions", "triton.codegen_upcast_to_fp32")
-_STOCK_COMPOSITES = ("FusedMixOrderReductions", "FusedNestedReductions", "FusedStagedReduction")
+_PLACEMENTS = ("node_to_stream", "node_to_mempool")
+STOCK_NESTED = ("FusedNestedReductions", "FusedStagedReduction")
+_STOCK_COMPOSITES = ("FusedMixOrderReductions", *STOCK_NESTED)
 
 
 def add_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
@@ -73,7 +75,7 @@ def option(name: str, default: bool) -> bool:
 
 
 def is_allowed(scheduler: Any) -> bool:
-    placed = (getattr(scheduler, name, {}) for name in ("node_to_stream", "node_to_mempool"))
+    placed = (getattr(scheduler, name, {}) for name in _PLACEMENTS)
     return not (
         torch.version.hip
         or V.graph.cpp_wrapper
@@ -101,6 +103,11 @@ def is_candidate(node: Any) -> bool:
         and not node.get_buffer_names() & V.graph.no_fuse_buffer_names
         and not getattr(node, "has_strict_reduction", bool)()
     )
+
+
+def unfused(parts: Iterable[Any]) -> list[Any]:
+    """The nodes within `parts`, in an order in which they can run."""
+    return sorted({x for part in parts for x in part.get_nodes()}, key=lambda x: x.min_order)
 
 
 class Graph:
@@ -141,13 +148,13 @@ class Graph:
                 raise Unsupported("another kind of kernel")
             if self._between(parts) is None:
                 raise Unsupported("something else must run in between")
-            return plan(self._unfused(parts), with_column_sums)
+            return plan(unfused(parts), with_column_sums)
         except Unsupported as obstacle:
             log.debug("%s stay apart: %s", [part.get_name() for part in parts], obstacle)
             return None
 
-    def merge(self, parts: Sequence[Any], kernels: Kernels) -> BlockNode:
-        merged = BlockNode(self.scheduler, self._unfused(parts), kernels)
+    def merge(self, parts: Sequence[Any], kernels: Kernels) -> None:
+        merged = BlockNode(self.scheduler, unfused(parts), kernels)
         if type(parts[0]) is FusedSchedulerNode and len(parts) == 1:
             merged.group = parts[0].group  # The same loops, as Inductor spells them.
         earlier, later = self._between(parts) or ([], [])
@@ -158,17 +165,13 @@ class Graph:
             if node is not None:
                 self._position[node] = at
         self.scheduler.name_to_fused_node.update({x.get_name(): merged for x in merged.get_nodes()})
-        for name in ("node_to_stream", "node_to_mempool"):
+        for name in _PLACEMENTS:
             if parts[0] in (places_of := getattr(self.scheduler, name, {})):
                 places_of[merged] = places_of[parts[0]]
-        return merged
 
     def _holders(self, nodes: Iterable[Any]) -> list[Any]:
         found = (self.scheduler.name_to_fused_node.get(node.get_name()) for node in nodes)
         return self.in_order(node for node in found if node in self._position)
-
-    def _unfused(self, parts: Sequence[Any]) -> list[Any]:
-        return sorted((x for part in parts for x in part.get_nodes()), key=lambda x: x.min_order)
 
     def _between(self, parts: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
         """Of the nodes among `parts`, those that can go before them all, and those that follow.

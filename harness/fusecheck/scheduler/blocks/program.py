@@ -100,6 +100,11 @@ class Program:
         self.loads = [value for value in self.values if value.op == "load"]
         self.mutations = [self._writers[x.store.buffer][1] for x in nests if self._mutates(x)]
 
+    @property
+    def nodes(self) -> list[Any]:
+        """The scheduler's nodes that it computes."""
+        return [node for nest in self.nests for node in nest.nodes]
+
     @cached_property
     def parallel(self) -> frozenset[sympy.Symbol]:
         """The axes along which every nest's work can be shared out among programs."""

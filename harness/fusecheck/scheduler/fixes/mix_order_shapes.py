@@ -19,7 +19,7 @@ from torch._inductor import scheduler
 
 from ..blocks.cost import pays
 from ..blocks.kernels import is_column_sum, plan
-from ..blocks.merging import Graph, add_rule, is_allowed, is_candidate, option
+from ..blocks.merging import Graph, add_rule, is_allowed, is_candidate, option, unfused
 from ..blocks.nests import nests_of
 from ..blocks.splits import chain_from
 from ..blocks.values import Unsupported
@@ -51,9 +51,8 @@ def _would_merge(*pair: Any) -> bool:
     for node in pair:
         chains = filter(None, map(chain_from, node.get_nodes()))
         units.append([node, *(level for _, chain in chains for level in chain[1:])])
-    nodes = {x for unit in units for part in unit for x in part.get_nodes()}
     try:
-        kernels = plan(sorted(nodes, key=lambda node: node.min_order), with_column_sums=True)
+        kernels = plan(unfused(part for unit in units for part in unit), with_column_sums=True)
     except Unsupported:
         return False
     return is_allowed(pair[0].scheduler) and pays(kernels, units)

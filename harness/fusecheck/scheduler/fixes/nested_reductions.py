@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..blocks.cost import pays
-from ..blocks.merging import Graph, add_rule
+from ..blocks.merging import STOCK_NESTED, Graph, add_rule
 from ..patches import Patches
 
 
@@ -27,7 +27,7 @@ def _merge_consumers(graph: Graph) -> None:
     while sum(_merge_one(graph, node, refused) for node in graph.candidates()):
         pass
     for node in graph.candidates():
-        if type(node).__name__ in ("FusedNestedReductions", "FusedStagedReduction"):
+        if type(node).__name__ in STOCK_NESTED:
             kernels = graph.plan([node])
             if kernels and not kernels.main.loop:
                 graph.merge([node], kernels)
