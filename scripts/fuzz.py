@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fixtures.random_programs import random_program, source
+from fixtures import random_blocks, random_programs
 from fusecheck import FusecheckError, RankError, Runner
 from fusecheck.runner import Mismatch
 from fusecheck.targets import DESCRIBED, TARGETS
@@ -24,6 +24,10 @@ OK, STOCK_TOO, FAILED = "ok", "stock fails too", "FAILED"
 PROGRAM_SECONDS = 120.0
 # One config for each kernel: tuning takes most of the time, and schedules nothing differently.
 CONFIG = {"triton.autotune_pointwise": False}
+FAMILIES = {
+    "programs": (random_programs.random_program, random_programs.source),
+    "blocks": (random_blocks.random_blocks, random_blocks.source),
+}
 
 
 @dataclass
@@ -33,22 +37,25 @@ class Verdict:
     details: str = ""
 
 
-def check(runner: Runner, seed: int, large: bool = False) -> Verdict:
+def check(runner: Runner, seed: int, large: bool = False, family: str = "programs") -> Verdict:
     """Stock runs only if the fixed scheduler fails."""
-    fixed = _failure(runner, seed, large, "fixed")
+    fixed = _failure(runner, family, seed, large, "fixed")
     if fixed is None:
         return Verdict(seed, OK)
-    stock = _failure(runner, seed, large, "stock")
+    stock = _failure(runner, family, seed, large, "stock")
     # Stock's crash is no excuse for a wrong result, nor the reverse.
     shared = stock is not None and isinstance(stock, Mismatch) == isinstance(fixed, Mismatch)
     details = f"fixed: {fixed}\nstock: {stock or 'matches eager'}"
     return Verdict(seed, STOCK_TOO if shared else FAILED, details)
 
 
-def _failure(runner: Runner, seed: int, large: bool, scheduler: str) -> RankError | None:
+def _failure(
+    runner: Runner, family: str, seed: int, large: bool, scheduler: str
+) -> RankError | None:
+    workload, _ = FAMILIES[family]
     try:
         plan = runner.run(
-            random_program,
+            workload,
             params={"seed": seed, "large": large},
             scheduler=scheduler,
             config=CONFIG,
@@ -63,7 +70,12 @@ def _failure(runner: Runner, seed: int, large: bool, scheduler: str) -> RankErro
 
 
 def verdicts(
-    target: str, seeds: range, large: bool, jobs: int, seconds: float | None
+    target: str,
+    seeds: range,
+    large: bool,
+    jobs: int,
+    seconds: float | None,
+    family: str = "programs",
 ) -> Iterator[Verdict]:
     """As they come, until all are in or the time is up."""
     deadline = None if seconds is None else time.monotonic() + seconds
@@ -73,7 +85,7 @@ def verdicts(
     def work(runner: Runner) -> None:
         try:
             for seed in waiting:
-                answers.put(check(runner, seed, large))
+                answers.put(check(runner, seed, large, family))
         except Exception as error:
             answers.put(error)
 
@@ -102,6 +114,7 @@ def verdicts(
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m scripts.fuzz", description=__doc__)
     parser.add_argument("--target", choices=TARGETS, help="default: cuda if there is a GPU")
+    parser.add_argument("--family", choices=FAMILIES, default="programs")
     parser.add_argument("--programs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="the first program's seed")
     parser.add_argument("--jobs", type=int, default=1, help="processes, which share one GPU")
@@ -109,7 +122,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--large",
         action=argparse.BooleanOptionalAction,
-        help="give a tenth of the programs millions of elements (default: on cuda)",
+        help="give some programs millions of elements (default: on cuda)",
     )
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write failing programs here")
     parser.add_argument("--show", action="store_true", help="print the program of --seed and stop")
@@ -123,13 +136,15 @@ def _arguments() -> argparse.Namespace:
 def _run(args: argparse.Namespace) -> int:
     target = args.target if args.show and args.target else Runner(args.target).target
     large = target == "cuda" if args.large is None else args.large
+    _, source = FAMILIES[args.family]
     if args.show:
         print(source(args.seed, large), end="")
         return 0
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // args.jobs)))
     seeds, start = range(args.seed, args.seed + args.programs), time.monotonic()
     counts: Counter[str] = Counter()
-    for verdict in verdicts(target, seeds, large, min(args.jobs, len(seeds)), args.seconds):
+    jobs = min(args.jobs, len(seeds))
+    for verdict in verdicts(target, seeds, large, jobs, args.seconds, args.family):
         counts[verdict.kind] += 1
         print(f"{time.monotonic() - start:4.0f} s  seed {verdict.seed}: {verdict.kind}", flush=True)
         if verdict.kind != OK:

@@ -23,9 +23,11 @@ def test_a_seed_always_gives_the_same_program_and_seeds_cover_the_ops():
         assert sum(sign in program for program in programs) >= 5, sign
 
 
-def test_programs_run_in_eager_and_stay_finite():
+@pytest.mark.parametrize("family", fuzz.FAMILIES)
+def test_programs_run_in_eager_and_stay_finite(family):
+    workload, source = fuzz.FAMILIES[family]
     for seed in range(60):
-        case = random_program(SimpleNamespace(device=torch.device("cpu")), seed)
+        case = workload(SimpleNamespace(device=torch.device("cpu")), seed)
         for args in (case.args, *case.calls):
             results = case.fn(*args)
             results = results if isinstance(results, tuple) else [results]
