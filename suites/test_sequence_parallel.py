@@ -41,14 +41,15 @@ def test_sequence_parallel(fusion, sizes, world_size, scheduler):
 
 
 @pytest.mark.parametrize("partition", [False, True], ids=["whole", "partitioned"])
-def test_async_tensor_parallel(fusion, sizes, world_size, scheduler, partition):
+def test_async_tensor_parallel(fusion, sizes, on_gpu, world_size, scheduler, partition):
     plan = fusion.run(
         async_tensor_parallel,
-        params=sizes,
+        params={**sizes, "wrapped": True} if partition else sizes,
         world_size=world_size,
         scheduler=scheduler,
         config={"graph_partition": partition},
     )
     assert_stock_splits_seam_on_old_releases(fusion, plan)
+    assert ("def partition_" in plan.code) == (partition and on_gpu)
     plan.assert_collectives("fused_scaled_matmul_reduce_scatter", "fused_all_gather_scaled_matmul")
     fusion.assert_golden(plan)
