@@ -60,11 +60,11 @@ class DescribedGpu(Target):
         self._mode = kind(allow_non_fake_inputs=True, shape_env=ShapeEnv())
         dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=job.world_size)
         try:
-            # Told that CUDA is in use, a mesh does not guess a device from the rank.
-            with mock.patch("torch.cuda.is_initialized", returns(True)):
-                mesh = DeviceMesh("cuda", list(range(job.world_size)))
-            mesh._thread_id = job.rank  # Part of its equality: DTensor's caches keep ranks apart.
             with ExitStack() as stack:
+                stack.enter_context(Patches()).wrap(DeviceMesh, "__init__", _with_cuda_in_use)
+                mesh = DeviceMesh("cuda", list(range(job.world_size)))
+                # Part of its equality: DTensor's caches keep ranks apart.
+                mesh._thread_id = job.rank
                 if isinstance(self._mode, BackedMode):
                     stack.enter_context(no_collectives())
                     stack.enter_context(self._mode.allocating())
@@ -185,6 +185,12 @@ class DescribedGpu(Target):
         if isinstance(value, torch.SymFloat | torch.SymBool):
             return _DATA_DEPENDENT_SIZE if value.node.hint is None else value.node.hint
         return value
+
+
+def _with_cuda_in_use(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Otherwise a mesh guesses its device from the rank, and warns."""
+    with mock.patch("torch.cuda.is_initialized", returns(True)):
+        stock(*args, **kwargs)
 
 
 def _inputs_in_dynamos_mode(stock: Callable[..., list[Any]], output: Any) -> list[Any]:
