@@ -1,8 +1,6 @@
 """A rank's inner process, which imports torch and runs one job after another."""
 
 import faulthandler
-import gc
-import itertools
 import os
 import signal
 import threading
@@ -12,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import IO, TYPE_CHECKING
 
 from ..targets import DESCRIBED
+from .garbage import Collector
 
 if TYPE_CHECKING:
     from ..targets.execute import Executor
@@ -23,6 +22,7 @@ def serve(
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
+    collector = Collector()
     from ..targets.failures import describe_failure
 
     try:
@@ -32,11 +32,10 @@ def serve(
         signal.pause()
     threading.Thread(target=_answer, args=(questions, executor), daemon=True).start()
     jobs.send(None)
-    for served in itertools.count():
+    while True:
         jobs.send(executor.run(jobs.recv()))
-        executor.target.tidy()
-        if served == 0:
-            gc.freeze()  # What is left is torch itself, which every collection would walk again.
+        with collector.after_job():
+            executor.target.tidy()
 
 
 def _start(target: str, folder: str) -> "Executor":
