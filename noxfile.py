@@ -14,6 +14,8 @@ nox.needs_version = ">=2024.4.15"
 nox.options.envdir = str(ENVIRONMENTS)
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
+# By file, since a file's tests share compiled plans and warm ranks.
+PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 
 
 def add_release(release: str) -> None:
@@ -24,7 +26,7 @@ def add_release(release: str) -> None:
         if session.posargs == ["--print-environment"]:  # For scripts/with_torch.py.
             print(session.virtualenv.location)
         else:
-            session.run("pytest", "--ignore=suites/harness", *session.posargs)
+            session.run("pytest", "--ignore=suites/harness", *PARALLEL, *session.posargs)
 
     suites.__doc__ = f"Run the regression suites on torch {release}. pytest gets what follows `--`."
     nox.session(suites, name=f"torch-{release}")
