@@ -1,6 +1,7 @@
 """What a Plan says about a compilation."""
 
 import re
+import time
 
 import pytest
 import torch
@@ -78,6 +79,17 @@ def test_a_backward_is_captured(h100):
     plan = h100.run(applied(lambda x: x.sin(), (64,), grad=True))
     assert [graph.phase for graph in plan.graphs] == ["forward", "backward"]
     plan.assert_fused("cos", "mul", phase="backward")
+
+
+def test_a_backward_compiled_with_its_forward_counts_once(h100):
+    def sleepy(env, seconds):
+        x = dynamic(randn(env, 8, 16, grad=True))
+        return Case(lambda x: x.sum(0).sin(), [x], passes=[lambda graph: time.sleep(seconds)])
+
+    h100.run(sleepy, params={"seconds": 0})  # Starting the rank would hide the difference.
+    start = time.monotonic()
+    h100.run(sleepy, params={"seconds": 2})
+    assert 4 < h100.compile_seconds < time.monotonic() - start
 
 
 def test_identical_graphs_and_graph_breaks_show(h100):

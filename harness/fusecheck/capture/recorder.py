@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
+from torch._dynamo import convert_frame
 from torch._dynamo import utils as dynamo_utils
 from torch._guards import CompileContext
 from torch._inductor.codecache import BypassFxGraphCache, FxGraphCache
@@ -17,6 +17,8 @@ from .graphs import describe_graph
 from .misses import Refusals
 from .provenance import Provenance
 from .schedule import Schedule, Step
+
+_FRAMES, _BACKWARDS = "_compile.compile_inner", "compile_fx.<locals>.bw_compiler"
 
 
 class Recorder:
@@ -36,6 +38,7 @@ class Recorder:
         self._before_run = before_run
         self._by_key: dict[str, Graph] = {}
         self._depth = 0
+        self._counted_twice = 0.0
         self._patches = Patches()
 
     def __enter__(self) -> "Recorder":
@@ -45,6 +48,7 @@ class Recorder:
             self._earlier_breaks = dynamo_utils.counters["graph_break"].copy()
             # A cache hit would skip the scheduler. Both caches ask this, whatever the options say.
             patches.wrap(FxGraphCache, "_check_can_cache", _refuse_cache)
+            patches.wrap(convert_frame, "_compile", self._frame)
             patches.wrap(GraphLowering, "run", self._nested)
             patches.wrap(GraphLowering, "codegen", self._codegen)
             if self._before_run:
@@ -65,6 +69,18 @@ class Recorder:
             graph_breaks=[_first_line(reason) for reason in breaks.elements()],
             recompiles=list(dict.fromkeys(_first_line(getattr(x, "reason", x)) for x in failures)),
         )
+
+    def compile_seconds(self) -> float:
+        """The time spent compiling since Dynamo's metrics were last reset."""
+        return _seconds_in(_FRAMES) + _seconds_in(_BACKWARDS) - self._counted_twice
+
+    def _frame(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A backward with dynamic sizes is compiled within its forward's frame."""
+        before = _seconds_in(_BACKWARDS)
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            self._counted_twice += _seconds_in(_BACKWARDS) - before
 
     def _nested(self, stock: Callable[..., Any], *args: Any) -> Any:
         self._depth += 1
@@ -119,8 +135,5 @@ def _first_line(text: str) -> str:
     return str(text).strip().partition("\n")[0]
 
 
-def compile_seconds() -> float:
-    """The time spent compiling since Dynamo's metrics were last reset."""
-    spent = torch._dynamo.utils.compilation_time_metrics
-    phases = ("_compile.compile_inner", "compile_fx.<locals>.bw_compiler")
-    return float(sum(sum(spent.get(phase, ())) for phase in phases))
+def _seconds_in(phase: str) -> float:
+    return float(sum(dynamo_utils.compilation_time_metrics.get(phase, ())))

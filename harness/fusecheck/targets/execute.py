@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import torch
 
-from ..capture.recorder import Recorder, compile_seconds
+from ..capture.recorder import Recorder
 from ..errors import FusecheckError, UsageError, suggest
 from ..job import Done, Job, Raised
 from ..scheduler import fixed_scheduler
@@ -120,7 +120,7 @@ class Executor:
                 f"nothing was compiled: no graph of {job.workload.name} reached Inductor{why}"
             )
         done = Done(plan, str(torch.__version__), self.target.device_model)
-        done.compile_seconds = compile_seconds()
+        done.compile_seconds = recorder.compile_seconds()
         if job.compile_kernels:
             from .kernels import compile_kernels  # Needs Triton, which the cpu target does not.
 
