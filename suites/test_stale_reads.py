@@ -2,7 +2,12 @@
 
 import pytest
 
-from fixtures.stale_reads import copied_slice, permuted_in_place, read_before_foreach
+from fixtures.stale_reads import (
+    assembled_argument,
+    copied_slice,
+    permuted_in_place,
+    read_before_foreach,
+)
 from suites.releases import releases
 from suites.targets import is_described
 
@@ -24,6 +29,12 @@ def check(fusion, workload, form, scheduler, defect, failing=None):
 @pytest.mark.parametrize("form", ["rows", "twice", "select", "dynamic"])
 def test_a_mutating_op_gets_the_slice_that_was_copied(fusion, form, scheduler):
     check(fusion, copied_slice, form, scheduler, "a copied slice is read from its tensor's start")
+
+
+@pytest.mark.parametrize("form", ["cat", "slice_scatter"])
+def test_a_mutating_op_may_get_what_was_put_together(fusion, form, scheduler):
+    options = {"scheduler": scheduler, "interpret": is_described(fusion)}
+    assert fusion.run(assembled_argument, params={"form": form}, **options).matches_eager
 
 
 @pytest.mark.parametrize("form", ["patched", "scaled"])

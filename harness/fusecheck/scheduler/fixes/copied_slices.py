@@ -8,6 +8,7 @@ where its argument lies in the copy's storage, and now applies that offset to th
 Safe because: it only keeps a copy that the program makes, and only where the offsets differ.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -44,14 +45,22 @@ def _would_move(base: Node) -> bool:
     """Whether removing no-ops could replace `base` by a tensor at another storage offset."""
     node, offset = base, base.meta["val"].storage_offset()
     while node.target in post_grad.noop_registry:
-        source = post_grad.noop_registry[node.target][1]
-        node = node.args[source] if isinstance(source, int) else source(node.args)
+        node = _replacement(node)
         value = node.meta.get("val") if isinstance(node, Node) else None
         if not isinstance(value, torch.Tensor):
             return False
         if not statically_known_true(value.storage_offset() == offset):
             return True
     return False
+
+
+def _replacement(node: Node) -> Any:
+    """What would stand in for a node that turns out to be a no-op."""
+    source = post_grad.noop_registry[node.target][1]
+    if isinstance(source, int):
+        return node.args[source]
+    takes_node = "node" in inspect.signature(source).parameters  # From 2.15.
+    return source(node if takes_node else node.args)
 
 
 def _not_a_noop(*args: Any, **kwargs: Any) -> None:
