@@ -4,6 +4,7 @@ import pytest
 
 from fixtures.quantisers import (
     add_norm_quant,
+    dynamic_tiles,
     norm_mxfp8,
     qk_norm_rope,
     quant_alone,
@@ -34,6 +35,7 @@ KINDS = {
     ),
     "silu_tiles": (silu_mul_quant, {"scales": (128, 128)}, 1, releases()),
     "silu_columns": (silu_mul_quant, {"scales": (128, 1)}, 1, releases()),
+    "dynamic_tiles": (dynamic_tiles, {}, 1, releases()),
     "mxfp8": (norm_mxfp8, {}, 1, releases(last="2.14")),
     "before_matmul": (silu_quant_matmul, {}, 1, releases(last="2.13")),
     "column_major": (quant_alone, {}, 1, releases()),
@@ -100,6 +102,22 @@ def test_odd_sizes_match_eager(run_checked, workload, params):
     plan = run_checked(workload, **params)
     plan.assert_kernel_count(1)
     plan.assert_code("CHECK: fusecheck_kind")
+
+
+@pytest.mark.parametrize(
+    ("scales", "transposed"), [((12, 1), False), ((12, 9), True)], ids=["columns", "tiles"]
+)
+def test_tiles_follow_a_dynamic_row_count(run_checked, scales, transposed):
+    plan = run_checked(
+        dynamic_tiles, rows=(36, 24, 84), hidden=36, scales=scales, transposed=transposed
+    )
+    plan.assert_kernel_count(1)
+    assert not plan.ranks[0].recompiles
+
+
+def test_a_row_count_that_happens_to_divide_is_not_taken_to(run_checked):
+    plan = run_checked(dynamic_tiles, rows=(36, 41), hidden=36, scales=(12, 9), drop_rest=True)
+    assert not plan.ranks[0].recompiles
 
 
 @pytest.mark.parametrize("form", ["halves", "rotate_half", "pairs", "cache"])

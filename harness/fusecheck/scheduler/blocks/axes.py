@@ -11,11 +11,13 @@ import sympy
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
+from .multiples import Multiples
 from .values import symbol
 
 
 class Axes:
-    def __init__(self) -> None:
+    def __init__(self, multiples: Multiples) -> None:
+        self._multiples = multiples
         self.sizes: dict[sympy.Symbol, sympy.Expr] = {}
         self._owners: dict[sympy.Symbol, frozenset[Hashable]] = {}
         self._replaced: dict[sympy.Symbol, sympy.Expr] = {}
@@ -25,7 +27,7 @@ class Axes:
 
     def new(self, size: sympy.Expr, owners: frozenset[Hashable]) -> sympy.Symbol:
         axis = symbol(f"a{next(self._numbers)}")
-        self.sizes[axis], self._owners[axis] = size, owners
+        self.sizes[axis], self._owners[axis] = self._multiples.spell(size), owners
         return axis
 
     def resolve(self, index: sympy.Expr) -> sympy.Expr:
@@ -38,7 +40,7 @@ class Axes:
     def _resolve(self, index: sympy.Expr) -> sympy.Expr:
         while not self._replaced.keys().isdisjoint(index.free_symbols):
             index = index.xreplace(self._replaced)
-        index = sympy.expand(index)
+        index = sympy.expand(self._multiples.spell(index))
         if self._divisions(index):
             index = index.replace(lambda x: isinstance(x, FloorDiv | ModularIndexing), self._digits)
             ranges = {axis: self.sizes[axis] for axis in self.among(index)}
@@ -86,7 +88,7 @@ class Axes:
         base = sympy.expand(base)
         strides = self.strides(base)
         low = sympy.expand(base - sum(stride * axis for axis, stride in strides.items()))
-        if not low.is_Integer or not by.is_positive:
+        if not low.is_Integer or not by.is_nonnegative:
             return None
         high, low = (low // by, low % by) if by.is_Integer else (sympy.S.Zero, low)
         largest = low

@@ -13,6 +13,7 @@ from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from ..releases import size_estimate
 from .axes import Axes
+from .multiples import Multiples
 from .nests import Nest
 from .values import ACCESSES, Unsupported, Value, Values, needed_for, symbol
 
@@ -37,7 +38,7 @@ class Space:
     """Where each nest's loops lie among the axes."""
 
     def __init__(self, nests: Sequence[Nest]) -> None:
-        self.axes = axes = Axes()
+        self.axes = axes = Axes(Multiples(x for nest in nests for x in nest.sizes.values()))
         fresh = {
             nest: {loop: axes.new(size, frozenset([nest])) for loop, size in nest.sizes.items()}
             for nest in nests
