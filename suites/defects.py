@@ -149,6 +149,13 @@ DEFECTS = (
         {"params": {"form": "rows"}},
     ),
     Fault(
+        "updated_inputs",
+        "A write to a copy lands in the input",
+        "test_stale_reads.py",
+        "stale_reads.py:copy_of_updated_input",
+        {"params": {"form": "indexed"}},
+    ),
+    Fault(
         "foreach_stale_reads",
         "A read sees a later foreach op's write",
         "test_stale_reads.py",

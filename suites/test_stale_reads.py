@@ -5,6 +5,7 @@ import pytest
 from fixtures.stale_reads import (
     assembled_argument,
     copied_slice,
+    copy_of_updated_input,
     permuted_in_place,
     read_before_foreach,
 )
@@ -35,6 +36,12 @@ def test_a_mutating_op_gets_the_slice_that_was_copied(fusion, form, scheduler):
 def test_a_mutating_op_may_get_what_was_put_together(fusion, form, scheduler):
     options = {"scheduler": scheduler, "interpret": is_described(fusion)}
     assert fusion.run(assembled_argument, params={"form": form}, **options).matches_eager
+
+
+@pytest.mark.parametrize("form", ["op", "indexed"])
+def test_a_write_to_a_copy_leaves_the_input_alone(fusion, form, scheduler):
+    defect = "a write to a copy lands in the input"
+    check(fusion, copy_of_updated_input, form, scheduler, defect, releases("2.16"))
 
 
 @pytest.mark.parametrize("form", ["patched", "scaled"])

@@ -85,6 +85,12 @@ FIXES = (
         "a copy is dropped, so that an in-place op reads the memory that it overwrites",
     ),
     Fix(
+        "updated_inputs",
+        "correctness",
+        "a write to a copy of an input, after a custom op has updated it, lands in the input",
+        first=(2, 16),
+    ),
+    Fix(
         "retyped_scatters",
         "correctness",
         "a write through a view in another dtype converts the values instead of storing their bits",
