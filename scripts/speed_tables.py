@@ -47,6 +47,7 @@ def at_token_counts() -> Iterator[Trial]:
         for name in ("norm_mxfp8", "silu_quant_matmul", "quant_alone", "qk_norm_rope"):
             yield trial(f"quantisers:{name}", rows=n)
         yield trial("quantisers:respelled_quant", rows=n)
+        yield trial("quantisers:dynamic_tiles", rows=[max(n, 16)], scales=(8, 128))
         for name in ("rms_norm", "norm_backward", "both_sums", "modulation_table"):
             yield trial(f"norm_backwards:{name}", rows=n)
         yield trial("norm_backwards:keepdim_gain", rows=(1, n))
@@ -67,14 +68,16 @@ def at_default_sizes() -> Iterator[Trial]:
         yield trial(f"transformers_models:{name}", layers=1)
     modules = {
         "norm_backwards": "norm_backward shifted_sequence keepdim_gain modulation_table both_sums",
-        "quantisers": "respelled_quant",
+        "quantisers": "respelled_quant dynamic_tiles",
         "shards": "shard_norm_quant unbacked_norm_quant",
         "experts": "expert_sum",
         "inplace": "inplace_norm_layers inplace_norm_of_views copy_then_overwrite swap_inputs",
         "combos": "two_dropouts bounded_reductions foreach_step",
-        "stale_reads": "copied_slice read_before_foreach permuted_in_place",
+        "stale_reads": "copied_slice read_before_foreach permuted_in_place"
+        " assembled_argument copy_of_updated_input",
         "misses": "missed_fusion",
         "random_programs": "random_program",
+        "random_blocks": "random_blocks",
     }
     for module, names in modules.items():
         yield from (trial(f"{module}:{name}") for name in names.split())

@@ -42,8 +42,13 @@ def test_llama(check, form, dtype, step, partition, world_size, scheduler):
     check(decoder_stack, world_size, scheduler, **options, **SMALL, unsharded=True)
 
 
-def test_training(check):
-    check(training.tensor_parallel_step, 4, "fixed", **SMALL, tokens=32)
+def test_training(fusion, check):
+    with fusion.known_defect(
+        "an all-gather refuses the strided result of an async-TP op",
+        releases=["2.8"],
+        raises="is_contiguous",
+    ):
+        check(training.tensor_parallel_step, 4, "fixed", **SMALL, tokens=32)
 
 
 def test_training_on_two_dimensions(check):
