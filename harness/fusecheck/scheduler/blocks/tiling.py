@@ -20,6 +20,8 @@ SECTOR_BYTES = 32
 _LINE_BYTES = 128
 _ONE_WARP_BLOCK = 256
 _SMALL_BLOCK = 1024
+_LONE_WARPS = 8
+"""What it takes to keep a processor busy that has one program to run."""
 _STEP = 8192
 """The elements that a processor should work on in one step of a loop."""
 
@@ -83,6 +85,8 @@ class Tiling:
         per_thread = 32
         if self._reduces_across_rows():
             per_thread = 64  # Each further warp adds a row of partial results to exchange.
+            if estimate(self.programs) <= self.device.processors:
+                per_thread = max(4, min(per_thread, self.block // (WARP * _LONE_WARPS)))
         elif self.block <= _SMALL_BLOCK or estimate(self.programs) < 2 * self.device.processors:
             per_thread = 8  # Latency counts, and not throughput.
         elif self.program.is_light and self._filled_share() < 2 / 3:
