@@ -1,6 +1,7 @@
 """A norm or an activation and the quantisation after it are one kernel, with one read."""
 
 import pytest
+import torch
 
 from fixtures.quantisers import (
     add_norm_quant,
@@ -147,3 +148,16 @@ def test_a_norm_stays_out_of_tiles_that_would_idle_the_gpu(fusion):
     plan = fusion.run(add_norm_quant, params={"scales": (128, 128)}, scheduler="fixed")
     plan.assert_not_fused("mean", "amax")
     plan.assert_fused("amax", "div")
+
+
+def test_a_small_matrix_is_not_left_to_one_program(run_checked):
+    """It fits in one block, but that would take five times as long as stock's four kernels."""
+
+    def workload(env):
+        def fn(x):
+            y = x.tanh().softmax(-1)
+            return y, y[:, :12] * 2, y.sigmoid().sum(0), x.sin()
+
+        return fn, [torch.randn(390, 24, device=env.device)]
+
+    assert run_checked(workload).kernel_count > 1

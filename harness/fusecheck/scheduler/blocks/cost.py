@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 from torch._inductor.virtualized import V
 
-from .device import Device
+from .device import WARP, Device
 from .dims import Role
 from .kernels import Kernels, stored_by
 from .launch import BlockNode
@@ -30,6 +30,10 @@ _LOOP_BANDWIDTH_SHARE = 0.63
 """The share of the processors that it takes to match the memory, if each runs one loop."""
 _CACHE_HIT_PRICE = 0.5
 _INSTRUCTIONS_PER_BYTE = 10
+_FETCH_BYTES_PER_PROCESSOR = 90
+"""What an instruction costs when it runs for the first time, and has to be fetched."""
+_USUAL_LENGTH = 1000
+"""The instructions whose fetching the price of a launch covers."""
 _FREE = ("constant", "to_dtype", "identity", "to_dtype_bitcast")
 
 
@@ -131,7 +135,16 @@ def _of_tiling(tiling: Tiling, table_bytes: float) -> float:
 
     work = sum(_instructions(value) * padded(value) for value in program.values)
     time = _time(device, moved, work * (1 + passes) / 2, programs)
-    return max(time, through_processors) + _launch(device)
+    return max(time, through_processors, _first_program(tiling)) + _launch(device)
+
+
+def _first_program(tiling: Tiling) -> float:
+    """A thread's elements are unrolled, so a large block of dear ops is a long way through code."""
+    length = sum(
+        _instructions(value) * tiling.block_of(value.axes | value.reduced)
+        for value in tiling.program.values
+    ) / (WARP * tiling.warps)
+    return max(0, length - _USUAL_LENGTH) * _FETCH_BYTES_PER_PROCESSOR * tiling.device.processors
 
 
 def _read(nests: Sequence[Nest], sizes: Counter[str]) -> int:
