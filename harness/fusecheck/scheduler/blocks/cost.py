@@ -30,10 +30,10 @@ _LOOP_BANDWIDTH_SHARE = 0.63
 """The share of the processors that it takes to match the memory, if each runs one loop."""
 _CACHE_HIT_PRICE = 0.5
 _INSTRUCTIONS_PER_BYTE = 10
-_FETCH_BYTES_PER_PROCESSOR = 90
-"""What an instruction costs when it runs for the first time, and has to be fetched."""
+_CODE_BYTES_PER_PROCESSOR = 90
+"""What an instruction of a thread's unrolled code adds to the time of the first program."""
 _USUAL_LENGTH = 1000
-"""The instructions whose fetching the price of a launch covers."""
+"""The instructions that the price of a launch covers."""
 _FREE = ("constant", "to_dtype", "identity", "to_dtype_bitcast")
 
 
@@ -144,7 +144,7 @@ def _first_program(tiling: Tiling) -> float:
         _instructions(value) * tiling.block_of(value.axes | value.reduced)
         for value in tiling.program.values
     ) / (WARP * tiling.warps)
-    return max(0, length - _USUAL_LENGTH) * _FETCH_BYTES_PER_PROCESSOR * tiling.device.processors
+    return max(0, length - _USUAL_LENGTH) * _CODE_BYTES_PER_PROCESSOR * tiling.device.processors
 
 
 def _read(nests: Sequence[Nest], sizes: Counter[str]) -> int:
