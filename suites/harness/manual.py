@@ -98,5 +98,8 @@ def _fixture_imports(tree):
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     for file in sorted(ROOT.glob("fixtures/**/*.py")):
         module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
-        for name in used.intersection(re.findall(r"^def (\w+)", file.read_text(), re.MULTILINE)):
+        defined = (
+            x.name for x in ast.parse(file.read_text()).body if isinstance(x, ast.FunctionDef)
+        )
+        for name in used.intersection(defined):
             yield f"from {module} import {name}"
