@@ -3,12 +3,13 @@
 import os
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
-from scripts.matrix import CHECKOUT, DEFAULT, ENVIRONMENTS, RELEASES
+from scripts.matrix import CHECKOUT, DEFAULT, ENVIRONMENTS, PACKAGES, RELEASES
 
 nox.needs_version = ">=2024.4.15"
 nox.options.envdir = str(ENVIRONMENTS)
@@ -18,22 +19,29 @@ nox.options.reuse_venv = "yes"
 PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 
 
-def add_release(release: str) -> None:
+def add_session(name: str, packages: Sequence[str], extras: str, tests: str, about: str) -> None:
     def suites(session: nox.Session) -> None:
         # Every time, since the environment may last have served another checkout. Without bytecode,
         # each rank would spend most of its start compiling torch's source.
-        session.install("--compile-bytecode", f"torch=={release}.*", "--editable", ".[dev]")
+        session.install("--compile-bytecode", *packages, "--editable", f".{extras}")
         if session.posargs == ["--print-environment"]:  # For scripts/with_torch.py.
             print(session.virtualenv.location)
         else:
-            session.run("pytest", "--ignore=suites/harness", *PARALLEL, *session.posargs)
+            session.run("pytest", tests, *PARALLEL, *session.posargs)
 
-    suites.__doc__ = f"Run the regression suites on torch {release}. pytest gets what follows `--`."
-    nox.session(suites, name=f"torch-{release}")
+    suites.__doc__ = f"Run {about}. pytest gets what follows `--`."
+    nox.session(suites, name=name)
 
 
 for release in os.environ.get("FUSECHECK_RELEASES", "").replace(",", " ").split() or RELEASES:
-    add_release(release)
+    about = f"the regression suites on torch {release}"
+    add_session(
+        f"torch-{release}", [f"torch=={release}.*"], "[dev]", "--ignore=suites/harness", about
+    )
+for name, packages in PACKAGES.items():
+    package, _, release = name.partition("-")
+    about = f"the regression suite of {package} {release}"
+    add_session(name, packages, "", f"suites/test_{package}.py", about)
 
 
 @nox.session(default=False, venv_backend="none")

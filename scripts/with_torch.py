@@ -1,6 +1,7 @@
 """Run a command with fusecheck and a given torch release: `with_torch.py 2.9 pytest suites`.
 
-Needs only Python. The environment is that of the release's nox session, made on first use.
+In place of a torch release, `vllm-0.11` or another name in `matrix.PACKAGES` gives that package with
+its torch. Needs only Python. The environment is that of a nox session, made on first use.
 """
 
 import os
@@ -11,7 +12,7 @@ import venv
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from scripts.matrix import CHECKOUT, ENVIRONMENTS
+from scripts.matrix import CHECKOUT, ENVIRONMENTS, PACKAGES
 
 
 def find_nox() -> Path:
@@ -23,13 +24,18 @@ def find_nox() -> Path:
     return nox
 
 
+def session_of(release: str) -> str:
+    return release if release in PACKAGES else f"torch-{release}"
+
+
 def prepare(release: str) -> Path:
     """The environment, as nox reports it: nox chooses the folder's name."""
-    if not (ENVIRONMENTS / f"torch-{release.replace('.', '-')}").exists():
-        print(f"installing torch {release} in {ENVIRONMENTS}", file=sys.stderr)
+    session = session_of(release)
+    if not (ENVIRONMENTS / session.replace(".", "-")).exists():
+        print(f"installing {session.replace('-', ' ')} in {ENVIRONMENTS}", file=sys.stderr)
     done = subprocess.run(
-        [find_nox(), "--session", f"torch-{release}", "--", "--print-environment"],
-        env=os.environ | {"FUSECHECK_RELEASES": release},
+        [find_nox(), "--session", session, "--", "--print-environment"],
+        env=os.environ | {"FUSECHECK_RELEASES": "" if release in PACKAGES else release},
         cwd=CHECKOUT,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -42,8 +48,11 @@ def prepare(release: str) -> Path:
 
 
 def main(arguments: list[str]) -> None:
-    if len(arguments) < 2 or not re.fullmatch(r"\d+\.\d+", arguments[0]):
-        sys.exit("usage: with_torch.py RELEASE COMMAND [ARGUMENT]...   (RELEASE is like 2.9)")
+    if len(arguments) < 2 or not (arguments[0] in PACKAGES or re.fullmatch(r"\d+\.\d+", arguments[0])):
+        sys.exit(
+            "usage: with_torch.py RELEASE COMMAND [ARGUMENT]...\n"
+            f"RELEASE is like 2.9, or one of {', '.join(PACKAGES)}"
+        )
     release, *command = arguments
     try:
         folder = prepare(release)
@@ -52,7 +61,7 @@ def main(arguments: list[str]) -> None:
         )
         os.execvp(command[0], command)
     except subprocess.CalledProcessError:
-        sys.exit(f"could not install torch {release}: see the message above")
+        sys.exit(f"could not install {session_of(release).replace('-', ' ')}: see the message above")
     except FileNotFoundError:
         sys.exit(f"there is no command {command[0]!r}")
 
