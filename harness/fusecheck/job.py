@@ -16,6 +16,16 @@ from .workload import Workload, WorkloadRef, pack
 SCHEDULERS = ("stock", "fixed")
 
 
+def check_scheduler(scheduler: str) -> None:
+    if scheduler not in SCHEDULERS:
+        raise UsageError(f"no scheduler {scheduler!r}{suggest(str(scheduler), SCHEDULERS)}")
+
+
+def check_world_size(world_size: int) -> None:
+    if type(world_size) is not int or world_size < 1:
+        raise UsageError(f"the world size must be a whole number from 1, not {world_size!r}")
+
+
 @dataclass(frozen=True)
 class Job:
     workload: WorkloadRef
@@ -45,10 +55,8 @@ class Job:
         scheduler: str,
         **checks: Any,
     ) -> Job:
-        if scheduler not in SCHEDULERS:
-            raise UsageError(f"no scheduler {scheduler!r}{suggest(str(scheduler), SCHEDULERS)}")
-        if type(world_size) is not int or world_size < 1:
-            raise UsageError(f"the world size must be a whole number from 1, not {world_size!r}")
+        check_scheduler(scheduler)
+        check_world_size(world_size)
         packed = pack(dict(params), "params"), pack(dict(config), "config")
         return cls(WorkloadRef.of(workload), *packed, world_size, scheduler, **checks)
 

@@ -22,7 +22,8 @@ def launch_line(launch: Launch) -> str:
     return f"  {launch.kind:<10} [{launch.size}] {', '.join(launch.ops)} ({launch.bytes:,} bytes)"
 
 
-def rank_outline(rank: RankPlan) -> str:
+def rank_outline(rank: RankPlan, calls: bool = True) -> str:
+    """`calls` are told only for optimiser steps: without those, they follow the run's length."""
     lines = [f"graph breaks: {len(rank.graph_breaks)}"] if rank.graph_breaks else []
     for graph in rank.graphs:
         facts = (
@@ -32,21 +33,22 @@ def rank_outline(rank: RankPlan) -> str:
             f"peak {graph.peak_bytes:,} bytes",
         )
         again = ", recompiled" if graph.recompiled else ""
-        lines.append(f"{graph.phase} graph{again}: {', '.join(facts)}")
+        often = f", {count(graph.times, 'call')}" if calls and rank.steps else ""
+        lines.append(f"{graph.phase} graph{again}{often}: {', '.join(facts)}")
         lines += map(launch_line, graph.launches)
     return "\n".join(lines)
 
 
-def rank_groups(ranks: Sequence[RankPlan]) -> dict[str, list[int]]:
+def rank_groups(ranks: Sequence[RankPlan], calls: bool = True) -> dict[str, list[int]]:
     """Each distinct outline, with the ranks that have it."""
     groups: dict[str, list[int]] = {}
     for rank in ranks:
-        groups.setdefault(rank_outline(rank), []).append(rank.rank)
+        groups.setdefault(rank_outline(rank, calls), []).append(rank.rank)
     return groups
 
 
-def outline(plan: Plan) -> str:
-    groups = rank_groups(plan.ranks)
+def outline(plan: Plan, calls: bool = True) -> str:
+    groups = rank_groups(plan.ranks, calls)
     if len(groups) == 1:
         return next(iter(groups))
     return "\n".join(f"{name_ranks(ranks)}:\n{text}" for text, ranks in groups.items())

@@ -111,10 +111,25 @@ class Graph:
     code: str = field(default="", repr=False)
     dataflow: list[Op] = field(default_factory=list, repr=False)
     missed: list[Missed] = field(default_factory=list, repr=False)
+    calls: int | None = None
+    """How often it ran in a step. None where that is not known, as in a log."""
+
+    @property
+    def times(self) -> int:
+        """How often it counts in a step's totals."""
+        return 1 if self.calls is None else self.calls
 
     @property
     def kernels(self) -> list[Launch]:
         return [launch for launch in self.launches if launch.is_kernel]
+
+
+@dataclass(frozen=True)
+class Totals:
+    launches: int
+    kernels: int
+    bytes: int
+    """The kernels' memory traffic."""
 
 
 @dataclass
@@ -127,6 +142,19 @@ class RankPlan:
     compiled_peak_bytes: int | None = None
     """The most memory that the compiled calls held at once, arguments aside."""
     eager_peak_bytes: int | None = None
+    steps: int = 0
+    """The optimiser steps that a program made. The graphs' `calls` are those of the last."""
+    invented: list[str] = field(default_factory=list)
+    """The lines of a program that read a value from a described GPU, as `file:line: text`."""
+
+    def totals(self, per_step: bool = True) -> Totals:
+        """Each graph counts as often as it ran in a step, or else once."""
+        counted = [(x, g.times if per_step else 1) for g in self.graphs for x in g.launches]
+        return Totals(
+            launches=sum(times for _, times in counted),
+            kernels=sum(times for launch, times in counted if launch.is_kernel),
+            bytes=sum(times * launch.bytes for launch, times in counted if launch.is_kernel),
+        )
 
     def launches(self, phase: str | None = None) -> Iterator[Launch]:
         for graph in self.graphs:
@@ -166,6 +194,15 @@ class Plan(PlanAssertions):
     @property
     def kernel_count(self) -> int:
         return len(self.kernels)
+
+    @property
+    def step(self) -> Totals:
+        """The first rank's totals for one step."""
+        return self.ranks[0].totals()
+
+    @property
+    def invented(self) -> list[str]:
+        return list(dict.fromkeys(line for rank in self.ranks for line in rank.invented))
 
     @property
     def missed(self) -> list[Missed]:
@@ -239,6 +276,7 @@ def _graph(data: dict[str, Any]) -> Graph:
 
 _CHECKS: dict[str, Callable[[Any], bool]] = {
     "int": lambda value: type(value) is int,
+    "int | None": lambda value: value is None or (type(value) is int and value >= 0),
     "str": lambda value: type(value) is str,
     "bool": lambda value: type(value) is bool,
     "list[int]": lambda value: all(type(item) is int for item in value),

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from . import collectives
 from .errors import FusecheckError, RankError, UsageError
@@ -20,8 +21,11 @@ from .ranks.warm import WarmRanks
 from .scheduler.releases import warn_if_unsupported
 from .settings import DEFAULT_TIMEOUT
 from .targets import DESCRIBED, resolve
+from .targets.description import Description
 from .targets.gpus import Found, find_gpus
 from .workload import Workload, is_plain
+
+Result = TypeVar("Result")
 
 
 class Mismatch(RankError):
@@ -86,6 +90,29 @@ class Runner:
             answers = self._run_ranks(job, timeout)
         self.compile_seconds = max(answer.compile_seconds for answer in answers)
         return self._plan(job, answers, params or {}, config or {})
+
+    @property
+    def described_gpu(self) -> Description | None:
+        return self._gpu or resolve(self.target)[1]
+
+    def once(self, work: Callable[[], Result]) -> Result:
+        """`work()`, done by only one of the processes that share this run."""
+        return work()
+
+    @contextmanager
+    def gpus_for(self, world_size: int) -> Iterator[Sequence[str]]:
+        """The UUIDs of GPUs for processes that the caller starts. None unless the target is cuda."""
+        if self.target != "cuda":
+            yield ()
+            return
+        if self._warm is not None:
+            self._warm.close()  # They hold a lease of their own.
+        pool = GpuPool([gpu.uuid for gpu in self.found.gpus], self._leases)
+        lease = pool.acquire(min(world_size, len(pool.devices)))
+        try:
+            yield lease.devices
+        finally:
+            lease.release()
 
     def _check_options(self, job: Job) -> None:
         if job.interpret and self.target not in DESCRIBED:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch._dynamo import convert_frame
 from torch._dynamo import utils as dynamo_utils
@@ -12,7 +13,7 @@ from torch._inductor.output_code import CompiledFxGraph
 
 from ..errors import UsageError
 from ..plan import Graph, RankPlan
-from ..scheduler.patches import Patches
+from ..scheduler.patches import Patches, argument
 from .graphs import describe_graph
 from .misses import Refusals
 from .provenance import Provenance
@@ -23,6 +24,8 @@ _FRAMES, _BACKWARDS = "_compile.compile_inner", "compile_fx.<locals>.bw_compiler
 
 class Recorder:
     """`before_run` is called with each graph just before its compiled code runs.
+
+    A graph's `calls` count its runs, until `take_calls` sets them back.
 
     Explanations call a dynamic size by the name of the one among `parameters` that has its value.
     """
@@ -36,7 +39,8 @@ class Recorder:
         self._parameters, self._on_graph = parameters or {}, on_graph
         self.graphs: list[Graph] = []
         self._before_run = before_run
-        self._by_key: dict[str, Graph] = {}
+        self._by_lowering: WeakKeyDictionary[Any, Graph] = WeakKeyDictionary()
+        self._by_compiled: dict[int, Graph] = {}
         self._depth = 0
         self._counted_twice = 0.0
         self._patches = Patches()
@@ -51,9 +55,8 @@ class Recorder:
             patches.wrap(convert_frame, "_compile", self._frame)
             patches.wrap(GraphLowering, "run", self._nested)
             patches.wrap(GraphLowering, "codegen", self._codegen)
-            if self._before_run:
-                patches.wrap(GraphLowering, "compile_to_module", self._compile)
-                patches.wrap(CompiledFxGraph, "__call__", self._call)
+            patches.wrap(CompiledFxGraph, "__init__", self._pair)
+            patches.wrap(CompiledFxGraph, "__call__", self._call)
             self._patches = patches.pop_all()
         return self
 
@@ -69,6 +72,13 @@ class Recorder:
             graph_breaks=[_first_line(reason) for reason in breaks.elements()],
             recompiles=list(dict.fromkeys(_first_line(getattr(x, "reason", x)) for x in failures)),
         )
+
+    def take_calls(self) -> list[int]:
+        """How often each graph has run since this was last asked."""
+        calls = [graph.times for graph in self.graphs]
+        for graph in self.graphs:
+            graph.calls = 0
+        return calls
 
     def compile_seconds(self) -> float:
         """The time spent compiling since Dynamo's metrics were last reset."""
@@ -109,21 +119,26 @@ class Recorder:
         self._provenance.clear()
         compile_id = CompileContext.current_compile_id()
         described.recompiled = bool(compile_id and compile_id.frame_compile_id)
+        described.calls = 0
         self.graphs.append(described)
+        self._by_lowering[graph] = described
         if self._on_graph:
             self._on_graph(described)
         return result
 
-    def _compile(self, stock: Callable[..., Any], graph: Any) -> Any:
-        known = len(self.graphs)
-        module = stock(graph)
-        if len(self.graphs) > known:
-            self._by_key[graph.cache_key] = self.graphs[-1]
-        return module
+    def _pair(self, stock: Callable[..., None], compiled: Any, *args: Any, **kwargs: Any) -> None:
+        """By identity, since two graphs with the same code have the same cache key."""
+        stock(compiled, *args, **kwargs)
+        self._by_compiled.pop(id(compiled), None)
+        lowering = argument("graph", stock, (compiled, *args), kwargs)
+        if graph := self._by_lowering.get(lowering):
+            self._by_compiled[id(compiled)] = graph
 
     def _call(self, stock: Callable[..., Any], compiled: Any, *args: Any) -> Any:
-        if self._before_run and (graph := self._by_key.get(compiled.cache_key)):
-            self._before_run(graph)
+        if graph := self._by_compiled.get(id(compiled)):
+            if self._before_run:
+                self._before_run(graph)
+            graph.calls = graph.times + 1
         return stock(compiled, *args)
 
 

@@ -12,13 +12,13 @@ from ..plan import Graph, Launch, RankPlan
 from ..scheduler.releases import release_of
 from .folded import Numbered, Unreadable, fold, unfold
 
-FORMAT = 2
-"""It adds folded sections. A file that has none is written as format 1, which more can read."""
+FORMAT = 3
+"""2 adds folded sections, and 3 the graphs' calls. A file gets the lowest that can hold it."""
 _FIRST_LINE = re.compile(r"fusecheck golden (\d{1,9})")
 _SECTION = re.compile(r"== torch (\d+\.\d+(?:, \d+\.\d+)*)")
 _GRAPH = re.compile(
-    r"(inference|forward|backward) graph(, recompiled)?: (\d+) launch(?:es)?, "
-    r"\d+ kernels?, (\d+) allocations?, peak (\d[\d,]*) bytes"
+    r"(inference|forward|backward) graph(, recompiled)?(?:, (\d{1,18}) calls?)?: "
+    r"(\d+) launch(?:es)?, \d+ kernels?, (\d+) allocations?, peak (\d[\d,]*) bytes"
 )
 _LAUNCH = re.compile(r"  (\w+) +\[(.*)\] (.*) \((\d[\d,]*) bytes\)")
 _BREAKS = re.compile(r"graph breaks: (\d{1,6})")
@@ -45,7 +45,8 @@ class Golden:
         for release in sorted(self.plans, key=release_of):
             releases.setdefault(self.plans[release], []).append(release)
         texts = {plan: fold(plan) for plan in releases}
-        needed = 1 if all(text == plan for plan, text in texts.items()) else FORMAT
+        folded = any(text != plan for plan, text in texts.items())
+        needed = 3 if any(map(has_calls, texts)) else 2 if folded else 1
         parts = (f"\n== torch {', '.join(releases[plan])}\n{texts[plan]}\n" for plan in texts)
         return f"fusecheck golden {needed}\n" + "".join(parts)
 
@@ -64,6 +65,10 @@ class Golden:
 def ranks_of(outline: str) -> list[RankPlan]:
     """As much of a plan as its outline tells. If its ranks agree, rank 0 stands for all."""
     return _ranks(list(enumerate(outline.split("\n"), 1)))
+
+
+def has_calls(outline: str) -> bool:
+    return any(graph[3] for graph in _GRAPH.finditer(outline))
 
 
 def _body(content: bytes, name: str) -> list[Numbered]:
@@ -124,8 +129,10 @@ def _ranks(lines: Sequence[Numbered]) -> list[RankPlan]:
             names = ops.split(", ") if ops else []
             rank.graphs[-1].launches.append(Launch(kind, names, _number(moved), size))
         elif graph := _GRAPH.fullmatch(line):
-            phase, again, launches, allocations, peak = graph.groups()
+            phase, again, calls, launches, allocations, peak = graph.groups()
             rank.graphs.append(Graph(phase, [], int(allocations), _number(peak), bool(again)))
+            if calls:
+                rank.graphs[-1].calls, rank.steps = int(calls), 1
             counted.append((number, int(launches), rank.graphs[-1]))
         elif breaks := _BREAKS.fullmatch(line):
             rank.graph_breaks = [""] * int(breaks[1])

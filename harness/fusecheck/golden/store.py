@@ -8,7 +8,7 @@ from ..errors import FusecheckError
 from ..files import locked, remove_unfinished, write_atomically
 from ..outline import outline
 from ..plan import Plan
-from .format import Golden
+from .format import Golden, has_calls
 from .names import Layout
 from .verdict import Proposal, judge_against
 
@@ -35,7 +35,8 @@ def check(path: Path, plan: Plan) -> tuple[str | None, str | None]:
         return f"there is no golden file {path}", None
     release = golden.nearest(plan.release)
     stand_in = None if release == plan.release else release
-    if golden.plans[release] == outline(plan):
+    recorded = golden.plans[release]
+    if recorded == outline(plan, calls=has_calls(recorded)):
         return None, stand_in
     verdict = judge_against(golden, plan.release, plan)
     title = f"{verdict.label}: the plan (+) differs from the golden file (-) {path}"

@@ -9,7 +9,7 @@ from typing import Any
 from ..outline import count, outline
 from ..plan import Plan, RankPlan
 from ..report.changes import short_diff
-from ..report.diff import VERDICTS, Change, changes_between
+from ..report.diff import VERDICTS, Change, changes_between, comparable_totals
 from ..report.words import megabytes
 from .format import Golden, ranks_of
 
@@ -137,7 +137,7 @@ def _place(change: Change, ranks: Sequence[RankPlan]) -> str:
 
 
 def _totals(*sides: Sequence[RankPlan]) -> str:
-    kernels = [[x for x in ranks[0].launches() if x.is_kernel] for ranks in sides]
-    numbers = " -> ".join(str(len(each)) for each in kernels)
-    moved = " -> ".join(megabytes(sum(x.bytes for x in each)) for each in kernels)
+    totals = comparable_totals(*(ranks[0] for ranks in sides))
+    numbers = " -> ".join(str(each.kernels) for each in totals)
+    moved = " -> ".join(megabytes(each.bytes) for each in totals)
     return f"{numbers} kernel{'s' * (numbers != '1')}, {moved}"

@@ -1,67 +1,66 @@
-"""Running the program, and putting together what its processes wrote down."""
+"""Running the program as it is, and putting together what its processes wrote down."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import FusecheckError
 from ..files import locked
-from ..plan import Plan, RankPlan, rank_from_json
+from ..plan import Plan, RankPlan
+from .journal import processes
+from .request import Program
 
-FOLDER_VARIABLE, SCHEDULER_VARIABLE = "FUSECHECK_RUN_FOLDER", "FUSECHECK_RUN_SCHEDULER"
 
-
-def record(arguments: Sequence[str], name: str, scheduler: str) -> tuple[int, Plan | None]:
-    """The exit status of `python ARGUMENTS`, and its plan if it compiled anything."""
-    startup = str(Path(__file__).with_name("startup"))
-    with tempfile.TemporaryDirectory(prefix="fusecheck-run-") as folder:
-        path = os.pathsep.join(filter(None, (startup, os.environ.get("PYTHONPATH"))))
-        variables = {"PYTHONPATH": path, FOLDER_VARIABLE: folder, SCHEDULER_VARIABLE: scheduler}
-        with subprocess.Popen([sys.executable, *arguments], env=os.environ | variables) as program:
+def record(program: Program) -> tuple[int, Plan | None]:
+    """The program's exit status, and its plan if it compiled anything."""
+    with tempfile.TemporaryDirectory(prefix="fusecheck-run-") as name:
+        command, folder = [sys.executable, *program.python_arguments], Path(name)
+        with subprocess.Popen(command, env=program.variables(os.environ, folder)) as process:
             # A server is stopped by a signal, and its plan is still wanted. Ctrl-C reaches it
             # through the terminal.
             handlers = {
                 signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN),
-                signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: program.terminate()),
+                signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: process.terminate()),
             }
-            status = program.wait()
+            status = process.wait()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-        return status if status >= 0 else 128 - status, _assembled(Path(folder), name, scheduler)
+        return status if status >= 0 else 128 - status, assembled(program, [folder])
 
 
-def _assembled(folder: Path, name: str, scheduler: str) -> Plan | None:
+def assembled(program: Program, folders: Iterable[Path]) -> Plan | None:
+    """A program that starts ranks of its own does so in each launch, and the first one counts."""
     ranks: dict[int, RankPlan] = {}
-    records = [
-        json.loads(line)
-        for file in sorted(folder.iterdir())
-        for line in file.read_text().splitlines(keepends=True)
-        if line.endswith("\n")
-    ]
-    if not records:
+    facts, notes = [], []
+    for folder in folders:
+        found: dict[int, RankPlan] = {}
+        for process in processes(folder):
+            notes += process.notes
+            if latest := process.plan:
+                facts.append(process.facts)
+                if earlier := found.get(latest.rank):
+                    latest.graphs[:0] = earlier.graphs
+                    latest.steps = max(latest.steps, earlier.steps)
+                    latest.invented = list(dict.fromkeys(earlier.invented + latest.invented))
+                found[latest.rank] = latest
+        ranks = found | ranks
+    if not ranks:
         return None
-    for entry in records:
-        latest = rank_from_json(entry["rank"])
-        latest.graphs[:0] = ranks[latest.rank].graphs if latest.rank in ranks else []
-        ranks[latest.rank] = latest
-    device, world_size = records[-1]["device"], max(entry["world_size"] for entry in records)
-    target = "cpu" if device == "cpu" else "cuda"
-    plan = Plan(
-        name,
-        records[0]["torch"],
-        target,
-        device,
-        scheduler,
-        world_size,
-        [ranks[r] for r in sorted(ranks)],
+    device = facts[-1]["device"]
+    return Plan(
+        workload=program.name,
+        torch=facts[0]["torch"],
+        target="cpu" if device == "cpu" else "cuda",
+        device=device,
+        scheduler=program.scheduler,
+        world_size=max(fact["world_size"] for fact in facts),
+        ranks=[ranks[number] for number in sorted(ranks)],
+        notes=["not compared with eager: the program was only recorded", *dict.fromkeys(notes)],
     )
-    plan.notes.append("not compared with eager: the program was only recorded")
-    return plan
 
 
 def save_with_other_ranks(plan: Plan, path: Path) -> Plan:

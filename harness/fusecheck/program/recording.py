@@ -1,41 +1,89 @@
-"""Inside the program: write down each graph as it is compiled, since the process may be killed."""
+"""Inside the program: set up its target once torch is imported, and record what it compiles."""
 
+import atexit
 import dataclasses
-import json
 import os
-from contextlib import ExitStack
+import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..capture import Recorder
 from ..plan import Graph
 from ..scheduler import fixed_scheduler
+from ..scheduler.patches import Patches
+from ..targets.failures import describe_failure
 from ..targets.gpus import device_model
-from .launch import FOLDER_VARIABLE, SCHEDULER_VARIABLE
+from .journal import Journal
+from .request import FOLDER_VARIABLE, SCHEDULER_VARIABLE, STEPS_VARIABLE, TARGET_VARIABLE
+from .steps import Steps
 
-_until_exit = ExitStack()
+WhenImported = Callable[[str, Callable[[ModuleType], None]], None]
 
 
-def start() -> None:
-    def write(graph: Graph) -> None:
+class Recording:
+    """It lasts as long as the process."""
+
+    def __init__(self, when_imported: WhenImported) -> None:
+        self._folder = Path(os.environ[FOLDER_VARIABLE])
+        self._patches, self._journal = Patches(), Journal(self._folder)
+        self._steps = Steps(self._patches, self._end_step)
+        self._numbers: dict[int, int] = {}
+        self._exiting = False
+        atexit.register(self._at_exit)
+        if target := os.environ.get(TARGET_VARIABLE):
+            from . import targets
+
+            targets.become(target, self._patches, self._journal, self._folder, when_imported)
+            sys.excepthook = self._write_failure
+        # Only then, so that Inductor is imported under the program's own settings.
+        when_imported("torch._inductor.compile_fx", self._record)
+
+    def _record(self, _: ModuleType) -> None:
+        from ..capture import Recorder
+
+        if os.environ[SCHEDULER_VARIABLE] == "fixed":
+            self._patches.enter_context(fixed_scheduler())
+        self._recorder = Recorder(self._count_call, on_graph=self._write_graph)
+        self._patches.enter_context(self._recorder)
+
+    def _write_graph(self, graph: Graph) -> None:
         joined = dist.is_available() and dist.is_initialized()
         rank = dist.get_rank() if joined else int(os.environ.get("RANK", 0))
         on_gpu = torch.cuda.is_initialized()
-        record = {
-            "rank": dataclasses.asdict(
-                dataclasses.replace(recorder.rank_plan(rank), graphs=[graph])
-            ),
+        plan = dataclasses.replace(self._recorder.rank_plan(rank), graphs=[graph])
+        event = {
+            "number": self._numbers.setdefault(id(graph), len(self._numbers)),
+            "rank": dataclasses.asdict(plan),
             "world_size": dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1)),
             "torch": str(torch.__version__),
             "device": device_model(torch.cuda.get_device_name()) if on_gpu else "cpu",
         }
-        folder = Path(os.environ[FOLDER_VARIABLE])
-        if folder.is_dir():  # A process that outlives the program has nobody to tell.
-            with open(folder / f"{os.getpid():010}.jsonl", "a") as file:
-                print(json.dumps(record), file=file)
+        self._journal.write("graph", event)
 
-    if os.environ[SCHEDULER_VARIABLE] == "fixed":
-        _until_exit.enter_context(fixed_scheduler())
-    recorder = _until_exit.enter_context(Recorder(on_graph=write))
+    def _count_call(self, graph: Graph) -> None:
+        number = self._numbers[id(graph)]
+        self._steps.count_call(number)
+        self._journal.count(number, self._steps.calls[number])
+
+    def _end_step(self, number: int, calls: list[int]) -> None:
+        wanted = int(os.environ.get(STEPS_VARIABLE) or 0)
+        if wanted and number > wanted:  # The program has caught SystemExit, and gone on.
+            os._exit(0)
+        self._journal.write("step", {"number": number, "calls": calls})
+        if number == wanted and not self._exiting:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # Other ranks wait for this one's collectives.
+            self._journal.mark_stopped()
+            raise SystemExit(0)
+
+    def _at_exit(self) -> None:
+        self._exiting = True
+        self._steps.settle()
+
+    def _write_failure(self, kind: Any, error: BaseException, traceback: Any) -> None:
+        self._journal.write("raised", dataclasses.asdict(describe_failure(error, time.time())))

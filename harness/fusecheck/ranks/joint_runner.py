@@ -1,12 +1,13 @@
 """The Runner of one of torchrun's ranks. All of them make each call together."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import FusecheckError, RankError, UsageError
 from ..job import Done, Job
-from ..runner import Runner
+from ..runner import Result, Runner
 from . import blame
 from .meetings import Absent, Meetings
 from .status import Snapshot, Status
@@ -39,6 +40,19 @@ class JointRunner(Runner):
 
     def describe(self) -> str:
         return f"{super().describe()}, {self._place.world_size} ranks started by torchrun"
+
+    def once(self, work: Callable[[], Result]) -> Result:
+        mine: Result | FusecheckError | None = None
+        if self._place.rank == 0:
+            try:
+                mine = work()
+            except FusecheckError as error:
+                mine = error
+        # The work has a time limit of its own.
+        answer = self._meetings.within_phase(mine, math.inf)[0]
+        if isinstance(answer, FusecheckError):
+            raise answer
+        return answer
 
     def _ranks_per_machine(self, world_size: int) -> int:
         return min(world_size, self._place.local_size)

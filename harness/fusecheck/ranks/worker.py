@@ -44,7 +44,7 @@ def _start(target: str, folder: str) -> "Executor":
     from ..targets.execute import Executor
 
     if target in DESCRIBED:
-        from ..targets.described import DescribedGpu
+        from ..targets.described.target import DescribedGpu
 
         return Executor(DescribedGpu())
     from ..targets.real import RealRank

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..outline import count, name_ranks, rank_outline
-from ..plan import Graph, Launch, Plan, RankPlan
+from ..plan import Graph, Launch, Plan, RankPlan, Totals
 from .align import align
 from .changes import coverings
 from .words import megabytes, short_source, title
@@ -43,10 +43,12 @@ class Diff:
         return any(change.verdict == "regression" for change in self.changes)
 
     def totals(self) -> str:
-        kernels = (plan.kernel_count for plan in (self.before, self.after))
-        moved = (megabytes(_bytes(plan.kernels)) for plan in (self.before, self.after))
+        ranks = self.before.ranks[0], self.after.ranks[0]
+        old, new = comparable_totals(*ranks)
+        repeats = _are_counted(*ranks) and any(g.calls != 1 for r in ranks for g in r.graphs)
+        moved = f"moving {megabytes(old.bytes)} -> {megabytes(new.bytes)}"
         verdict = "a regression" if self.regressed else "no regression"
-        return "{} -> {} kernels, moving {} -> {}: {}".format(*kernels, *moved, verdict)
+        return f"{old.kernels} -> {new.kernels} kernels{' a step' * repeats}, {moved}: {verdict}"
 
     def heading(self, change: Change) -> str:
         return change.heading
@@ -67,6 +69,15 @@ def diff(before: Plan, after: Plan) -> Diff:
     return Diff(before, after, changes_between(before.ranks, after.ranks, exact))
 
 
+def comparable_totals(*ranks: RankPlan) -> list[Totals]:
+    """For a step, unless one side does not know how often its graphs ran."""
+    return [rank.totals(per_step=_are_counted(*ranks)) for rank in ranks]
+
+
+def _are_counted(*ranks: RankPlan) -> bool:
+    return all(graph.calls is not None for rank in ranks for graph in rank.graphs)
+
+
 def changes_between(
     before: Sequence[RankPlan], after: Sequence[RankPlan], exact: bool = True
 ) -> list[Change]:
@@ -81,7 +92,7 @@ def changes_between(
             change.ranks = ranks if len(pairs) > 1 else []
             first = folded.setdefault((change.summary, *change.details), change)
             if first is not change:
-                first.times += 1
+                first.times += change.times
                 first.before += change.before
                 first.after += change.after
         changes += folded.values()
@@ -112,7 +123,18 @@ def _rank_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]
         else:
             groups = [([a], [b]) for a, b in zip(olds, news, strict=True)]
         for before, after in groups:
-            yield from _graph_changes(before, after, exact)
+            paired = len(before) == len(after) == 1 and _are_counted(old, new)
+            if paired and old.steps and new.steps and before[0].times != after[0].times:
+                yield _calls_change(before[0], after[0])
+            for change in _graph_changes(before, after, exact):
+                change.times = max(after[0].times, 1) if paired and change.after else 1
+                yield change
+
+
+def _calls_change(old: Graph, new: Graph) -> Change:
+    """Fewer calls are no improvement in themselves: the work may have left the compiler."""
+    summary = f"a {new.phase} graph runs {count(new.times, 'time')} a step, not {old.times}"
+    return Change("regression" if new.times > old.times else "neutral", summary)
 
 
 def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) -> Iterator[Change]:

@@ -45,25 +45,26 @@ class Entry:
     miss: Missed
     graph: Graph
     bytes: int = 0
-    pairs: set[tuple[int, ...]] = field(default_factory=set)
+    pairs: dict[tuple[int, ...], int] = field(default_factory=dict)
+    """How often each pair of launches runs in a step."""
 
     @property
     def times(self) -> int:
-        return len(self.pairs)
+        return sum(self.pairs.values())
 
 
 def fixable_misses(graphs: Sequence[Graph]) -> list[Entry]:
-    """The costliest first."""
+    """The costliest in a step first."""
     entries: dict[Hashable, Entry] = {}
     for number, graph in enumerate(graphs):
         places = [_place(graph, launch) for launch in graph.launches]
         for miss in sorted(graph.missed, key=lambda miss: (miss.shared, -miss.bytes)):
-            if miss.fixable:
+            if miss.fixable and graph.times:
                 pair = [access.launch for access in miss.accesses]
                 cause = graph.phase, miss.category, miss.reason, *(places[at] for at in pair)
                 entry = entries.setdefault(cause, Entry(miss, graph))
-                entry.bytes += miss.bytes
-                entry.pairs.add((number, *pair))
+                entry.bytes += miss.bytes * graph.times
+                entry.pairs[(number, *pair)] = graph.times
     return sorted(entries.values(), key=lambda entry: -entry.bytes)
 
 

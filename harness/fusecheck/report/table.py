@@ -26,7 +26,7 @@ _ACCESS_COLUMNS = [
 def misses_as_csv(plan: Plan) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_COLUMNS, *_ACCESS_COLUMNS])
+    writer.writerow([*_COLUMNS, *_ACCESS_COLUMNS, "calls"])
     for rank in plan.ranks:
         for number, graph in enumerate(rank.graphs, 1):
             for miss in graph.missed:
@@ -34,7 +34,7 @@ def misses_as_csv(plan: Plan) -> str:
                 row = [rank.rank, number, graph.phase, miss.category, miss.fixable, miss.shared]
                 row += [miss.bytes, miss.buffer, launches, miss.reason]
                 row += [part for x in miss.accesses for part in (access_text(x), x.source or "")]
-                writer.writerow(map(_inert, row))
+                writer.writerow(map(_inert, [*row, graph.calls]))
     return text.getvalue()
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..outline import count
-from ..plan import Access, Graph, Plan
+from ..plan import Access, Graph, Plan, RankPlan
 
 
 def megabytes(size: int) -> str:
@@ -35,7 +35,17 @@ def graph_heading(graph: Graph) -> str:
         count(graph.allocations, "allocation"),
         f"peak {megabytes(graph.peak_bytes)}",
     )
-    return f"{graph.phase} graph{', recompiled' * graph.recompiled}: {', '.join(facts)}"
+    often = f", {count(graph.times, 'call')}" * (graph.times != 1)
+    return f"{graph.phase} graph{', recompiled' * graph.recompiled}{often}: {', '.join(facts)}"
+
+
+def step_totals(rank: RankPlan) -> str | None:
+    """None where it would only repeat the graphs' headings."""
+    if not rank.steps and all(graph.times == 1 for graph in rank.graphs):
+        return None
+    totals = rank.totals()
+    launches = count(totals.launches, "launch", "launches")
+    return f"a step: {launches}, {count(totals.kernels, 'kernel')} moving {megabytes(totals.bytes)}"
 
 
 def short_source(source: str) -> str:
@@ -55,12 +65,17 @@ def access_text(access: Access) -> str:
 
 
 def unavoidable(graphs: Sequence[Graph]) -> str | None:
-    found = Counter(m.category for graph in graphs for m in graph.missed if not m.fixable)
+    found: Counter[str] = Counter()
+    for graph in graphs:
+        for miss in graph.missed:
+            found[miss.category] += 0 if miss.fixable else graph.times
+    found = +found
     listed = ", ".join(f"{times} {category}" for category, times in found.most_common())
     return f"unavoidable: {listed}" if found else None
 
 
 def remarks(plan: Plan) -> Iterator[str]:
+    yield from filter(None, [step_totals(plan.ranks[0])])
     yield from (f"graph break: {reason}" for reason in dict.fromkeys(plan.ranks[0].graph_breaks))
     yield from (f"recompiled because: {reason}" for reason in plan.ranks[0].recompiles)
     if len(plan.ranks) > 1:

@@ -38,6 +38,11 @@ class DryRun(Patches):
         inspect.getattr_static(owner, name)
 
 
+def returns(value: Any) -> Callable[..., Any]:
+    """A stand-in that takes any arguments."""
+    return lambda *args, **kwargs: value
+
+
 def argument(
     name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:

@@ -1,6 +1,6 @@
 """Calling a function forward and backward, and collecting all that it produced."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -30,7 +30,7 @@ def call(fn: Callable[..., Any], args: Sequence[Any], real: bool) -> tuple[Resul
     return results, leaves
 
 
-def run_all(fn: Callable[..., Any], calls: Sequence[Sequence[Any]], state: State) -> Results:
+def run_all(fn: Callable[..., Any], calls: Iterable[Sequence[Any]], state: State) -> Results:
     """Outputs, gradients and mutated tensors of all calls. `state` is put back afterwards."""
     results: Results = {}
     names = {id(tensor): name for name, tensor in state.tensors.items()}
@@ -41,7 +41,9 @@ def run_all(fn: Callable[..., Any], calls: Sequence[Sequence[Any]], state: State
                 unnamed = f"a leaf of shape {list(leaf.shape)} ({id(leaf):#x})"
                 outputs[f"the gradient of {names.get(id(leaf), unnamed)}"] = _kept(leaf.grad)
                 leaf.grad = None
-        where = f"call {number}, " if len(calls) > 1 else ""
+        if number == 2:
+            results = {f"call 1, {name}": value for name, value in results.items()}
+        where = f"call {number}, " if number > 1 else ""
         results.update({where + name: value for name, value in outputs.items()})
     results.update({f"{name} after the call": value for name, value in state.mutated().items()})
     state.restore()

@@ -12,8 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from ..errors import UsageError
+from ..scheduler.patches import returns
 from . import output_code
-from .pretend_driver import returns
 
 
 class Meter:

@@ -6,7 +6,10 @@ import os
 import pickle
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import zip_longest
+from typing import Any
 
 import torch
 
@@ -108,11 +111,21 @@ class Executor:
         recorder = Recorder(peers.check_order if peers else None, sizes)
         with self.target.compiling(), running_passes(case), recorder:
             compiled = torch.compile(case.fn, **case.compile)
-            if state:
-                results = run_all(compiled, calls, state)
-            else:
+            counted: list[list[int]] = []
+
+            def each_call() -> Iterator[Sequence[Any]]:
                 for args in calls:
+                    yield args
+                    counted.append(recorder.take_calls())
+
+            if state:
+                results = run_all(compiled, each_call(), state)
+            else:
+                for args in each_call():
                     call(compiled, args, real=False)
+        # Each call is a step, and a graph may serve only some of them.
+        for graph, runs in zip(recorder.graphs, zip_longest(*counted, fillvalue=0), strict=True):
+            graph.calls = max(runs)
         plan = recorder.rank_plan(env.rank)
         if not plan.graphs:
             why = "".join(f"\n  graph break: {reason}" for reason in plan.graph_breaks)

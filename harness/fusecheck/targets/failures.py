@@ -1,9 +1,11 @@
 """An exception in a rank, cut down to its cause and the user's own frames."""
 
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 
 import torch
 
@@ -11,7 +13,7 @@ from ..errors import FusecheckError, RankError, UsageError
 from ..job import Raised
 
 _OURS = str(Path(__file__).parents[1]) + "/"
-_LIBRARIES = (_OURS, str(Path(torch.__file__).parent) + "/", "<frozen ")
+_LIBRARIES = (_OURS, str(Path(torch.__file__).parent) + "/", "<frozen ", "<eval_with_key>")
 _STANDARD = sysconfig.get_path("stdlib") + "/"
 _ADVICE = ("Set TORCHDYNAMO_VERBOSE", "Set TORCH_LOGS", "For more information", "For extended logs")
 _MESSAGE_LINES, _FRAMES = 25, 8
@@ -37,6 +39,12 @@ def short_stack(frames: traceback.StackSummary) -> str:
     kept = [frame for frame in frames if any(frame is other for other in (*users, *innermost))]
     text = "".join(traceback.format_list(kept[-_FRAMES:]))
     return "\n".join(_cut(line, 300) for line in text.splitlines() if line.strip(" ^~"))
+
+
+def users_frame() -> FrameType | None:
+    """The innermost running frame that is neither ours, torch's nor Python's."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame for frame in frames if _is_users(frame.f_code.co_filename)), None)
 
 
 def _cut(line: str, length: int) -> str:

@@ -74,6 +74,15 @@ def device_model(name: str) -> str:
     return next((word for word in words if re.fullmatch(r"[a-z]+\d+[a-z]?", word)), "-".join(words))
 
 
+def for_sharing_a_gpu(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks of one host on one GPU, so each poses as a host of its own."""
+    return {
+        "NCCL_HOSTID": f"fusecheck{rank}",
+        "NCCL_IB_DISABLE": "1",
+        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+    }
+
+
 def _properties(driver: ctypes.CDLL, device: ctypes.c_int) -> dict[str, int]:
     value, memory, known = ctypes.c_int(), ctypes.c_size_t(), {}
     for name, attribute in _ATTRIBUTES.items():

@@ -21,7 +21,7 @@ from ..scheduler.patches import Patches
 from ..workload import Env
 from . import cpu_ops
 from .base import Target
-from .gpus import device_model
+from .gpus import device_model, for_sharing_a_gpu
 from .peers import Peers
 
 # We enforce time limits ourselves, because torch's timeout blames the rank that waits.
@@ -40,9 +40,7 @@ class RealRank(Target):
         if not torch.cuda.is_available():
             raise UsageError(f"torch {torch.__version__} cannot use this machine's GPUs")
         if local_size > torch.cuda.device_count():
-            # NCCL refuses two ranks of one host on one GPU, so each poses as a host of its own.
-            os.environ.update(NCCL_HOSTID=f"fusecheck{rank}", NCCL_IB_DISABLE="1")
-            os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+            os.environ.update(for_sharing_a_gpu(rank))
         self.device = torch.device("cuda", local_rank % torch.cuda.device_count())
         self.device_model = device_model(torch.cuda.get_device_name(self.device))
         torch.cuda.set_device(self.device)

@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -19,6 +19,8 @@ from ..golden import inline, store
 from ..golden.verdict import Proposal, judge_inline
 from ..outline import sketch
 from ..plan import Plan
+from ..program.request import Program
+from ..program.run import run_program
 from ..report.words import case_name
 from ..workload import Workload
 from .census import name_in_file
@@ -73,12 +75,37 @@ class Fusion:
             measure_memory=measure_memory,
             timeout=self._session.timeout(self._item),
         )
+        return self._keep(plan, ranks_may_differ, self.target in ("cuda", "cpu") or interpret)
+
+    def run_program(
+        self,
+        command: Sequence[str | os.PathLike[str]],
+        *,
+        world_size: int = 1,
+        scheduler: str = "stock",
+        steps: int | None = None,
+        all_ranks: bool = False,
+        ranks_may_differ: bool = False,
+    ) -> Plan:
+        """Record `python COMMAND` on `world_size` ranks, for `steps` optimiser steps at most."""
+        __tracebackhide__ = True
+        plan = run_program(
+            self._session.runner,
+            Program.of(command, scheduler, steps),
+            world_size=world_size,
+            all_ranks=all_ranks or ranks_may_differ or self._session.all_ranks,
+            timeout=self._session.timeout(self._item),
+        )
+        return self._keep(plan, ranks_may_differ, tell_notes=False)
+
+    def _keep(self, plan: Plan, ranks_may_differ: bool, tell_notes: bool) -> Plan:
+        __tracebackhide__ = True
         plan.code_folder = self._new_folder()
         self._plans.append(plan)
         self._record("device", plan.device)
-        moved = sum(kernel.bytes for kernel in plan.kernels)
-        self._record("run", [case_name(plan), world_size, scheduler, plan.kernel_count, moved])
-        for note in plan.notes if self.target in ("cuda", "cpu") or interpret else ():
+        case = [case_name(plan), plan.world_size, plan.scheduler]
+        self._record("run", [*case, plan.step.kernels, plan.step.bytes])
+        for note in plan.notes if tell_notes else ():
             self._record("note", f"{case_name(plan)}: {note}" if "eager" in note else note)
         if not ranks_may_differ:
             plan.assert_ranks_agree()

@@ -4,31 +4,48 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-class _AfterInductor:
-    """Starts recording once the program has imported Inductor itself, under its own settings."""
+class _ImportHooks:
+    """Calls back once the program has imported a module itself, under its own settings."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+
+    def when_imported(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        if name in sys.modules:
+            callback(sys.modules[name])
+        else:
+            self._waiting.setdefault(name, []).append(callback)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        if name != "torch._inductor.compile_fx":
+        if name not in self._waiting:
             return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        others = (finder for finder in sys.meta_path if finder is not self)
+        specs = (finder.find_spec(name, path, target) for finder in others)
+        spec: Any = next(filter(None, specs), None)
+        if spec is None:
+            return None
         execute = spec.loader.exec_module
 
-        def execute_and_record(module: ModuleType) -> None:
+        def execute_and_call_back(module: ModuleType) -> None:
             execute(module)
-            sys.meta_path.remove(self)
-            if importlib.util.find_spec("fusecheck") is None:
-                sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(_HERE))))
-            importlib.import_module("fusecheck.program.recording").start()
+            for callback in self._waiting.pop(name, ()):
+                callback(module)
 
-        spec.loader.exec_module = execute_and_record
+        spec.loader.exec_module = execute_and_call_back
         return spec
+
+
+def _record(_: ModuleType) -> None:
+    if importlib.util.find_spec("fusecheck") is None:
+        sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(_HERE))))
+    importlib.import_module("fusecheck.program.recording").Recording(_hooks.when_imported)
 
 
 def _run_the_one_we_shadow() -> None:
@@ -38,5 +55,7 @@ def _run_the_one_we_shadow() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, _AfterInductor())
+_hooks = _ImportHooks()
+_hooks.when_imported("torch", _record)
+sys.meta_path.insert(0, _hooks)
 _run_the_one_we_shadow()

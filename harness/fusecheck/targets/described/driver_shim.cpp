@@ -1,5 +1,6 @@
 // Answers the questions that torch asks the CUDA driver from C++, out of Python's reach:
 // in indexing, in the autograd engine, and when choosing convolution and attention backends.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/native/transformers/attention.h>
 
@@ -7,19 +8,37 @@ using namespace c10;
 
 namespace {
 
-const Device gpu(kCUDA, 0);
+DeviceIndex count = 1;
+thread_local DeviceIndex current = 0;
 bool prefers_cudnn = true;
 
 struct Guard : impl::DeviceGuardImplInterface {
   DeviceType type() const override { return kCUDA; }
-  DeviceIndex deviceCount() const noexcept override { return 1; }
-  Device getDevice() const override { return gpu; }
-  Device exchangeDevice(Device) const override { return gpu; }
-  void setDevice(Device) const override {}
-  void uncheckedSetDevice(Device) const noexcept override {}
-  Stream getStream(Device) const override { return Stream(Stream::DEFAULT, gpu); }
-  Stream getDefaultStream(Device) const override { return getStream(gpu); }
-  Stream exchangeStream(Stream) const override { return getStream(gpu); }
+  DeviceIndex deviceCount() const noexcept override { return count; }
+  Device getDevice() const override { return Device(kCUDA, current); }
+  Device exchangeDevice(Device gpu) const override {
+    auto before = getDevice();
+    setDevice(gpu);
+    return before;
+  }
+  void setDevice(Device gpu) const override { uncheckedSetDevice(gpu); }
+  void uncheckedSetDevice(Device gpu) const noexcept override {
+    if (gpu.has_index()) current = gpu.index();
+  }
+  // Each GPU has one stream, on which all work is done at once.
+  Stream getStream(Device gpu) const override {
+    return Stream(Stream::DEFAULT, gpu.has_index() ? gpu : getDevice());
+  }
+  Stream getDefaultStream(Device gpu) const override { return getStream(gpu); }
+  Stream getNewStream(Device gpu, int) const override { return getStream(gpu); }
+  Stream getStreamFromGlobalPool(Device gpu, bool) const override { return getStream(gpu); }
+  Stream exchangeStream(Stream stream) const override { return stream; }
+  bool queryEvent(void*) const override { return true; }
+  bool queryStream(const Stream&) const override { return true; }
+  void synchronizeEvent(void*) const override {}
+  void synchronizeStream(const Stream&) const override {}
+  void synchronizeDevice(DeviceIndex) const override {}
+  double elapsedTime(void*, void*, DeviceIndex) const override { return 1; }
   void record(void**, const Stream&, DeviceIndex, EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool isStreamCapturing(const Stream&) const { return false; }  // Virtual in newer releases only.
@@ -31,8 +50,16 @@ struct Hooks : at::CUDAHooksInterface {
   bool isAvailable() const override { return true; }
   bool hasCUDA() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
-  DeviceIndex deviceCount() const override { return 1; }
-  DeviceIndex getCurrentDevice() const override { return 0; }
+  DeviceIndex deviceCount() const override { return count; }
+  DeviceIndex getCurrentDevice() const override { return current; }
+  at::Generator getNewGenerator(DeviceIndex) const override {
+    return at::detail::createCPUGenerator();
+  }
+  const at::Generator& getDefaultGenerator(DeviceIndex) const override {
+    static auto generator = at::detail::createCPUGenerator();
+    return generator;
+  }
+  Allocator* getPinnedMemoryAllocator() const override { return GetAllocator(kCPU); }
   // The convolution backend, and with it the output's layout, follows from these.
   bool compiledWithCuDNN() const override { return true; }
   bool supportsDilatedConvolutionWithCuDNN() const override { return true; }
@@ -64,7 +91,12 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor&, const at::T
 
 }  // namespace
 
-extern "C" void install(int prefers_cudnn_attention) {
+extern "C" int current_device() { return current; }
+
+extern "C" int exchange_device(int index) { return std::exchange(current, index); }
+
+extern "C" void install(int prefers_cudnn_attention, int devices) {
+  count = devices;
   prefers_cudnn = prefers_cudnn_attention;
   impl::DeviceGuardImplRegistrar(kCUDA, new Guard);
   // Torch creates its hooks once and has no setter. They hold no data, so replace them in place.

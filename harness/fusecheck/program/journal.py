@@ -1,0 +1,94 @@
+"""What each process of a program writes down as it goes, since it may be killed at any time.
+
+`PID.jsonl` has one event on each line. `PID.calls` has a running count for each graph. `PID.stopped`
+says that the process has made the steps that were asked for.
+"""
+
+import json
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..job import Raised
+from ..plan import RankPlan, rank_from_json
+
+_COUNT = struct.Struct("q")
+
+
+class Journal:
+    """The writing end. A forked process gets files of its own."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._counts: dict[int, int] = {}
+
+    def write(self, kind: str, value: Any) -> None:
+        if self._folder.is_dir():  # A process that outlives the program has nobody to tell.
+            with open(self._path("jsonl"), "a") as file:
+                print(json.dumps({kind: value}), file=file)
+
+    def count(self, graph: int, calls: int) -> None:
+        if os.getpid() not in self._counts:
+            if not self._folder.is_dir():
+                return
+            self._counts[os.getpid()] = os.open(self._path("calls"), os.O_WRONLY | os.O_CREAT)
+        os.pwrite(self._counts[os.getpid()], _COUNT.pack(calls), graph * _COUNT.size)
+
+    def mark_stopped(self) -> None:
+        self._path("stopped").touch()
+
+    def _path(self, suffix: str) -> Path:
+        return self._folder / f"{os.getpid():010}.{suffix}"
+
+
+@dataclass
+class Process:
+    """One process's journal, read back."""
+
+    plan: RankPlan | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    """`world_size`, `torch` and `device`."""
+    invented: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    raised: Raised | None = None
+
+
+def processes(folder: Path) -> Iterator[Process]:
+    for file in sorted(folder.glob("*.jsonl")):
+        process, numbers, step = Process(), [], None
+        lines = file.read_text().splitlines(keepends=True)
+        for event in (json.loads(line) for line in lines if line.endswith("\n")):
+            match event:
+                case {"graph": {"number": number, "rank": rank, **facts}}:
+                    earlier = process.plan.graphs if process.plan else []
+                    process.plan, process.facts = rank_from_json(rank), facts
+                    process.plan.graphs[:0] = earlier
+                    numbers.append(number)
+                case {"step": latest}:
+                    step = latest
+                case {"invented": line}:
+                    process.invented.append(line)
+                case {"note": note}:
+                    process.notes.append(note)
+                case {"raised": raised}:
+                    process.raised = Raised(**raised)
+        if process.plan:
+            calls = step["calls"] if step else _counts(file.with_suffix(".calls"))
+            process.plan.steps = step["number"] if step else 0
+            process.plan.invented = process.invented
+            for number, graph in zip(numbers, process.plan.graphs, strict=True):
+                graph.calls = calls[number] if number < len(calls) else 0
+        yield process
+
+
+def has_stopped(folder: Path) -> bool:
+    """Whether every process that runs compiled code has made the steps that were asked for."""
+    stopped = {path.stem for path in folder.glob("*.stopped")}
+    return bool(stopped) and stopped >= {path.stem for path in folder.glob("*.calls")}
+
+
+def _counts(file: Path) -> list[int]:
+    return [count for (count,) in _COUNT.iter_unpack(file.read_bytes())] if file.exists() else []

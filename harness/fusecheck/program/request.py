@@ -1,0 +1,68 @@
+"""A program to record, and how its processes are told what to do."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import UsageError
+from ..job import check_scheduler
+
+FOLDER_VARIABLE = "FUSECHECK_RUN_FOLDER"
+SCHEDULER_VARIABLE = "FUSECHECK_RUN_SCHEDULER"
+STEPS_VARIABLE = "FUSECHECK_RUN_STEPS"
+TARGET_VARIABLE = "FUSECHECK_RUN_TARGET"
+"""`described`, `cuda` or `cpu`. Unset where the program or the user's launcher starts the ranks."""
+RANK_0_ENDED = "ended"
+"""The name of a file in the ranks' shared folder."""
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    """A script's path, or a module's name."""
+    is_module: bool
+    arguments: tuple[str, ...]
+    scheduler: str = "stock"
+    steps: int | None = None
+
+    @classmethod
+    def of(
+        cls, command: Sequence[str | os.PathLike[str]], scheduler: str, steps: int | None
+    ) -> Program:
+        """`command` is what follows `python`."""
+        if isinstance(command, str | os.PathLike):
+            raise UsageError("give the program as a list, such as ['train.py', '--lr', '0.1']")
+        words = [str(word) for word in command]
+        is_module = words[:1] == ["-m"]
+        if not words[is_module:]:
+            raise UsageError("give a script, or -m and a module")
+        name, *arguments = words[is_module:]
+        if not is_module and not os.path.exists(name):
+            raise UsageError(f"there is no script {name!r}")
+        if steps is not None and (type(steps) is not int or steps < 1):
+            raise UsageError(f"the steps must be a whole number from 1, not {steps!r}")
+        check_scheduler(scheduler)
+        return cls(name, is_module, tuple(arguments), scheduler, steps)
+
+    @property
+    def python_arguments(self) -> list[str]:
+        return ["-m" if self.is_module else "--", self.name, *self.arguments]
+
+    @property
+    def params(self) -> dict[str, str]:
+        return {"args": shlex.join(self.arguments)} if self.arguments else {}
+
+    def variables(self, base: Mapping[str, str], folder: Path) -> dict[str, str]:
+        """`base`, with what makes each Python process record itself into `folder`."""
+        startup = str(Path(__file__).with_name("startup"))
+        return {
+            **base,
+            "PYTHONPATH": os.pathsep.join(filter(None, (startup, base.get("PYTHONPATH")))),
+            FOLDER_VARIABLE: str(folder),
+            SCHEDULER_VARIABLE: self.scheduler,
+            STEPS_VARIABLE: str(self.steps or 0),
+        }

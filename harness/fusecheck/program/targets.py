@@ -1,0 +1,70 @@
+"""Inside the program: making this process a rank of the target that was asked for."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from ..scheduler.patches import Patches
+from .journal import Journal
+from .request import RANK_0_ENDED
+
+if TYPE_CHECKING:
+    from .recording import WhenImported
+
+
+def become(
+    target: str, patches: Patches, journal: Journal, folder: Path, when_imported: "WhenImported"
+) -> None:
+    """`folder` is this rank's, and the one around it is shared by all ranks."""
+    if target == "described":
+        _become_described(patches, journal, folder.parent, when_imported)
+        return
+
+    def meet_in_file(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        """torch's own store would listen on every interface."""
+        return dist.FileStore(str(folder.parent / f"store-{port}"), -1)
+
+    patches.replace(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", meet_in_file)
+
+
+def _become_described(
+    patches: Patches, journal: Journal, shared: Path, when_imported: "WhenImported"
+) -> None:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    from ..targets.described import checkpoints, distributed, driver, libraries, runtime, tensors
+    from ..targets.described.values import Values
+    from ..targets.description import Description
+
+    libraries.load_empty_driver()
+    driver.pretend(Description.of_this_rank(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    tensors.fake_cuda_tensors(patches, mode, Values(partial(journal.write, "invented")))
+    runtime.fake_cuda_runtime(patches)
+    distributed.fake_process_groups(patches, shared / RANK_0_ENDED)
+    patches.enter_context(torch.autograd.set_multithreading_enabled(False))
+    patches.wrap(torch, "load", checkpoints.load_through_host)
+    for name in checkpoints.SAVERS:
+        note = partial(journal.write, "note")
+        when_imported(name, partial(checkpoints.skip_saving, patches, note=note))
+
+    def generate_code(_: ModuleType) -> None:
+        from ..targets.described.codegen import generating_code
+
+        patches.enter_context(generating_code(mode))
+        patches.wrap(torch._dynamo.convert_frame, "_compile", _without_suppressing_errors)
+
+    when_imported("torch._inductor.compile_fx", generate_code)
+
+
+def _without_suppressing_errors(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A graph that fails only for want of a GPU would be missing from the plan, unnoticed."""
+    torch._dynamo.config.suppress_errors = False
+    return stock(*args, **kwargs)

@@ -1,0 +1,165 @@
+"""Running Inductor on fake tensors, up to the code that it generates."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import sympy
+import torch
+from torch._dynamo.output_graph import OutputGraph
+from torch._inductor import config, output_code
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
+from torch._inductor.graph import GraphLowering
+from torch._inductor.select_algorithm import AlgorithmSelectorCache
+from torch._subclasses import fake_tensor
+from torch._subclasses.meta_utils import MetaTensorDescriber
+from torch.distributed import _symmetric_memory
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...errors import UsageError
+from ...scheduler.patches import Patches, returns
+from ..dry_run import without_kernels
+from ..interpreter.tensors import BackedMode
+from . import values
+
+_DATA_DEPENDENT_SIZE = 8
+
+
+@contextmanager
+def generating_code(mode: Any) -> Iterator[None]:
+    """Compiled graphs take and return the fake tensors of `mode`."""
+    with (
+        config.patch(compile_threads=1),
+        torch._dynamo.config.patch(enable_cpp_symbolic_shape_guards=False),
+        Patches() as patches,
+    ):
+        patches.wrap(OutputGraph, "example_inputs", _inputs_in_dynamos_mode)
+        if hasattr(ShapeEnv, "transfer_symbols_from_foreign_shape_env"):
+            patches.wrap(MetaTensorDescriber, "describe_tensor", partial(_describe_as_real, mode))
+        patches.wrap(GraphLowering, "compile_to_module", partial(_generate_only, mode))
+        patches.wrap(AlgorithmSelectorCache, "make_precompile_fn", _cannot_time)
+        # standalone_compile launches each kernel to choose its block size, which no Plan holds.
+        patches.replace(PythonWrapperCodegen, "generate_and_run_autotune_block", returns(None))
+        # Tracing and folding compute real one-element constants, which decide what remains.
+        patches.replace(proxy_tensor, "unset_fake_temporarily", _really_on_cpu)
+        patches.wrap(UniformValueConstantFolder, "__init__", _run_on_cpu)
+        patches.wrap(UniformValueConstantFolder, "run", _run_on_cpu)
+        # Larger constants stay on the host; the kernels that read them are the same.
+        patches.replace(GraphLowering, "constant_name", lambda graph, name, device: name)
+        patches.replace(_symmetric_memory, "_is_test_mode", True)
+        # Fake tensors have no address to check, and there is nothing to put in a CUDA graph.
+        patches.replace(output_code, "maybe_realign_inputs", returns(None))
+        patches.replace(output_code, "cudagraph_post_compile", returns(None))
+        patches.replace(output_code, "cudagraph_partition_post_compile", returns(None))
+        yield
+
+
+def _describe_as_real(mode: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """From 2.13, `mark_unbacked` on a tensor of another fake mode is silently ignored."""
+    description = stock(*args, **kwargs)
+    if description.fake_mode is mode:
+        return dataclasses.replace(description, fake_mode=None)
+    return description
+
+
+def _generate_only(mode: Any, stock: Callable[..., Any], graph: Any) -> Any:
+    outputs = tree_leaves(graph.graph.output_node().args[0])
+    outputs = [n.meta.get("val") if isinstance(n, torch.fx.Node) else n for n in outputs]
+    declared = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+    tracked: values.Values | None = getattr(mode, "values", None)
+    if tracked and not _uses_gpu(graph):  # Host tensors are real, and so is their code.
+        return stock(graph)
+    code = graph.codegen()[0].value
+    graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
+    constants = {**graph.constants, **graph.torchbind_constants}
+    mutated = list(graph.mutated_input_idxs)
+    dry_call = functools.cache(lambda: without_kernels(code, constants))
+    interpreted = None
+    if isinstance(mode, BackedMode):
+        from ..interpreter.module import InterpretedModule  # Spares other runs its imports.
+
+        interpreted = InterpretedModule(code, constants, outputs, mode)
+
+    def call(inputs: list[Any]) -> list[Any]:
+        if getattr(mode, "meter", None):
+            run = dry_call()
+            with mode:
+                return list(run(inputs))
+        if interpreted:
+            return interpreted.call(inputs)
+        values.forget([inputs[position] for position in mutated])
+        sizes = {
+            symbol.node.expr: sympy.Integer(value)
+            for symbol, value in zip(declared, inputs, strict=False)
+            if isinstance(symbol, torch.SymInt) and isinstance(value, int)
+        }
+        return [_example(value, sizes, mode) for value in outputs]
+
+    # An engine's wrappers for the partitions have nothing to wrap.
+    runner = SimpleNamespace(partitions=[], recursively_apply_fns=returns(None))
+    return SimpleNamespace(call=call, runner=runner)
+
+
+def _uses_gpu(graph: Any) -> bool:
+    results = tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+    return any(isinstance(x, torch.Tensor) and x.device.type == "cuda" for x in results)
+
+
+def _example(value: Any, sizes: dict[sympy.Expr, sympy.Integer], mode: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        shape, stride = (
+            [_example(n, sizes, mode) for n in dims] for dims in (value.shape, value.stride())
+        )
+        with mode:
+            return torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    if isinstance(value, torch.SymInt) and not (size := value.node.expr.xreplace(sizes)).free_symbols:
+        return int(size)
+    if value.node.hint is not None:
+        return value.node.hint
+    if tracked := getattr(mode, "values", None):
+        tracked.note_invention()
+    if isinstance(value, torch.SymInt):
+        return int(size.subs(dict.fromkeys(size.free_symbols, _DATA_DEPENDENT_SIZE)))
+    return _DATA_DEPENDENT_SIZE
+
+
+def _inputs_in_dynamos_mode(stock: Callable[..., list[Any]], output: Any) -> list[Any]:
+    """Before 2.11 the backend rejects another fake mode's tensors: convert them like real ones."""
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        dims = output.tracing_context.tensor_to_context.get(tensor)
+        source = dims and dims.tensor_source
+        return output.fake_mode.from_tensor(tensor, symbolic_context=dims, source=source)
+
+    return [convert(x) if fake_tensor.is_fake(x) else x for x in stock(output)]
+
+
+def _cannot_time(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UsageError("autotuning times kernels, which needs a real GPU: use the cuda target")
+
+
+class _OnCpu(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.device, returns(torch.device("cpu")), (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _really_on_cpu() -> Iterator[None]:
+    with fake_tensor.unset_fake_temporarily(), _OnCpu():
+        yield
+
+
+def _run_on_cpu(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _really_on_cpu():
+        return stock(*args, **kwargs)

@@ -1,0 +1,103 @@
+"""Workloads on a described GPU. Their code is run only to interpret it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.distributed._tools.fake_collectives  # Lets DTensor scatter fake parameters.
+from torch._subclasses import fake_tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from triton.runtime.jit import JITFunction
+
+from ...errors import UsageError
+from ...job import Job
+from ...scheduler.patches import Patches, returns
+from ...workload import Env
+from ..base import Target
+from ..description import Description
+from ..dry_run import Meter, MeteredMode
+from ..interpreter import CannotInterpret
+from ..interpreter.host import no_collectives
+from ..interpreter.tensors import BackedMode, data_of
+from ..peers import Alone
+from .codegen import generating_code
+from .driver import pretend
+
+
+class DescribedGpu(Target):
+    def __init__(self) -> None:
+        description = Description.of_this_rank()
+        pretend(description)
+        self.device_model = description.model
+
+    def peers(self, job: Job) -> Alone | None:
+        return Alone() if job.interpret else None
+
+    @contextmanager
+    def world(self, job: Job) -> Iterator[Env]:
+        kind = MeteredMode if job.measure_memory else fake_tensor.FakeTensorMode
+        kind = BackedMode if job.interpret else kind
+        self._mode = kind(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+        dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=job.world_size)
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(Patches()).wrap(DeviceMesh, "__init__", _with_cuda_in_use)
+                mesh = DeviceMesh("cuda", list(range(job.world_size)))
+                # Part of its equality: DTensor's caches keep ranks apart.
+                mesh._thread_id = job.rank
+                if isinstance(self._mode, BackedMode):
+                    stack.enter_context(no_collectives())
+                    stack.enter_context(self._mode.allocating())
+                yield Env(torch.device("cuda", 0), job.rank, job.world_size, dist.group.WORLD, mesh)
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        # Module.to refuses to swap parameters that are weakly referenced, as all fake tensors are.
+        no_references = SimpleNamespace(getweakrefs=returns([]))
+        with self._mode, mock.patch("torch.utils.weakref", no_references):
+            yield
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return generating_code(self._mode)
+
+    @contextmanager
+    def eagerly(self, mode: AbstractContextManager[object] | None = None) -> Iterator[None]:
+        with self._mode, Patches() as patches:
+            if isinstance(self._mode, BackedMode):
+                patches.replace(self._mode, "inner", mode)
+            patches.replace(JITFunction, "run", self._launch_in_eager)
+            yield
+
+    def _launch_in_eager(self, *args: Any, **kwargs: Any) -> None:
+        if self._mode.meter is None:
+            raise CannotInterpret("eager launches a Triton kernel of the workload's own")
+
+    def data_of(self, value: Any) -> Any:
+        return data_of(value)
+
+    def peak_of(self, run: Callable[[], None]) -> int:
+        self._mode.meter = meter = Meter()
+        try:
+            run()
+        except (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException):
+            raise UsageError(
+                "this workload's memory depends on its data: measure it on the cuda target"
+            ) from None
+        finally:
+            self._mode.meter = None
+        return meter.peak
+
+
+def _with_cuda_in_use(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Otherwise a mesh guesses its device from the rank, and warns."""
+    with mock.patch("torch.cuda.is_initialized", returns(True)):
+        stock(*args, **kwargs)

@@ -1,0 +1,210 @@
+"""Eager torch on a described GPU: host tensors stay real, and only CUDA tensors are fake.
+
+No mode is active around the program. The CUDA kernels of `empty` and `empty_strided` return fake
+tensors, and the other factories, `.cuda()` and `.to()` all end in those two.
+"""
+
+import copy
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    UnsupportedOperatorException,
+    unset_fake_temporarily,
+)
+from torch.utils import _foreach_utils
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...scheduler.patches import Patches, returns
+from . import values
+
+aten = torch.ops.aten
+_ALLOCATORS = (
+    *(aten.empty.memory_format, aten.empty_strided.default),
+    # These allocate without the two above, or fill a tensor that is fake by then.
+    *(aten._efficientzerotensor.default, aten.tril_indices.default, aten.triu_indices.default),
+)
+_READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
+_NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
+_FROM_GPU = "fusecheck_invented"
+
+
+def fake_cuda_tensors(patches: Patches, mode: Any, tracked: values.Values) -> None:
+    """Until `patches` close, CUDA tensors are fake tensors of `mode`."""
+    mode.values = tracked
+    patches.callback(delattr, mode, "values")
+    patches.replace(mode, "dispatch", _Dispatch(mode, tracked))
+    patches.replace(mode, "allow_fallback_kernels", False)
+    patches.replace(mode, "shape_env", None)  # Eager sizes are plain numbers.
+    _allocate_in(patches, mode)
+    _read_through(patches, mode, tracked)
+    # torch.tensor(..., device="cuda") turns fake tensors off: let it build on the host, then move.
+    patches.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
+    torch._C._set_only_lift_cpu_tensors(True)
+    _keep_parameters_in_place(patches)
+    # Otherwise optimisers silently choose their one-tensor-at-a-time form.
+    for owner in (_foreach_utils, sys.modules["torch.optim.optimizer"]):
+        owner._foreach_supported_types.append(FakeTensor)
+        patches.callback(owner._foreach_supported_types.remove, FakeTensor)
+
+
+def holds_invented_values(tensor: torch.Tensor) -> bool:
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return any(isinstance(x, torch.Tensor) and holds_invented_values(x) for x in parts)
+    if isinstance(tensor, FakeTensor):
+        return True
+    return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), _FROM_GPU)
+
+
+class _Dispatch(threading.local):
+    """Takes the place of the mode's `dispatch`, and sees each eager op once."""
+
+    within_op = False
+
+    def __init__(self, mode: Any, tracked: values.Values) -> None:
+        self._mode, self._values = mode, tracked
+
+    @torch._disable_dynamo  # Ops between two graphs run while Dynamo is looking for frames.
+    def __call__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        stock = type(self._mode).dispatch
+        is_plain = all(issubclass(kind, FakeTensor) for kind in types)
+        if self.within_op or not is_plain or not isinstance(func, OpOverload):
+            return stock(self._mode, func, types, args, kwargs or {})
+        if func.namespace == "prim":
+            return stock(self._mode, func, types, args, kwargs or {})
+        self.within_op = True
+        try:
+            return self._run(func, types, args, kwargs or {})
+        finally:
+            self.within_op = False
+
+    def _run(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func in _READS or (func is aten.copy_.default and not isinstance(args[0], FakeTensor)):
+            return self._on_host(func, args, kwargs)
+        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+            return None  # Invented gradients are finite.
+        if func is aten.index.Tensor:
+            args = (args[0], self._without_masks(args[1]))
+        try:
+            result = type(self._mode).dispatch(self._mode, func, types, args, kwargs)
+        except (*_NEEDS_DATA, UnsupportedOperatorException, RuntimeError) as error:
+            needs_data = isinstance(error, (*_NEEDS_DATA, UnsupportedOperatorException))
+            if func.namespace != "aten" or not (needs_data or _has_data_dependent_shape(func)):
+                raise
+            return self._on_host(func, args, kwargs)
+        with unset_fake_temporarily():
+            values.follow(func, args, kwargs, result)
+            if isinstance(result, FakeTensor) and result.fake_device.type == "cpu":
+                host = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="cpu")
+                source = args[0] if func is aten._to_copy.default else result
+                return self._copy_to_host(host, source)
+        return result
+
+    def _copy_to_host(self, host: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        if isinstance(source, FakeTensor) and values.is_invented(source):
+            setattr(host.untyped_storage(), _FROM_GPU, True)
+        return host.copy_(self._values.read(source))
+
+    def _without_masks(self, indices: Any) -> list[Any]:
+        """A mask's positions are found on the host, and what it indexes stays fake."""
+        plain: list[Any] = []
+        for index in indices:
+            if index is None or index.dtype not in (torch.bool, torch.uint8):
+                plain.append(index)
+                continue
+            with unset_fake_temporarily():
+                positions = self._values.read(index).nonzero().unbind(1)
+                invented = isinstance(index, FakeTensor) and values.is_invented(index)
+                plain += [self._to_gpu(part, index.device, invented) for part in positions]
+        return plain
+
+    def _on_host(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """For an op whose result, or its shape, depends on values."""
+        with unset_fake_temporarily():
+            if func is aten.copy_.default:
+                return self._copy_to_host(args[0], args[1])
+            fakes = [x for x in tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]
+            if func._schema.is_mutable:
+                values.forget(fakes)
+                return args[0] if func._schema.returns else None
+            host_args, host_kwargs = values.for_host((args, kwargs), self._values.read)
+            device, invented = fakes[0].fake_device, any(map(values.is_invented, fakes))
+            result = func(*host_args, **host_kwargs)
+            return tree_map_only(torch.Tensor, lambda x: self._to_gpu(x, device, invented), result)
+
+    def _to_gpu(self, host: torch.Tensor, device: torch.device, invented: bool) -> torch.Tensor:
+        if device.type == "cpu":
+            return host
+        with self._mode:
+            tensor = torch.empty(host.shape, dtype=host.dtype, device=device)
+        values.keep(tensor, host, invented)
+        return tensor
+
+
+def _has_data_dependent_shape(func: Any) -> bool:
+    return torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor
+
+
+def _allocate_in(patches: Patches, mode: Any) -> None:
+    def on_fake(op: Any) -> Callable[..., torch.Tensor]:
+        @torch._disable_dynamo
+        def allocate(*args: Any, **kwargs: Any) -> torch.Tensor:
+            if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python):
+                raise RuntimeError("a CUDA tensor was allocated where fake tensors are turned off")
+            index = torch.device(kwargs.get("device") or "cuda").index
+            device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+            with mode:
+                return op(*args, **{**kwargs, "device": device})
+
+        return allocate
+
+    library = torch.library.Library("aten", "IMPL")
+    patches.callback(library._destroy)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Warning only once for all operators")
+        for op in _ALLOCATORS:
+            library.impl(op, on_fake(op), "CUDA")
+
+
+def _read_through(patches: Patches, mode: Any, tracked: values.Values) -> None:
+    """Methods that take their values from a tensor without an op."""
+
+    def on_host(stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if tensor.fake_mode is not mode:
+            return stock(tensor, *args, **kwargs)
+        with unset_fake_temporarily():
+            return getattr(tracked.read(tensor), stock.__name__)(*args, **kwargs)
+
+    def cloned(stock: Callable[..., Any], tensor: Any, memo: dict[int, Any]) -> Any:
+        if tensor.fake_mode is not mode:
+            return stock(tensor, memo)
+        clone = memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        for name, value in vars(tensor).items():
+            if name not in vars(clone):
+                setattr(clone, name, copy.deepcopy(value, memo))
+        return clone
+
+    for name in ("tolist", "__format__"):
+        patches.wrap(FakeTensor, name, on_host)
+    patches.wrap(FakeTensor, "__deepcopy__", cloned)
+    patches.replace(FakeTensor, "record_stream", returns(None))
+
+
+def _keep_parameters_in_place(patches: Patches) -> None:
+    """`Module.cuda()` keeps each parameter's identity, which tied weights and optimisers need."""
+    future = torch.__future__
+    before = future.get_swap_module_params_on_conversion()
+    patches.callback(future.set_swap_module_params_on_conversion, before)
+    future.set_swap_module_params_on_conversion(True)
+    # Swapping refuses tensors that are weakly referenced, as all fake tensors are.
+    patches.replace(torch.utils, "weakref", SimpleNamespace(getweakrefs=returns([])))
