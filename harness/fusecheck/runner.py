@@ -154,7 +154,9 @@ class Runner:
         return answers
 
     def _generate(self, job: Job, ranks: Sequence[int], timeout: float) -> list[Done]:
-        with self._ranks().group(1) as group:
+        is_engine = (job.workload.module or "").startswith(f"{__package__}.integrations.")
+        with self._ranks().group(1, unpatched=not is_engine) as group:
+            group.is_patched = is_engine
             return [group.run(dataclasses.replace(job, rank=rank), timeout)[0] for rank in ranks]
 
     def _ranks_per_machine(self, world_size: int) -> int:

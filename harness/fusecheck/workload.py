@@ -46,6 +46,8 @@ class Case:
     args: Sequence[Any]
     calls: Sequence[Sequence[Any]] = field(default=(), kw_only=True)
     """Arguments of further calls, such as other token counts."""
+    warm_up: Sequence[Sequence[Any]] = field(default=(), kw_only=True)
+    """Arguments of calls that come first. They compile, but do not count as a step."""
     compile: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """Keyword arguments of `torch.compile`."""
     dynamo: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
@@ -56,6 +58,10 @@ class Case:
     """The relative error allowed in every result, in place of the checks for each dtype."""
     passes: Sequence[Callable[[Any], object]] = field(default=(), kw_only=True)
     """Each rewrites the `torch.fx.Graph` of ATen ops in place, after Inductor's own patterns."""
+
+    @property
+    def all_calls(self) -> list[Sequence[Any]]:
+        return [*self.warm_up, self.args, *self.calls]
 
 
 @dataclass(frozen=True)
@@ -88,8 +94,10 @@ class WorkloadRef:
     def _parse(cls, text: str) -> WorkloadRef:
         file, _, name = text.rpartition(":")
         if not file or not name:
-            raise UsageError(f"expected a workload as FILE:NAME, got {text!r}")
+            raise UsageError(f"expected a workload as FILE:NAME or MODULE:NAME, got {text!r}")
         if not Path(file).is_file():
+            if module_file := _file_of_module(file):
+                return cls(name, str(module_file.resolve()), file)
             siblings = (str(path) for path in Path(file).parent.glob("*.py"))
             raise UsageError(f"there is no file {file!r}{suggest(file, siblings)}")
         return cls(name, str(Path(file).resolve()))
@@ -112,6 +120,18 @@ class WorkloadRef:
                 f"{self.file} has no workload {self.name!r}{suggest(self.name, known)}"
             )
         return workload
+
+
+def _file_of_module(name: str) -> Path | None:
+    """Found without importing any of its packages, which may import torch."""
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+        return None
+    top, *parts = name.split(".")
+    spec = importlib.util.find_spec(top)
+    for part in parts:
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+        spec = importlib.machinery.PathFinder.find_spec(f"{spec and spec.name}.{part}", folders)
+    return Path(spec.origin) if spec and spec.has_location and spec.origin else None
 
 
 def pack(value: Any, what: str) -> bytes:

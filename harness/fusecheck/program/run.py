@@ -10,6 +10,7 @@ from ..job import check_world_size
 from ..outline import count
 from ..plan import Plan
 from ..ranks import environment
+from ..report.words import short_source
 from ..runner import Runner
 from ..scheduler.releases import warn_if_unsupported
 from ..targets.gpus import for_sharing_a_gpu
@@ -62,7 +63,7 @@ def _run(
     if gpu:
         plan.target = gpu.model
         plan.notes[0] = "not compared with eager: this target runs nothing"
-        plan.notes += [f"read an invented value: {line}" for line in plan.invented]
+        plan.notes += [f"read an invented value: {short_source(x)}" for x in plan.invented]
         collectives.check_plans(plan.ranks)
     elif 0 < len(gpus) < world_size:
         plan.notes.append(f"{world_size} ranks share {count(len(gpus), 'GPU')}")

@@ -38,6 +38,8 @@ class RankGroup:
         self.target, self.size = target, size
         self.closed = False
         self._jobs = 0
+        self.is_patched = False
+        """Whether an engine has been imported, which changes Inductor for good."""
         self.worked = 0.0
         """The seconds spent on jobs, which leaves out starting."""
         self._variables = {**environment.for_ranks(size), **(variables or {})}

@@ -27,8 +27,10 @@ class WarmRanks:
         self._last_used = self._turn_used = 0.0
 
     @contextmanager
-    def group(self, size: int) -> Iterator[RankGroup]:
+    def group(self, size: int, unpatched: bool = False) -> Iterator[RankGroup]:
         with self._busy:
+            if unpatched and size in self._groups and self._groups[size].is_patched:
+                self._groups.pop(size).close()
             group = self._group(size, self._lease_for(size, self._pool) if self._pool else {})
             before = group.worked
             try:

@@ -106,7 +106,7 @@ class Executor:
     def _compile_and_check(self, job: Job, env: Env, case: Case, sizes: dict[str, int]) -> Done:
         _check_compile_arguments(case)
         self.peers = peers = self.target.peers(job)
-        calls = [case.args, *case.calls]
+        calls = case.all_calls
         state = State(case) if peers else None
         recorder = Recorder(peers.check_order if peers else None, sizes)
         with self.target.compiling(), running_passes(case), recorder:
@@ -124,7 +124,8 @@ class Executor:
                 for args in each_call():
                     call(compiled, args, real=False)
         # Each call is a step, and a graph may serve only some of them.
-        for graph, runs in zip(recorder.graphs, zip_longest(*counted, fillvalue=0), strict=True):
+        steps = zip_longest(*counted[len(case.warm_up) :], fillvalue=0)
+        for graph, runs in zip(recorder.graphs, steps, strict=True):
             graph.calls = max(runs)
         plan = recorder.rank_plan(env.rank)
         if not plan.graphs:

@@ -18,7 +18,7 @@ def peaks(
 
     def peak(fn: Callable[..., Any]) -> int:
         def run() -> None:
-            for args in (case.args, *case.calls):
+            for args in case.all_calls:
                 for leaf in call(fn, args, real=False)[1]:
                     leaf.grad = None
 

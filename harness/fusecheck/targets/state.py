@@ -24,6 +24,7 @@ class State:
         self._seen: dict[int, Any] = {}
         self._visit("args", case.args)
         self._visit("calls", case.calls)
+        self._visit("warm_up", case.warm_up)
         self._visit("fn", case.fn)
         self._visit("reference", case.reference)
         self._values = {name: local(tensor).clone() for name, tensor in self.tensors.items()}

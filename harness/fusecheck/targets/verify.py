@@ -21,7 +21,7 @@ def verify(
     case: Case, compiled: Results, state: State, peers: Peers, target: Target, device: torch.device
 ) -> tuple[list[str], str | None]:
     """The differences, or why there can be no comparison."""
-    calls, reference = [case.args, *case.calls], case.reference or case.fn
+    calls, reference = case.all_calls, case.reference or case.fn
     before = _random_state(device)
     with _uncompiled(), target.eagerly():
         eager = run_all(reference, calls, state)

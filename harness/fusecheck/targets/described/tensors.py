@@ -51,6 +51,7 @@ def fake_cuda_tensors(patches: Patches, mode: Any, tracked: values.Values) -> No
     patches.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
     torch._C._set_only_lift_cpu_tensors(True)
     _keep_parameters_in_place(patches)
+    patches.wrap(torch.nn.init, "_no_grad_trunc_normal_", _without_redrawing)
     # Otherwise optimisers silently choose their one-tensor-at-a-time form.
     for owner in (_foreach_utils, sys.modules["torch.optim.optimizer"]):
         owner._foreach_supported_types.append(FakeTensor)
@@ -198,6 +199,14 @@ def _read_through(patches: Patches, mode: Any, tracked: values.Values) -> None:
         patches.wrap(FakeTensor, name, on_host)
     patches.wrap(FakeTensor, "__deepcopy__", cloned)
     patches.replace(FakeTensor, "record_stream", returns(None))
+
+
+def _without_redrawing(stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Newer releases draw again until no value is out of bounds, as an invented one may stay."""
+    if not tensor.is_cuda:
+        return stock(tensor, *args, **kwargs)
+    with torch.no_grad():
+        return tensor.normal_()
 
 
 def _keep_parameters_in_place(patches: Patches) -> None:

@@ -1,0 +1,1 @@
+"""Workloads for other projects' engines. Each needs its engine installed."""

@@ -1,0 +1,49 @@
+"""Importing vLLM so that it takes the described GPU for a real one, and stays off the network."""
+
+import functools
+import os
+import warnings
+from importlib import import_module, metadata
+
+from ...errors import UsageError
+from ...scheduler.releases import release_name
+from ...targets import settings
+from ...targets.described.libraries import load_empty_driver
+
+RELEASES = ("0.11", "0.26", "0.35")
+_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # Or vLLM looks for a route to the internet to learn its own.
+    "VLLM_DISABLE_COMPILE_CACHE": "1",  # A hit would skip Inductor.
+    # These time kernels for each of `compile_sizes`, which takes a GPU.
+    "VLLM_ENABLE_INDUCTOR_MAX_AUTOTUNE": "0",
+    "VLLM_ENABLE_INDUCTOR_COORDINATE_DESCENT_TUNING": "0",
+}
+
+
+def import_vllm() -> None:
+    """The import changes torch's settings, which a rank puts back after each job."""
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        raise UsageError("this workload needs vLLM, which is not installed: pip install vllm") from None
+    if release_name(version) not in RELEASES:
+        warnings.warn(
+            f"fusecheck supports vLLM {', '.join(RELEASES)}; trying {version} anyway", stacklevel=2
+        )
+    os.environ.update(_VARIABLES)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    settings.apply(_effects_of_import())
+
+
+@functools.cache
+def _effects_of_import() -> settings.Settings:
+    before = settings.current()
+    load_empty_driver()
+    platforms = import_module("vllm.platforms")
+    # vLLM detects CUDA through NVML. This platform asks torch instead.
+    platforms.current_platform = import_module("vllm.platforms.cuda").NonNvmlCudaPlatform()
+    # A model's class is inspected in a child process, which would see no GPU.
+    import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda fn: fn()
+    return settings.changes(before, settings.current())
