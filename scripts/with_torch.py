@@ -48,7 +48,9 @@ def prepare(release: str) -> Path:
 
 
 def main(arguments: list[str]) -> None:
-    if len(arguments) < 2 or not (arguments[0] in PACKAGES or re.fullmatch(r"\d+\.\d+", arguments[0])):
+    if len(arguments) < 2 or not (
+        arguments[0] in PACKAGES or re.fullmatch(r"\d+\.\d+", arguments[0])
+    ):
         sys.exit(
             "usage: with_torch.py RELEASE COMMAND [ARGUMENT]...\n"
             f"RELEASE is like 2.9, or one of {', '.join(PACKAGES)}"
@@ -61,7 +63,9 @@ def main(arguments: list[str]) -> None:
         )
         os.execvp(command[0], command)
     except subprocess.CalledProcessError:
-        sys.exit(f"could not install {session_of(release).replace('-', ' ')}: see the message above")
+        sys.exit(
+            f"could not install {session_of(release).replace('-', ' ')}: see the message above"
+        )
     except FileNotFoundError:
         sys.exit(f"there is no command {command[0]!r}")
 

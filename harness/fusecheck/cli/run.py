@@ -35,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     words = [*(options.module or ()), *options.script]
     words = words[1:] if words[:1] == ["--"] else words
-    program = Program.of(["-m"] * (options.module is not None) + words, options.scheduler, options.steps)
+    program = Program.of(
+        ["-m"] * (options.module is not None) + words, options.scheduler, options.steps
+    )
     if options.target is not None:
         return _run_on_target(program, options)
     if options.world_size is not None or options.all_ranks:

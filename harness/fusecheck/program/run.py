@@ -18,6 +18,8 @@ from .launch import assembled
 from .ranks import run_ranks
 from .request import TARGET_VARIABLE, Program
 
+ROUTINE_NOTES = _NOT_COMPARED, _INVENTED = "not compared with eager", "read an invented value"
+"""How the notes begin that nearly every program's plan has."""
 _GPUS_PER_NODE = 8
 
 
@@ -52,7 +54,9 @@ def _run(
             **(gpu.variables() if gpu else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}),
         }
         node_size = _node_size(world_size) if gpu else world_size
-        variables = {rank: common | _place(rank, world_size, node_size, len(gpus)) for rank in ranks}
+        variables = {
+            rank: common | _place(rank, world_size, node_size, len(gpus)) for rank in ranks
+        }
         plan = assembled(program, run_ranks(program, variables, Path(shared), at_once, timeout))
     if plan is None:
         raise FusecheckError(f"nothing was compiled: no graph of {program.name} reached Inductor")
@@ -62,8 +66,8 @@ def _run(
     plan.params = program.params
     if gpu:
         plan.target = gpu.model
-        plan.notes[0] = "not compared with eager: this target runs nothing"
-        plan.notes += [f"read an invented value: {short_source(x)}" for x in plan.invented]
+        plan.notes[0] = f"{_NOT_COMPARED}: this target runs nothing"
+        plan.notes += [f"{_INVENTED}: {short_source(x)}" for x in plan.invented]
         collectives.check_plans(plan.ranks)
     elif 0 < len(gpus) < world_size:
         plan.notes.append(f"{world_size} ranks share {count(len(gpus), 'GPU')}")
@@ -78,9 +82,9 @@ def _place(rank: int, world_size: int, node_size: int, gpus: int) -> dict[str, s
     """torchrun's variables."""
     node, local_rank = divmod(rank, node_size)
     variables = {
-        **{"RANK": rank, "WORLD_SIZE": world_size, "GROUP_RANK": node},
-        **{"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": node_size},
-        **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500},
+        "RANK": rank, "WORLD_SIZE": world_size, "GROUP_RANK": node,
+        "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": node_size,
+        "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500,
     }
     if 0 < gpus < world_size:
         variables |= {"LOCAL_RANK": rank % gpus, **for_sharing_a_gpu(rank)}

@@ -39,7 +39,9 @@ class Steps:
             self._compiled_step_ran = False
             self._end(list(self.calls))
 
-    def _register(self, stock: Callable[..., None], optimiser: Any, *args: Any, **kwargs: Any) -> None:
+    def _register(
+        self, stock: Callable[..., None], optimiser: Any, *args: Any, **kwargs: Any
+    ) -> None:
         stock(optimiser, *args, **kwargs)
         self._optimisers.add(optimiser)
 

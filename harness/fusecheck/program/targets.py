@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ..scheduler.patches import Patches
 from .journal import Journal
-from .request import RANK_0_ENDED
+from .request import RANK_0_ENDED, SCHEDULER_VARIABLE
 
 if TYPE_CHECKING:
     from .recording import WhenImported
@@ -60,8 +60,23 @@ def _become_described(
 
         patches.enter_context(generating_code(mode))
         patches.wrap(torch._dynamo.convert_frame, "_compile", _without_suppressing_errors)
+        if os.environ[SCHEDULER_VARIABLE] == "stock":  # The fixed scheduler needs no enabling.
+            note_groups = partial(_note_if_not_enabled, journal)
+            patches.wrap(dist._symmetric_memory, "is_symm_mem_enabled_for_group", note_groups)
 
     when_imported("torch._inductor.compile_fx", generate_code)
+
+
+def _note_if_not_enabled(journal: Journal, stock: Callable[[str], bool], group: str) -> bool:
+    """A described GPU has symmetric memory for every group. Before 2.16, a real one must be told."""
+    must_be_told = "_group_name_to_store" in stock.__code__.co_names
+    if must_be_told and group not in dist._symmetric_memory._group_name_to_store:
+        journal.write(
+            "note",
+            "on a GPU, stock async TP fuses nothing until the program calls "
+            "enable_symm_mem_for_group: this plan is the one after that call",
+        )
+    return stock(group)
 
 
 def _without_suppressing_errors(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

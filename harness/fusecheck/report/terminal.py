@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import textwrap
 from collections.abc import Iterable, Iterator
 
 from ..outline import count, name_ranks, rank_groups
@@ -9,7 +10,7 @@ from ..plan import Graph, Launch, Plan
 from .folding import Entry, fixable_misses, runs
 from .words import access_text, graph_heading, megabytes, remarks, short_source, title, unavoidable
 
-_LAUNCHES_SHOWN, _MISSES_SHOWN = 40, 6
+_LAUNCHES_SHOWN, _MISSES_SHOWN, _NAME_WIDTH = 40, 6, 100
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -104,8 +105,12 @@ def side_by_side(runs: Iterable[tuple[str, int, str, int, int]]) -> list[str]:
     both = {key: cells for key, cells in sorted(cases.items()) if len(cells) == 2}
     if not both:
         return []
-    width = max(len(name) for name, _ in both)
-    lines = [f"{'kernels and their traffic':<{width}}  ranks  {'stock':>16}  {'fixed':>16}"]
+    heading = "kernels and their traffic"
+    width = max([len(heading), *(len(name) for name, _ in both if len(name) <= _NAME_WIDTH)])
+    lines = [f"{heading:<{width}}  ranks  {'stock':>16}  {'fixed':>16}"]
     for (name, world_size), cells in both.items():
+        if len(name) > width:
+            lines += textwrap.wrap(name, _NAME_WIDTH, subsequent_indent="  ")
+            name = ""
         lines.append(f"{name:<{width}}  {world_size:>5}  {cells['stock']}  {cells['fixed']}")
     return lines

@@ -37,6 +37,23 @@ FIXES = (
         "a reduction and its pointwise consumer stay apart over rows such as `tokens // 4`",
     ),
     Fix(
+        "cancelled_sizes",
+        "speed",
+        "a view of gathered rows gets a size such as `64*(n//4) // n`, which keeps its users apart",
+    ),
+    Fix(
+        "async_tp_gathers",
+        "speed",
+        "async TP misses an all-gather that reaches its matmuls through a view, as at batch 1",
+    ),
+    Fix(
+        "async_tp_groups",
+        "speed",
+        "async TP does nothing unless the deprecated `enable_symm_mem_for_group` was called",
+        first=(2, 11),
+        last=(2, 14),
+    ),
+    Fix(
         "buffer_reuse",
         "memory",
         "an op that mutates several inputs keeps all of them from being reused",

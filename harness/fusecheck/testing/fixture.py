@@ -20,7 +20,7 @@ from ..golden.verdict import Proposal, judge_inline
 from ..outline import sketch
 from ..plan import Plan
 from ..program.request import Program
-from ..program.run import run_program
+from ..program.run import ROUTINE_NOTES, run_program
 from ..report.words import case_name
 from ..workload import Workload
 from .census import name_in_file
@@ -75,7 +75,9 @@ class Fusion:
             measure_memory=measure_memory,
             timeout=self._session.timeout(self._item),
         )
-        return self._keep(plan, ranks_may_differ, self.target in ("cuda", "cpu") or interpret)
+        for note in plan.notes if self.target in ("cuda", "cpu") or interpret else ():
+            self._record("note", f"{case_name(plan)}: {note}" if "eager" in note else note)
+        return self._keep(plan, ranks_may_differ)
 
     def run_program(
         self,
@@ -96,17 +98,18 @@ class Fusion:
             all_ranks=all_ranks or ranks_may_differ or self._session.all_ranks,
             timeout=self._session.timeout(self._item),
         )
-        return self._keep(plan, ranks_may_differ, tell_notes=False)
+        for note in plan.notes:
+            if not note.startswith(ROUTINE_NOTES):
+                self._record("note", f"{plan.workload}: {note}")
+        return self._keep(plan, ranks_may_differ)
 
-    def _keep(self, plan: Plan, ranks_may_differ: bool, tell_notes: bool) -> Plan:
+    def _keep(self, plan: Plan, ranks_may_differ: bool) -> Plan:
         __tracebackhide__ = True
         plan.code_folder = self._new_folder()
         self._plans.append(plan)
         self._record("device", plan.device)
         case = [case_name(plan), plan.world_size, plan.scheduler]
         self._record("run", [*case, plan.step.kernels, plan.step.bytes])
-        for note in plan.notes if tell_notes else ():
-            self._record("note", f"{case_name(plan)}: {note}" if "eager" in note else note)
         if not ranks_may_differ:
             plan.assert_ranks_agree()
         return plan

@@ -13,6 +13,7 @@ from torch._inductor.virtualized import V
 from ...categories import CATEGORIES
 from ...plan import Graph
 from ..sizes import Sizes
+from . import async_tp
 from .links import Links, Use
 from .patterns import Pattern, pattern_of
 from .refusals import Refusals
@@ -75,6 +76,9 @@ class Judge:
     def _structure(self, uses: tuple[Use, Use]) -> Verdict | None:
         first, last = (use.launch for use in uses)
         launches = self._graph.launches
+        creators = [self._links.steps[use.launch].creators.get(use.node) for use in uses]
+        if launches[first].kind == "collective" and (reason := async_tp.obstacle(*creators)):
+            return _verdict("async_tp", reason, uses)
         for kind, what in (
             ("collective", "a collective"),
             ("extern", "a call, not generated code"),
@@ -90,7 +94,6 @@ class Judge:
         if (middle := self._links.between(first, last)) is not None:
             reason = f"{self._name(middle)} has to run between them"
             return Verdict("in_between", reason, uses, not self._links.is_call(middle))
-        creators = [self._links.steps[use.launch].creators.get(use.node) for use in uses]
         same_op = creators[0] is not None and creators[0] is creators[1]
         if same_op and uses[0].writes and all(use.node.is_reduction() for use in uses):
             reason = f"a long reduction is split into {self._rows(uses[1])[1]} parts to fill the "

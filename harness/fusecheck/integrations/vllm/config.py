@@ -29,7 +29,9 @@ def engine_config(
         if name not in known:
             raise UsageError(f"vLLM has no engine argument {name!r}{suggest(name, known)}")
         if name in ours and value != ours[name]:
-            raise UsageError(f"the engine argument {name} must be {ours[name]!r} here, not {value!r}")
+            raise UsageError(
+                f"the engine argument {name} must be {ours[name]!r} here, not {value!r}"
+            )
     most = engine.get("max_num_batched_tokens") or tokens
     if most < tokens:
         raise UsageError(f"{tokens} tokens are more than max_num_batched_tokens, which is {most}")

@@ -28,7 +28,9 @@ def forward_pass(
 ) -> Case:
     mode = active_fake_mode()
     if mode is None:
-        raise UsageError("vLLM's model is only compiled, never run: use a described target, like h100")
+        raise UsageError(
+            "vLLM's model is only compiled, never run: use a described target, like h100"
+        )
     if isinstance(mode, BackedMode):
         raise CannotInterpret("vLLM's ops run only on a GPU")
     with _as_worker(mode):

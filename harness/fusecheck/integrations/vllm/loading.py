@@ -1,11 +1,14 @@
 """Importing vLLM so that it takes the described GPU for a real one, and stays off the network."""
 
 import functools
+import logging
 import os
+import sys
 import warnings
 from importlib import import_module, metadata
 
 from ...errors import UsageError
+from ...scheduler.patches import returns
 from ...scheduler.releases import release_name
 from ...targets import settings
 from ...targets.described.libraries import load_empty_driver
@@ -27,7 +30,9 @@ def import_vllm() -> None:
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:
-        raise UsageError("this workload needs vLLM, which is not installed: pip install vllm") from None
+        raise UsageError(
+            "this workload needs vLLM, which is not installed: pip install vllm"
+        ) from None
     if release_name(version) not in RELEASES:
         warnings.warn(
             f"fusecheck supports vLLM {', '.join(RELEASES)}; trying {version} anyway", stacklevel=2
@@ -46,4 +51,21 @@ def _effects_of_import() -> settings.Settings:
     platforms.current_platform = import_module("vllm.platforms.cuda").NonNvmlCudaPlatform()
     # A model's class is inspected in a child process, which would see no GPU.
     import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda fn: fn()
+    _grant_all_reduce_workspace()
+    # Both are about our own doing: the bypassed cache, and fake tensors.
+    logging.getLogger("torch._inductor.standalone_compile").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
     return settings.changes(before, settings.current())
+
+
+def _grant_all_reduce_workspace() -> None:
+    """vLLM turns its all-reduce fusion off if FlashInfer gets no memory on the GPUs."""
+    manager = import_module("vllm.compilation.backends").PostGradPassManager
+    fusion = getattr(sys.modules[manager.__module__], "AllReduceFusionPass", None)
+    module = sys.modules[fusion.__module__] if fusion else None
+    for name in ("get_fi_ar_workspace", "get_fi_ar_quant_workspace"):
+        if hasattr(module, name):
+            setattr(module, name, returns(object()))
+    if flashinfer := getattr(module, "flashinfer_comm", None):  # As vLLM 0.11 asks for it.
+        flashinfer.trtllm_create_ipc_workspace_for_all_reduce_fusion = returns((None, None))
+        flashinfer.trtllm_destroy_ipc_workspace_for_all_reduce = returns(None)

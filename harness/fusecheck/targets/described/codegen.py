@@ -122,7 +122,10 @@ def _example(value: Any, sizes: dict[sympy.Expr, sympy.Integer], mode: Any) -> A
             return torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
     if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
-    if isinstance(value, torch.SymInt) and not (size := value.node.expr.xreplace(sizes)).free_symbols:
+    if (
+        isinstance(value, torch.SymInt)
+        and not (size := value.node.expr.xreplace(sizes)).free_symbols
+    ):
         return int(size)
     if value.node.hint is not None:
         return value.node.hint

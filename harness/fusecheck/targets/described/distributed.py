@@ -40,7 +40,11 @@ def fake_process_groups(patches: Patches, rank_0_ended: Path) -> None:
     # DDP's reducer works outside the compiled graphs, and asks the driver for events.
     for name in ("Reducer", "Logger"):
         patches.replace(dist, name, Idle)
-    for name in ("_verify_params_across_processes", "_register_comm_hook", "_register_builtin_comm_hook"):
+    for name in (
+        "_verify_params_across_processes",
+        "_register_comm_hook",
+        "_register_builtin_comm_hook",
+    ):
         patches.replace(dist, name, returns(None))
 
 

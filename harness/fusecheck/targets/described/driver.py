@@ -78,7 +78,9 @@ def _keep_current_device(shim: Any) -> None:
 
     torch._C._cuda_getDevice = lambda: shim.current_device()
     torch._C._cuda_setDevice = exchange
-    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = exchange
+    # Dynamo needs a function of its own for each.
+    torch.cuda._exchange_device = lambda index: exchange(index)
+    torch.cuda._maybe_exchange_device = lambda index: exchange(index)
 
 
 def _answer_triton(gpu: SimpleNamespace) -> None:

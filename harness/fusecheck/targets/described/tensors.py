@@ -106,7 +106,9 @@ class _Dispatch(threading.local):
         with unset_fake_temporarily():
             values.follow(func, args, kwargs, result)
             if isinstance(result, FakeTensor) and result.fake_device.type == "cpu":
-                host = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="cpu")
+                host = torch.empty_strided(
+                    result.shape, result.stride(), dtype=result.dtype, device="cpu"
+                )
                 source = args[0] if func is aten._to_copy.default else result
                 return self._copy_to_host(host, source)
         return result

@@ -1,0 +1,35 @@
+"""Let async tensor parallelism work without the deprecated `enable_symm_mem_for_group`.
+
+Defect: with `_micro_pipeline_tp`, nothing is fused and nothing is said unless the program has
+called that function (torch 2.11 to 2.14). Its deprecation says that there is no need to, and
+torchtitan 0.2 does not.
+
+Cause: symmetric memory has stopped needing the call, but the pass still asks whether it was made.
+
+Safe because: the fused ops are stock's and set up their own memory. Only a group within one node
+is accepted. A program that enables any group has chosen for itself, and is left alone.
+"""
+
+import os
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch.distributed import _symmetric_memory
+
+from ..patches import Patches
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(_symmetric_memory, "is_symm_mem_enabled_for_group", _is_usable)
+
+
+def _is_usable(stock: Callable[[str], bool], name: str) -> bool:
+    if stock(name):
+        return True
+    if _symmetric_memory._group_name_to_store or not torch.cuda.is_available():
+        return False
+    group = dist.distributed_c10d._resolve_process_group(name)
+    node_size = int(os.environ.get("LOCAL_WORLD_SIZE") or torch.cuda.device_count())
+    nodes = {rank // node_size for rank in dist.get_process_group_ranks(group)}
+    return len(nodes) == 1 and torch.device("cuda") in group._device_types

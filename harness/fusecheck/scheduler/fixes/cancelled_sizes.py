@@ -1,0 +1,77 @@
+"""Cancel a size such as `64*(n//4) // n`, which is 16 once `n` is known to be a multiple of 4.
+
+Defect: after an all-gather of `n // 4` rows, `view(n, -1, 128)` gets a head count that depends on
+`n`. The rotation that uses it and the quantisation after it then seem to loop over different
+elements, and stay two kernels (torch 2.8 to 2.16; vLLM under sequence parallelism).
+
+Cause: `n % 4 == 0` is among the guards, but no simplification uses it to turn `4*(n//4)` into `n`.
+
+Safe because: a quotient is replaced only by the constant that it equals wherever the guards that
+the graph already has hold. No guard is added. Other sizes keep their spelling, so that a shard's
+`8192*(n//4)` still splits into `n//4` rows.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+from torch._inductor.ir import View
+from torch._inductor.virtualized import V
+from torch.fx.experimental.sym_node import SymNode
+from torch.utils._sympy.functions import FloorDiv
+
+from ..patches import Patches
+
+
+def install(patches: Patches) -> None:
+    stock = SymNode.expr.fget
+    # Every symbolic size and stride of a fake tensor is read through this.
+    patches.replace(SymNode, "expr", property(lambda x: _cancelled(x.shape_env, stock(x))))
+    patches.wrap(View, "resolve_negative_size", _view_sizes)
+
+
+def _view_sizes(stock: Callable[..., Any], *args: Any) -> tuple[list[Any], list[Any]]:
+    """Lowering infers a view's -1 anew."""
+    old, new = stock(*args)
+    return old, [_cancelled(V.graph.sizevars.shape_env, size) for size in new]
+
+
+def _cancelled(shape_env: Any, size: Any) -> Any:
+    if not isinstance(size, sympy.Basic) or size.is_Atom:
+        return size
+    constants = {
+        quotient: value
+        for quotient, value, divisions in _constants_if_exact(size)
+        if all(_is_exact(shape_env, division) for division in divisions)
+    }
+    return size.xreplace(constants) if constants else size
+
+
+@functools.lru_cache(maxsize=4096)
+def _constants_if_exact(size: sympy.Basic) -> list[tuple[FloorDiv, sympy.Integer, set[FloorDiv]]]:
+    """Quotients by a symbolic size, with their values if the divisions in them leave no rest."""
+    found = []
+    for quotient in size.atoms(FloorDiv):
+        divisions = {x for x in quotient.atoms(FloorDiv) if x.args[1].is_Integer}
+        if divisions and quotient.args[1].free_symbols:
+            fractions = {x: x.args[0] / x.args[1] for x in divisions}
+            whole, parts = (_with_fractions(x, fractions) for x in quotient.args)
+            if (ratio := sympy.cancel(whole / parts)).is_Integer:
+                found.append((quotient, ratio, divisions))
+    return found
+
+
+def _with_fractions(size: sympy.Expr, fractions: dict[FloorDiv, sympy.Expr]) -> sympy.Expr:
+    """Only in sums and products: torch's other functions take their arguments for integers."""
+    if size.is_Add or size.is_Mul:
+        return size.func(*(_with_fractions(part, fractions) for part in size.args))
+    return fractions.get(size, size)
+
+
+def _is_exact(shape_env: Any, division: FloorDiv) -> bool:
+    whole, parts = division.args
+    spellings = (sympy.Eq(whole, parts * division), sympy.Eq(parts * division, whole))
+    return any(remainder.args == division.args for remainder in shape_env.divisible) or any(
+        shape_env.axioms.get(spelling) is sympy.true for spelling in spellings
+    )

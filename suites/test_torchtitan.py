@@ -1,0 +1,90 @@
+"""torchtitan's own training step keeps its fusions. Needs torchtitan, and no GPU."""
+
+import shlex
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from suites.targets import is_described
+
+pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
+
+LLAMA_8B = "--model.name llama3 --model.flavor 8B --training.seq-len 8192"
+LAYERS = 32
+ASYNC_TP = "--parallelism.enable-async-tensor-parallel"
+FLOAT8 = (
+    "--model.converters quantize.linear.float8 "
+    "--quantize.linear.float8.enable-fsdp-float8-all-gather "
+    "--quantize.linear.float8.precompute-float8-dynamic-scale-for-fsdp"
+)
+
+
+@pytest.fixture
+def step(fusion, scheduler, monkeypatch, tmp_path):
+    if find_spec("torchtitan") is None:
+        pytest.skip("needs torchtitan: see docs/programs.md")
+    # It writes its outputs into the current folder.
+    (tmp_path / "inputs").symlink_to(Path(__file__).parents[1] / "fixtures" / "torchtitan")
+    monkeypatch.chdir(tmp_path)
+
+    def step(flags, world_size, tp, batch=1, **options):
+        if "8B" in flags and not is_described(fusion):
+            pytest.skip("needs eight GPUs' memory")
+        command = (
+            "-m torchtitan.train --compile.enable --model.hf-assets-path inputs/tokenizer "
+            "--training.dataset c4_test --training.dataset-path inputs/text "
+            f"--parallelism.tensor-parallel-degree {tp} --training.local-batch-size {batch} {flags}"
+        )
+        return fusion.run_program(
+            shlex.split(command), world_size=world_size, scheduler=scheduler, steps=1, **options
+        )
+
+    return step
+
+
+def calls_of_blocks(plan, phase):
+    """How often the graphs that hold a layer run in a step."""
+    graphs = (graph for graph in plan.graphs if graph.phase == phase)
+    return sum(g.calls for g in graphs if any("silu" in op.names for op in g.dataflow))
+
+
+def count(plan, name):
+    return sum(name in launch.ops for launch in plan.launches)
+
+
+def test_tensor_parallel(fusion, step):
+    plan = step(f"{LLAMA_8B} --training.dtype bfloat16", world_size=8, tp=8)
+    assert calls_of_blocks(plan, "forward") == LAYERS
+    plan.assert_fused("pow", "rsqrt", phase="forward")
+    plan.assert_fused("silu", "mul", phase="forward")
+    fusion.assert_golden(plan)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_async_tensor_parallel(fusion, step, scheduler, batch):
+    plan = step(f"{LLAMA_8B} --training.dtype bfloat16 {ASYNC_TP}", world_size=8, tp=8, batch=batch)
+    with fusion.known_defect(
+        "async TP fuses no all-gather at a batch of 1",
+        releases=["2.11"],
+        when=scheduler == "stock" and batch == 1,
+    ):
+        assert count(plan, "fused_all_gather_matmul") == 10
+    if not count(plan, "fused_all_gather_matmul"):
+        plan.assert_missed("async_tp")
+    fusion.assert_golden(plan)
+
+
+@pytest.mark.parametrize("flags", ["", f"{ASYNC_TP} {FLOAT8}"], ids=["bf16", "async-float8"])
+def test_tensor_parallel_with_fsdp(fusion, step, flags):
+    plan = step(f"{LLAMA_8B} {flags}", world_size=8, tp=4)
+    assert calls_of_blocks(plan, "forward") == LAYERS
+    assert bool(count(plan, "_scaled_mm")) == bool(flags)
+    fusion.assert_golden(plan)
+
+
+@pytest.mark.parametrize("model", ["llama3", "qwen3"])
+def test_debug_model(fusion, step, model):
+    plan = step(f"--model.name {model} --model.flavor debugmodel", world_size=4, tp=2, batch=2)
+    plan.assert_fused("silu", "mul", phase="forward")
+    fusion.assert_golden(plan)

@@ -1,0 +1,147 @@
+"""vLLM's own models keep their fusions under vLLM's own passes. Needs vLLM, and no GPU."""
+
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from fusecheck import UsageError
+from fusecheck.scheduler.releases import release_name
+from suites.targets import is_described
+
+MODEL = "fusecheck.integrations.vllm:model"
+LAYERS, LARGEST_BATCH, DECODE_BATCH = 2, 8192, 32
+# Each release's names for sequence parallelism, and for fusing its collectives with the matmuls.
+PASSES = {
+    "0.11": {
+        "sequence": {"enable_noop": True, "enable_sequence_parallelism": True},
+        "async": {
+            "enable_noop": True,
+            "enable_sequence_parallelism": True,
+            "enable_async_tp": True,
+        },
+    },
+    "0.26": {
+        # With no threshold there is one graph, not one for each side of it.
+        "sequence": {"enable_sp": True, "sp_min_token_num": 1, "fuse_allreduce_rms": False},
+        "async": {
+            "enable_sp": True,
+            "sp_min_token_num": 1,
+            "fuse_allreduce_rms": False,
+            "fuse_gemm_comms": True,
+        },
+    },
+}
+
+
+class Options(NamedTuple):
+    model: str
+    form: str
+    step: str
+    world_size: int
+
+    def __str__(self):
+        return "-".join(map(str, self))
+
+
+FOUNDING_CASE = Options("llama-70b-fp8", "async", "prefill", 4)
+CASES = [
+    Options("llama-70b-fp8", "plain", "prefill", 4),
+    Options("llama-70b-fp8", "plain", "decode", 8),
+    Options("llama-70b-fp8", "sequence", "prefill", 8),
+    Options("llama-70b", "plain", "prefill", 8),
+    Options("llama-70b", "sequence", "decode", 4),
+    Options("llama-70b", "async", "prefill", 8),
+    Options("qwen3-30b-a3b", "plain", "prefill", 4),
+    Options("qwen3-30b-a3b", "plain", "decode", 8),
+]
+both_schedulers = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
+
+
+@pytest.fixture
+def vllm(fusion, monkeypatch):
+    """The installed release."""
+    if not is_described(fusion):
+        pytest.skip("vLLM's model is only compiled, never run")
+    monkeypatch.chdir(Path(__file__).parents[1])
+    try:
+        return release_name(metadata.version("vllm"))
+    except metadata.PackageNotFoundError:
+        pytest.skip("needs vLLM: see docs/vllm.md")
+
+
+def run(fusion, vllm, case, scheduler):
+    compilation = {}  # Plain is as vLLM comes: cut at attention, with its default passes.
+    if case.form != "plain":
+        if vllm not in PASSES:
+            pytest.skip(f"vLLM {vllm} has no sequence-parallel pass")
+        compilation = {"use_inductor_graph_partition": True, "pass_config": PASSES[vllm][case.form]}
+    if case.step == "decode":
+        compilation["compile_sizes"] = [DECODE_BATCH]
+    engine = {"max_num_batched_tokens": LARGEST_BATCH, "compilation_config": compilation}
+    if case.model.endswith("fp8"):
+        engine["kv_cache_dtype"] = "fp8"
+    tokens = DECODE_BATCH if case.step == "decode" else LARGEST_BATCH
+    params = {"path": f"fixtures/vllm/{case.model}", "layers": LAYERS, "tokens": tokens}
+    return fusion.run(
+        MODEL, params={**params, "engine": engine}, world_size=case.world_size, scheduler=scheduler
+    )
+
+
+def split_norms(fusion, case, scheduler):
+    return fusion.known_defect(
+        "vLLM's norms split over `tokens // world_size` rows",
+        releases=["2.9"],
+        when=scheduler == "stock" and case.form != "plain" and case.step == "prefill",
+    )
+
+
+@both_schedulers
+def test_async_tp_costs_no_kernel(fusion, vllm, scheduler):
+    plan = run(fusion, vllm, FOUNDING_CASE, scheduler)
+    plan.assert_collectives_overlapped()
+    with split_norms(fusion, FOUNDING_CASE, scheduler):
+        plan.assert_fused("mean", "clamp")
+    with fusion.known_defect(
+        "vLLM's rotation and the query's quantisation split over gathered rows",
+        releases=["2.9", "2.11"],
+        when=scheduler == "stock",
+    ):
+        plan.assert_fused("cat", "clamp")
+        plan.assert_kernel_count(12)  # As without sequence parallelism.
+    fusion.assert_golden(plan)
+
+
+@both_schedulers
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_model(fusion, vllm, case, scheduler):
+    plan = run(fusion, vllm, case, scheduler)
+    if case.form == "async":
+        plan.assert_collectives_overlapped()
+    if case.model.startswith("llama"):
+        last = "clamp" if case.model.endswith("fp8") else "mul"
+        plan.assert_fused("silu", last)
+        with split_norms(fusion, case, scheduler):
+            plan.assert_fused("mean", last)
+    if case.step == "decode":
+        step = [launch for graph in plan.graphs if graph.calls for launch in graph.launches]
+        assert step and not any("n" in launch.size for launch in step)
+    fusion.assert_golden(plan)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"path": "fixtures"}, "there is no config.json in 'fixtures'"),
+        ({"layers": 81}, "the model has only 80 layers"),
+        ({"engine": {"kv_cache_type": "fp8"}}, "did you mean 'kv_cache_dtype'"),
+        ({"engine": {"tensor_parallel_size": 2}}, "tensor_parallel_size must be 4 here"),
+        ({"engine": {"max_num_batched_tokens": 64}}, "8192 tokens are more than"),
+        ({"engine": {"dtype": "bf61"}}, "vLLM refuses"),
+    ],
+    ids=["folder", "layers", "name", "world size", "tokens", "value"],
+)
+def test_wrong_arguments_are_named(fusion, vllm, params, message):
+    with pytest.raises(UsageError, match=message):
+        fusion.run(MODEL, params={"path": "fixtures/vllm/llama-70b", **params}, world_size=4)
