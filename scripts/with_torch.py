@@ -1,7 +1,7 @@
 """Run a command with fusecheck and a given torch release: `with_torch.py 2.9 pytest suites`.
 
-In place of a torch release, `vllm-0.11` or another name in `matrix.PACKAGES` gives that package with
-its torch. Needs only Python. The environment is that of a nox session, made on first use.
+In place of a torch release, `vllm-0.11` or another name in `matrix.PACKAGES` gives that package
+with its torch. Needs only Python. The environment is that of a nox session, made on first use.
 """
 
 import os

@@ -21,6 +21,30 @@ DEFECTS = (
         kernels=1,
     ),
     Cost(
+        "cancelled_sizes",
+        "A rotation of gathered rows and its quantisation stay apart",
+        "test_gathers.py::test_a_rotation_of_gathered_rows[{}-inferred-remainder]",
+        kernels=2,
+    ),
+    Cost(
+        "async_tp_gathers",
+        "Async TP misses the all-gather of a batch of 1",
+        "test_gathers.py::test_async_tp[{}-batch_of_1]",
+        launches=3,
+    ),
+    Cost(
+        "async_tp_gathers",
+        "Async TP misses an all-gather that is reshaped",
+        "test_gathers.py::test_async_tp[{}-rows]",
+        launches=3,
+    ),
+    Cost(
+        "async_tp_groups",
+        "Async TP needs a call that is deprecated",
+        "test_gathers.py::test_a_group_that_was_not_enabled[{}]",
+        launches=3,
+    ),
+    Cost(
         "nested_reductions",
         "A norm and its group quantisation stay apart",
         "test_quantisation.py::test_kernel_count[norm_groups-{}]",

@@ -108,7 +108,7 @@ def test_async_tp_costs_no_kernel(fusion, vllm, scheduler):
         releases=["2.9", "2.11"],
         when=scheduler == "stock",
     ):
-        plan.assert_fused("cat", "clamp")
+        assert not [miss.reason for miss in plan.missed if miss.fixable]
         plan.assert_kernel_count(12)  # As without sequence parallelism.
     fusion.assert_golden(plan)
 

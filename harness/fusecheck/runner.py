@@ -101,7 +101,7 @@ class Runner:
 
     @contextmanager
     def gpus_for(self, world_size: int) -> Iterator[Sequence[str]]:
-        """The UUIDs of GPUs for processes that the caller starts. None unless the target is cuda."""
+        """On the cuda target, the UUIDs of GPUs for processes that the caller starts."""
         if self.target != "cuda":
             yield ()
             return

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.starts_ranks
 
 # What else is true of a workload, besides its cause.
 ALSO = {
+    "async_tp": {"collective", "extern", "in_between"},
     "in_between": {"extern"},
     "rand_seed": {"extern"},
     "tiling": {"loop_order"},
@@ -26,7 +27,7 @@ ALSO = {
 
 
 def run(h100, cause, **options):
-    world_size = 2 if cause == "collective" else 1
+    world_size = 2 if cause in ("collective", "async_tp") else 1
     return h100.run(missed_fusion, params={"cause": cause}, world_size=world_size, **options)
 
 

@@ -1,7 +1,7 @@
 """What each process of a program writes down as it goes, since it may be killed at any time.
 
-`PID.jsonl` has one event on each line. `PID.calls` has a running count for each graph. `PID.stopped`
-says that the process has made the steps that were asked for.
+`PID.jsonl` has one event on each line. `PID.calls` has a running count for each graph.
+`PID.stopped` says that the process has made the steps that were asked for.
 """
 
 import json

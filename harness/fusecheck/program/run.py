@@ -13,6 +13,7 @@ from ..ranks import environment
 from ..report.words import short_source
 from ..runner import Runner
 from ..scheduler.releases import warn_if_unsupported
+from ..targets.description import ranks_per_node
 from ..targets.gpus import for_sharing_a_gpu
 from .launch import assembled
 from .ranks import run_ranks
@@ -20,7 +21,6 @@ from .request import TARGET_VARIABLE, Program
 
 ROUTINE_NOTES = _NOT_COMPARED, _INVENTED = "not compared with eager", "read an invented value"
 """How the notes begin that nearly every program's plan has."""
-_GPUS_PER_NODE = 8
 
 
 def run_program(
@@ -53,7 +53,7 @@ def _run(
             TARGET_VARIABLE: "described" if gpu else runner.target,
             **(gpu.variables() if gpu else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}),
         }
-        node_size = _node_size(world_size) if gpu else world_size
+        node_size = ranks_per_node(world_size) if gpu else world_size
         variables = {
             rank: common | _place(rank, world_size, node_size, len(gpus)) for rank in ranks
         }
@@ -74,17 +74,17 @@ def _run(
     return plan
 
 
-def _node_size(world_size: int) -> int:
-    return max(size for size in range(1, _GPUS_PER_NODE + 1) if world_size % size == 0)
-
-
 def _place(rank: int, world_size: int, node_size: int, gpus: int) -> dict[str, str]:
     """torchrun's variables."""
     node, local_rank = divmod(rank, node_size)
     variables = {
-        "RANK": rank, "WORLD_SIZE": world_size, "GROUP_RANK": node,
-        "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": node_size,
-        "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500,
+        "RANK": rank,
+        "WORLD_SIZE": world_size,
+        "GROUP_RANK": node,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": node_size,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 29500,
     }
     if 0 < gpus < world_size:
         variables |= {"LOCAL_RANK": rank % gpus, **for_sharing_a_gpu(rank)}

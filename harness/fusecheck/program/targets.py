@@ -68,7 +68,7 @@ def _become_described(
 
 
 def _note_if_not_enabled(journal: Journal, stock: Callable[[str], bool], group: str) -> bool:
-    """A described GPU has symmetric memory for every group. Before 2.16, a real one must be told."""
+    """A described GPU has symmetric memory for all groups. A real one must be told, to 2.14."""
     must_be_told = "_group_name_to_store" in stock.__code__.co_names
     if must_be_told and group not in dist._symmetric_memory._group_name_to_store:
         journal.write(

@@ -67,6 +67,11 @@ class Description:
         raise ValueError("it needs format, name and properties, as `fusecheck describe` writes")
 
 
+def ranks_per_node(world_size: int) -> int:
+    """Described nodes are alike, and have up to eight GPUs."""
+    return max(size for size in range(1, 9) if world_size % size == 0)
+
+
 def _check(properties: Mapping[str, object]) -> None:
     for name, value in properties.items():
         if name not in PROPERTIES:

@@ -32,4 +32,4 @@ def _is_usable(stock: Callable[[str], bool], name: str) -> bool:
     group = dist.distributed_c10d._resolve_process_group(name)
     node_size = int(os.environ.get("LOCAL_WORLD_SIZE") or torch.cuda.device_count())
     nodes = {rank // node_size for rank in dist.get_process_group_ranks(group)}
-    return len(nodes) == 1 and torch.device("cuda") in group._device_types
+    return len(nodes) == 1 and dist.get_backend(group) != "gloo"

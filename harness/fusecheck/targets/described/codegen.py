@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 import sympy
 import torch
 from torch._dynamo.output_graph import OutputGraph
-from torch._inductor import config, output_code
+from torch._guards import TracingContext
+from torch._inductor import compile_fx, config, output_code
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
@@ -42,6 +43,7 @@ def generating_code(mode: Any) -> Iterator[None]:
         Patches() as patches,
     ):
         patches.wrap(OutputGraph, "example_inputs", _inputs_in_dynamos_mode)
+        patches.wrap(compile_fx, "compile_fx", partial(_with_inputs_converted, mode))
         if hasattr(ShapeEnv, "transfer_symbols_from_foreign_shape_env"):
             patches.wrap(MetaTensorDescriber, "describe_tensor", partial(_describe_as_real, mode))
         patches.wrap(GraphLowering, "compile_to_module", partial(_generate_only, mode))
@@ -145,6 +147,31 @@ def _inputs_in_dynamos_mode(stock: Callable[..., list[Any]], output: Any) -> lis
         return output.fake_mode.from_tensor(tensor, symbolic_context=dims, source=source)
 
     return [convert(x) if fake_tensor.is_fake(x) else x for x in stock(output)]
+
+
+def _with_inputs_converted(
+    mode: Any,
+    stock: Callable[..., Any],
+    model_: Any,
+    example_inputs_: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """An engine may hand Inductor a call's own tensors, as vLLM does for `compile_sizes`."""
+
+    def is_ours(value: Any) -> bool:
+        return getattr(value, "fake_mode", None) is mode
+
+    inputs = example_inputs_
+    if any(map(is_ours, inputs)):
+        context = TracingContext.try_get()
+        theirs = context.fake_mode if context else None
+        if theirs is None or theirs is mode:
+            theirs = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+            if context:
+                context.fake_mode = theirs
+        inputs = [theirs.from_tensor(x, static_shapes=True) if is_ours(x) else x for x in inputs]
+    return stock(model_, inputs, *args, **kwargs)
 
 
 def _cannot_time(*args: Any, **kwargs: Any) -> NoReturn:

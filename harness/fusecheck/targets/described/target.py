@@ -1,5 +1,6 @@
 """Workloads on a described GPU. Their code is run only to interpret it."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
@@ -20,7 +21,7 @@ from ...job import Job
 from ...scheduler.patches import Patches, returns
 from ...workload import Env
 from ..base import Target
-from ..description import Description
+from ..description import Description, ranks_per_node
 from ..dry_run import Meter, MeteredMode
 from ..interpreter import CannotInterpret
 from ..interpreter.host import no_collectives
@@ -45,9 +46,11 @@ class DescribedGpu(Target):
         kind = BackedMode if job.interpret else kind
         self._mode = kind(allow_non_fake_inputs=True, shape_env=ShapeEnv())
         dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=job.world_size)
+        node_size = str(ranks_per_node(job.world_size))
         try:
             with ExitStack() as stack:
                 stack.enter_context(Patches()).wrap(DeviceMesh, "__init__", _with_cuda_in_use)
+                stack.enter_context(mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=node_size))
                 mesh = DeviceMesh("cuda", list(range(job.world_size)))
                 # Part of its equality: DTensor's caches keep ranks apart.
                 mesh._thread_id = job.rank

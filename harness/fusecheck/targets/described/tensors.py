@@ -35,6 +35,7 @@ _ALLOCATORS = (
 )
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
 _NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
+_COLLECTIVES = "torch.distributed._functional_collectives"
 _FROM_GPU = "fusecheck_invented"
 
 
@@ -94,6 +95,9 @@ class _Dispatch(threading.local):
             return self._on_host(func, args, kwargs)
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
             return None  # Invented gradients are finite.
+        if func.name() == "_c10d_functional::_wrap_tensor_autograd":
+            # Its fake form waits at once. A graph whose input is still on its way is another graph.
+            return sys.modules[_COLLECTIVES].AsyncCollectiveTensor(args[0])
         if func is aten.index.Tensor:
             args = (args[0], self._without_masks(args[1]))
         try:
@@ -213,9 +217,19 @@ def _without_redrawing(stock: Callable[..., Any], tensor: Any, *args: Any, **kwa
 
 def _keep_parameters_in_place(patches: Patches) -> None:
     """`Module.cuda()` keeps each parameter's identity, which tied weights and optimisers need."""
-    future = torch.__future__
-    before = future.get_swap_module_params_on_conversion()
-    patches.callback(future.set_swap_module_params_on_conversion, before)
-    future.set_swap_module_params_on_conversion(True)
+
+    def convert(stock: Callable[..., Any], module: Any, fn: Any, recurse: bool = True) -> Any:
+        for child in module.children() if recurse else ():
+            child._apply(fn)
+        # Only here, since the switch changes what FSDP and load_state_dict do.
+        before = torch.__future__.get_swap_module_params_on_conversion()
+        on_host = any(x.is_cpu for x in module.parameters(recurse=False))
+        torch.__future__.set_swap_module_params_on_conversion(before or on_host)
+        try:
+            return stock(module, fn, recurse=False)
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(before)
+
+    patches.wrap(torch.nn.Module, "_apply", convert)
     # Swapping refuses tensors that are weakly referenced, as all fake tensors are.
     patches.replace(torch.utils, "weakref", SimpleNamespace(getweakrefs=returns([])))

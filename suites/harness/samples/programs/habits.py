@@ -78,8 +78,9 @@ class Attention(nn.Module):
 
 def train():
     model = Attention().cuda()
-    torch.save(nn.Linear(128, 3 * 128).state_dict(), "start.pt")
-    model.qkv.load_state_dict(torch.load("start.pt", map_location="cuda"))
+    start = f"start-{dist.get_rank()}.pt"
+    torch.save(nn.Linear(128, 3 * 128).state_dict(), start)
+    model.qkv.load_state_dict(torch.load(start, map_location="cuda"))
     average = copy.deepcopy(model.qkv)
     assert isinstance(average.weight, nn.Parameter) and average.weight.is_cuda
     step = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False).square().mean())
@@ -93,7 +94,8 @@ def train():
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
-    torch.save({name: x.cpu() for name, x in model.state_dict().items()}, "trained.pt")
+    state = {name: x.cpu() for name, x in model.state_dict().items()}  # invented
+    torch.save(state, "trained.pt")
 
 
 if __name__ == "__main__":
