@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from suites.harness.manual import follow_example
 from suites.targets import is_described
-
-pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
 LLAMA_8B = "--model.name llama3 --model.flavor 8B --training.seq-len 8192"
 LAYERS = 32
@@ -20,14 +19,23 @@ FLOAT8 = (
 )
 
 
+@pytest.fixture(params=["stock", "fixed"])
+def scheduler(request):
+    return request.param
+
+
 @pytest.fixture
-def step(fusion, scheduler, monkeypatch, tmp_path):
+def folder(monkeypatch, tmp_path):
     if find_spec("torchtitan") is None:
         pytest.skip("needs torchtitan: see docs/programs.md")
     # It writes its outputs into the current folder.
     (tmp_path / "inputs").symlink_to(Path(__file__).parents[1] / "fixtures" / "torchtitan")
     monkeypatch.chdir(tmp_path)
+    return tmp_path
 
+
+@pytest.fixture
+def step(fusion, scheduler, folder):
     def step(flags, world_size, tp, batch=1, **options):
         if "8B" in flags and not is_described(fusion):
             pytest.skip("needs eight GPUs' memory")
@@ -50,7 +58,7 @@ def calls_of_blocks(plan, phase):
 
 
 def count(plan, name):
-    return sum(name in launch.ops for launch in plan.launches)
+    return sum(name in launch.ops[0] for launch in plan.launches)
 
 
 def test_tensor_parallel(fusion, step):
@@ -61,7 +69,7 @@ def test_tensor_parallel(fusion, step):
     fusion.assert_golden(plan)
 
 
-@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("batch", [1, 2], ids="batch_of_{}".format)
 def test_async_tensor_parallel(fusion, step, scheduler, batch):
     plan = step(f"{LLAMA_8B} --training.dtype bfloat16 {ASYNC_TP}", world_size=8, tp=8, batch=batch)
     with fusion.known_defect(
@@ -69,7 +77,7 @@ def test_async_tensor_parallel(fusion, step, scheduler, batch):
         releases=["2.11"],
         when=scheduler == "stock" and batch == 1,
     ):
-        assert count(plan, "fused_all_gather_matmul") == 10
+        assert count(plan, "fused_all_gather_matmul") == count(plan, "all_gather") > 0
     if not count(plan, "fused_all_gather_matmul"):
         plan.assert_missed("async_tp")
     fusion.assert_golden(plan)
@@ -88,3 +96,8 @@ def test_debug_model(fusion, step, model):
     plan = step(f"--model.name {model} --model.flavor debugmodel", world_size=4, tp=2, batch=2)
     plan.assert_fused("silu", "mul", phase="forward")
     fusion.assert_golden(plan)
+
+
+@pytest.mark.starts_ranks
+def test_the_manuals_example(folder):
+    assert "calls" in follow_example("programs.md", folder)

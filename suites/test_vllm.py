@@ -8,6 +8,7 @@ import pytest
 
 from fusecheck import UsageError
 from fusecheck.scheduler.releases import release_name
+from suites.harness.manual import follow_example
 from suites.targets import is_described
 
 MODEL = "fusecheck.integrations.vllm:model"
@@ -145,3 +146,9 @@ def test_model(fusion, vllm, case, scheduler):
 def test_wrong_arguments_are_named(fusion, vllm, params, message):
     with pytest.raises(UsageError, match=message):
         fusion.run(MODEL, params={"path": "fixtures/vllm/llama-70b", **params}, world_size=4)
+
+
+@pytest.mark.starts_ranks
+def test_the_manuals_example(vllm, tmp_path):
+    (tmp_path / "models").symlink_to(Path("fixtures/vllm").resolve())
+    assert "scaled_mm" in follow_example("vllm.md", tmp_path)

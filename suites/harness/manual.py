@@ -3,6 +3,8 @@
 import ast
 import re
 import shlex
+import subprocess
+import sys
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +67,17 @@ def commands(block):
             left_out = comment.startswith("needs ") or _LEFT_TO_CI.search(shlex.join(words) + " ")
             status = 1 if comment.startswith("fails") else 0
             yield Command(line, words, block.is_run and not left_out, status)
+
+
+def follow_example(page, folder):
+    """Records and then passes the test of a page that needs another package. Its golden file."""
+    (example,) = blocks(ROOT / "docs" / page, "python")
+    (folder / "test_example.py").write_text(example.code)
+    for update in (["--update-golden"], []):
+        command = [sys.executable, "-m", "pytest", "--fusion-target=h100", *update]
+        subprocess.run(command, cwd=folder, check=True)
+    (golden,) = folder.glob("golden/*/*.txt")
+    return golden.read_text()
 
 
 def as_test_module(block):

@@ -124,7 +124,8 @@ def alone(graph, inputs):
 torch.compile(lambda x: x.cos(), backend=alone)(x)
 """
     plan = record("folds.py", source=source)
-    assert [graph.kernels[0].ops[-1] for graph in plan.graphs] == ["sin", "cos"]
+    plan.kernels[0].assert_code("CHECK: .sin(")
+    plan.kernels[1].assert_code("CHECK: .cos(")
 
 
 @pytest.mark.parametrize(

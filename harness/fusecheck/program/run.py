@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from .. import collectives
@@ -47,16 +48,7 @@ def _run(
     ):
         ranks = range(world_size) if all_ranks or not gpu else sorted({0, world_size - 1})
         at_once = min(len(ranks), len(os.sched_getaffinity(0))) if gpu else world_size
-        common = {
-            "TORCHINDUCTOR_SHAPE_PADDING": "0",  # It is decided by timing.
-            **environment.for_ranks(at_once),
-            TARGET_VARIABLE: "described" if gpu else runner.target,
-            **(gpu.variables() if gpu else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}),
-        }
-        node_size = ranks_per_node(world_size) if gpu else world_size
-        variables = {
-            rank: common | _place(rank, world_size, node_size, len(gpus)) for rank in ranks
-        }
+        variables = variables_of_ranks(runner, ranks, world_size, gpus, at_once)
         plan = assembled(program, run_ranks(program, variables, Path(shared), at_once, timeout))
     if plan is None:
         raise FusecheckError(f"nothing was compiled: no graph of {program.name} reached Inductor")
@@ -72,6 +64,20 @@ def _run(
     elif 0 < len(gpus) < world_size:
         plan.notes.append(f"{world_size} ranks share {count(len(gpus), 'GPU')}")
     return plan
+
+
+def variables_of_ranks(
+    runner: Runner, ranks: Sequence[int], world_size: int, gpus: Sequence[str], at_once: int
+) -> dict[int, dict[str, str]]:
+    gpu = runner.described_gpu
+    common = {
+        "TORCHINDUCTOR_SHAPE_PADDING": "0",  # It is decided by timing.
+        **environment.for_ranks(at_once),
+        TARGET_VARIABLE: "described" if gpu else runner.target,
+        **(gpu.variables() if gpu else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}),
+    }
+    node_size = ranks_per_node(world_size) if gpu else world_size
+    return {rank: common | _place(rank, world_size, node_size, len(gpus)) for rank in ranks}
 
 
 def _place(rank: int, world_size: int, node_size: int, gpus: int) -> dict[str, str]:

@@ -105,9 +105,11 @@ def _join_groups(world_size: int) -> None:
 
 
 def _without_weights(config: Any, device: torch.device) -> Any:
+    from vllm.model_executor.layers import rotary_embedding
     from vllm.model_executor.model_loader import utils as loader
     from vllm.utils.torch_utils import set_default_torch_dtype
 
+    rotary_embedding._ROPE_DICT.clear()  # Its tables belong to an earlier job's fake mode.
     with set_default_torch_dtype(config.model_config.dtype):
         with device:
             model = loader.initialize_model(config).eval()

@@ -12,6 +12,7 @@ fusion is then stock's own, under stock's conditions.
 """
 
 import math
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -33,7 +34,9 @@ def _with_matrices_gathered(stock: Callable[[Graph], None], graph: Graph) -> Non
     for gathered in [node for node in graph.nodes if is_gathered(node)]:
         if hidden_matmuls(gathered):
             _gather_as_matrix(gathered)
-    stock(graph)
+    with warnings.catch_warnings():  # Stock erases a matmul of matrices twice.
+        warnings.filterwarnings("ignore", r"erase_node\(.* already erased")
+        stock(graph)
 
 
 def _gather_as_matrix(gathered: Node) -> None:

@@ -163,14 +163,14 @@ def _with_inputs_converted(
         return getattr(value, "fake_mode", None) is mode
 
     inputs = example_inputs_
-    if any(map(is_ours, inputs)):
+    if any(map(is_ours, tree_leaves(inputs))):
         context = TracingContext.try_get()
         theirs = context.fake_mode if context else None
         if theirs is None or theirs is mode:
             theirs = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
             if context:
                 context.fake_mode = theirs
-        inputs = [theirs.from_tensor(x, static_shapes=True) if is_ours(x) else x for x in inputs]
+        inputs = tree_map_only(is_ours, partial(theirs.from_tensor, static_shapes=True), inputs)
     return stock(model_, inputs, *args, **kwargs)
 
 
