@@ -1,4 +1,4 @@
-"""Random programs under the fixed scheduler, compared with eager: `python -m scripts.fuzz`.
+"""Programs under the fixed scheduler, compared with eager: `python -m scripts.fuzz`.
 
 Fails if a program fails under the fixed scheduler and not under stock. See docs/checks.md.
 """
@@ -12,61 +12,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from fixtures import random_blocks, random_programs
-from fusecheck import FusecheckError, RankError, Runner
-from fusecheck.runner import Mismatch
-from fusecheck.targets import DESCRIBED, TARGETS
-
-OK, STOCK_TOO, FAILED = "ok", "stock fails too", "FAILED"
-PROGRAM_SECONDS = 120.0
-# One config for each kernel: tuning takes most of the time, and schedules nothing differently.
-CONFIG = {"triton.autotune_pointwise": False}
-FAMILIES = {
-    "programs": (random_programs.random_program, random_programs.source),
-    "blocks": (random_blocks.random_blocks, random_blocks.source),
-}
-
-
-@dataclass
-class Verdict:
-    seed: int
-    kind: str
-    details: str = ""
-
-
-def check(runner: Runner, seed: int, large: bool = False, family: str = "programs") -> Verdict:
-    """Stock runs only if the fixed scheduler fails."""
-    fixed = _failure(runner, family, seed, large, "fixed")
-    if fixed is None:
-        return Verdict(seed, OK)
-    stock = _failure(runner, family, seed, large, "stock")
-    # Stock's crash is no excuse for a wrong result, nor the reverse.
-    shared = stock is not None and isinstance(stock, Mismatch) == isinstance(fixed, Mismatch)
-    details = f"fixed: {fixed}\nstock: {stock or 'matches eager'}"
-    return Verdict(seed, STOCK_TOO if shared else FAILED, details)
-
-
-def _failure(
-    runner: Runner, family: str, seed: int, large: bool, scheduler: str
-) -> RankError | None:
-    workload, _ = FAMILIES[family]
-    try:
-        plan = runner.run(
-            workload,
-            params={"seed": seed, "large": large},
-            scheduler=scheduler,
-            config=CONFIG,
-            interpret=runner.target in DESCRIBED,
-            timeout=PROGRAM_SECONDS,
-        )
-    except RankError as error:
-        return error
-    if not plan.matches_eager:
-        raise FusecheckError(f"seed {seed}: {'; '.join(plan.notes)}")
-    return None
+from fusecheck import FusecheckError, Runner
+from fusecheck.targets import TARGETS
+from scripts.differential import FAILED, FAMILIES, OK, SKIPPED, STOCK_TOO, Verdict, check, source
 
 
 def verdicts(
@@ -80,12 +30,14 @@ def verdicts(
     """As they come, until all are in or the time is up."""
     deadline = None if seconds is None else time.monotonic() + seconds
     waiting = iter(seeds)
-    answers: queue.Queue[Verdict | Exception] = queue.Queue()
+    answers: queue.Queue[Verdict | Exception | None] = queue.Queue()
 
     def work(runner: Runner) -> None:
         try:
             for seed in waiting:
-                answers.put(check(runner, seed, large, family))
+                for verdict in check(runner, seed, large, family):
+                    answers.put(verdict)
+            answers.put(None)
         except Exception as error:
             answers.put(error)
 
@@ -95,7 +47,8 @@ def verdicts(
         try:
             for thread in threads:
                 thread.start()
-            for _ in seeds:
+            working = jobs
+            while working:
                 left = None if deadline is None else max(0.0, deadline - time.monotonic())
                 try:
                     answer = answers.get(timeout=left)
@@ -103,7 +56,10 @@ def verdicts(
                     return
                 if isinstance(answer, Exception):
                     raise answer
-                yield answer
+                if answer is None:
+                    working -= 1
+                else:
+                    yield answer
         finally:
             for runner in runners:
                 runner.kill()
@@ -115,7 +71,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m scripts.fuzz", description=__doc__)
     parser.add_argument("--target", choices=TARGETS, help="default: cuda if there is a GPU")
     parser.add_argument("--family", choices=FAMILIES, default="programs")
-    parser.add_argument("--programs", type=int, default=100)
+    parser.add_argument("--programs", type=int, default=100, help="seeds, that is")
     parser.add_argument("--seed", type=int, default=0, help="the first program's seed")
     parser.add_argument("--jobs", type=int, default=1, help="processes, which share one GPU")
     parser.add_argument("--seconds", type=float, help="stop after this long")
@@ -136,27 +92,33 @@ def _arguments() -> argparse.Namespace:
 def _run(args: argparse.Namespace) -> int:
     target = args.target if args.show and args.target else Runner(args.target).target
     large = target == "cuda" if args.large is None else args.large
-    _, source = FAMILIES[args.family]
     if args.show:
-        print(source(args.seed, large), end="")
+        print(source(args.family, args.seed, large), end="")
         return 0
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // args.jobs)))
+    os.environ.update(FUSECHECK_STRICT="1", NVIDIA_TF32_OVERRIDE="0")
     seeds, start = range(args.seed, args.seed + args.programs), time.monotonic()
     counts: Counter[str] = Counter()
+    fired: Counter[str] = Counter()
     jobs = min(args.jobs, len(seeds))
     for verdict in verdicts(target, seeds, large, jobs, args.seconds, args.family):
         counts[verdict.kind] += 1
-        print(f"{time.monotonic() - start:4.0f} s  seed {verdict.seed}: {verdict.kind}", flush=True)
+        if verdict.fired and verdict.kind == OK:
+            fired[verdict.subject] += 1
+        said = " ".join(filter(None, (verdict.kind, verdict.subject, "(fired)" * verdict.fired)))
+        print(f"{time.monotonic() - start:4.0f} s  seed {verdict.seed}: {said}", flush=True)
         if verdict.kind != OK:
             print(verdict.details, flush=True)
-            if args.save:
+            if args.save and verdict.kind != SKIPPED:
                 args.save.mkdir(parents=True, exist_ok=True)
-                (args.save / f"seed_{verdict.seed}.py").write_text(source(verdict.seed, large))
+                (args.save / f"seed_{verdict.seed}.py").write_text(verdict.source)
     spent = time.monotonic() - start
+    subjects = f", of {len(fired)} ops or models" * ("" not in fired)
     print(
-        f"{counts.total()} of {len(seeds)} programs on {target} in {spent:.0f} s:"
+        f"{counts.total()} programs on {target} in {spent:.0f} s:"
         f" {counts[OK]} match eager, {counts[STOCK_TOO]} fail under stock too,"
-        f" {counts[FAILED]} fail only under the fixed scheduler"
+        f" {counts[FAILED]} fail only under the fixed scheduler, {counts[SKIPPED]} were skipped\n"
+        f"a block kernel was in {fired.total()} of those that match{subjects}"
     )
     return 1 if counts[FAILED] or not counts[OK] else 0
 

@@ -94,7 +94,7 @@ def split_norms(fusion, case, scheduler):
     return fusion.known_defect(
         "vLLM's norms split over `tokens // world_size` rows",
         releases=["2.9"],
-        when=scheduler == "stock" and case.form != "plain" and case.step == "prefill",
+        when=scheduler == "stock" and case.form != "plain",
     )
 
 

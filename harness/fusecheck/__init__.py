@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from .plan import Graph, Launch, Missed, Plan, RankPlan
     from .runner import Runner
     from .scheduler import fixed_scheduler
+    from .scheduler.backend import Backend
     from .workload import Case, Env
 
 __all__ = [
+    "Backend",
     "Case",
     "Env",
     "FusecheckError",
@@ -32,6 +34,7 @@ _MODULES = {
     "plan": ("Graph", "Launch", "Missed", "Plan", "RankPlan"),
     "runner": ("Runner",),
     "scheduler": ("fixed_scheduler",),
+    "scheduler.backend": ("Backend",),
     "workload": ("Case", "Env"),
 }
 

@@ -10,8 +10,10 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.codegen.simd import SIMDKernel
+from torch._inductor.ir import View
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import fresh_inductor_cache
+from torch.fx.experimental.sym_node import SymNode
 
 from fusecheck import fixed_scheduler
 from fusecheck.scheduler import releases
@@ -103,10 +105,10 @@ def test_an_unknown_fix_is_refused():
 
 
 def test_a_fix_without_its_hook_stands_aside(monkeypatch):
-    stock = vars(SIMDKernel)["_split_iteration_ranges"]
-    monkeypatch.delattr(Scheduler, "dep_size_hint")
-    with pytest.warns(UserWarning, match="symbolic_rows is off"), fixed_scheduler("symbolic_rows"):
-        assert vars(SIMDKernel)["_split_iteration_ranges"] is stock
+    stock = vars(SymNode)["expr"]
+    monkeypatch.delattr(View, "resolve_negative_size")
+    with pytest.warns(UserWarning, match="cancelled_sizes is off"), fixed_scheduler("speed"):
+        assert vars(SymNode)["expr"] is stock
 
 
 @pytest.mark.parametrize("version", ["2.7.1", "2.17.0.dev20270101+cu130", "3.0.0a0"])
@@ -132,7 +134,7 @@ def test_a_missing_hook_shows_in_the_statuses(monkeypatch):
 def test_a_purpose_chooses_its_fixes_whole():
     with fixed_scheduler(["memory", "dropped_copies"]):
         chosen = {fix.name for fix in switch.current}
-    assert chosen == {"buffer_reuse", "scatter_through_views", "running_sums", "dropped_copies"}
+    assert chosen == {"dropped_copies", *(fix.name for fix in FIXES if fix.purpose == "memory")}
 
 
 def test_the_backend_covers_recompiles(compiled_under):

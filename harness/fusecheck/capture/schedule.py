@@ -12,7 +12,7 @@ from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.virtualized import V
 
 from ..categories import COLLECTIVE_NAME
-from ..scheduler.blocks.launch import BlockNode
+from ..scheduler.blocks.node import BlockNode
 from ..scheduler.patches import Patches
 
 _CONTROL_FLOW = ("Conditional", "WhileLoop", "InvokeSubgraph", "Switch")

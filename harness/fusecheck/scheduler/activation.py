@@ -1,54 +1,117 @@
-"""Turning fixes on and off, so that code compiled under one scheduler never serves another."""
+"""Turning fixes on and off, for one thread or for all.
+
+While any thread asks for a fix, torch is patched for all fixes. Each patch first asks whether its
+fix is on for the thread that has reached it.
+"""
 
 import functools
-import hashlib
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from . import releases
-from .patches import Patches
-from .registry import Fix, choose
+from . import caches, releases
+from .patches import Gated, Patches
+from .registry import FIXES, Fixes, choose
 
-Fixes = tuple[Fix, ...]
+
+@dataclass(eq=False)
+class _Request:
+    fixes: Fixes
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(fix.name for fix in self.fixes)
+
+    @functools.cached_property
+    def key(self) -> str:
+        return caches.key_of(self.fixes)
+
+
+class _Own(threading.local):
+    def __init__(self) -> None:
+        self.requests: list[_Request] = []
 
 
 class _Switch:
-    """Keeps torch patched for the latest request that is still open, whichever thread made it."""
+    """A thread follows its own latest request, or else the latest that is for all threads."""
 
     def __init__(self) -> None:
-        self.current: Fixes = ()
-        self._requests: dict[object, Fixes] = {}
+        self._own, self._shared = _Own(), list[_Request]()
+        self._open = 0
         self._patches = Patches()
+        self._missing: dict[str, Exception] = {}
         self._lock = threading.RLock()
 
+    @property
+    def requested(self) -> Fixes | None:
+        """None if this thread was not told anything."""
+        request = self._request()
+        return request.fixes if request else None
+
+    @property
+    def current(self) -> Fixes:
+        return self.requested or ()
+
+    def _request(self) -> _Request | None:
+        latest = self._own.requests[-1:] or self._shared[-1:]
+        return latest[0] if latest else None
+
+    def _is_on(self, name: str) -> bool:
+        request = self._request()
+        return request is not None and name in request.names
+
     @contextmanager
-    def to(self, fixes: Fixes) -> Iterator[None]:
-        request = object()
+    def to(self, fixes: Fixes, *, here: bool = True, everywhere: bool = False) -> Iterator[None]:
+        request = _Request(fixes)
+        with ExitStack() as stack:
+            if fixes:
+                stack.enter_context(self._installed())
+            for fix in fixes:
+                if error := self._missing.get(fix.name):
+                    message = (
+                        f"fusecheck's fix {fix.name} is off: this torch lacks its hook ({error})"
+                    )
+                    warnings.warn(message, stacklevel=2)
+            for requests in [self._own.requests] * here + [self._shared] * everywhere:
+                requests.append(request)
+                stack.callback(requests.remove, request)
+            yield
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        with self._lock:
+            if not self._open:
+                self._install()
+            self._open += 1
         try:
-            with self._lock:
-                self._requests[request] = fixes
-                self._update()
             yield
         finally:
             with self._lock:
-                del self._requests[request]
-                self._update()
+                self._open -= 1
+                if not self._open:
+                    self._patches.close()
 
-    def _update(self) -> None:
-        wanted = next(reversed(self._requests.values()), ())
-        if wanted == self.current:
-            return
-        self._patches.close()
-        self.current = wanted
-        if wanted:
-            _separate_disk_caches(self._patches, wanted)
-            _bind_compilers(self._patches, wanted)
-        for fix in wanted:
-            self._patches.enter_context(_installed(fix))
+    def _install(self) -> None:
+        self._missing.clear()
+        with Patches() as patches:
+            caches.separate(patches.enter_context(Gated(lambda: bool(self.current))), self.key)
+            _bind_compilers(patches)
+            for fix in FIXES:
+                own = patches.enter_context(Gated(functools.partial(self._is_on, fix.name)))
+                try:
+                    fix.install(own)
+                except (ImportError, AttributeError) as error:
+                    own.close()
+                    self._missing[fix.name] = error
+            self._patches = patches.pop_all()
+
+    def key(self) -> str:
+        """What this thread's fixes add to a cache key."""
+        request = self._request()
+        return request.key if request else ""
 
 
 switch = _Switch()
@@ -56,57 +119,35 @@ switch = _Switch()
 
 @contextmanager
 def fixed_scheduler(fixes: str | Iterable[str] | None = None) -> Iterator[None]:
-    """Have Inductor compile with fusecheck's fixes, in all threads, until the block ends.
+    """Have Inductor compile with fusecheck's fixes until the block ends.
 
+    A block on the main thread holds for all threads, and any other for its own thread.
     `fixes` chooses by name or by purpose (`correctness`, `memory`, `speed`); the default is all.
     """
+    is_main = threading.current_thread() is threading.main_thread()
+    with turned_on(choose(fixes), here=True, everywhere=is_main):
+        yield
+
+
+@contextmanager
+def turned_on(fixes: Fixes, *, here: bool, everywhere: bool) -> Iterator[None]:
     import torch
 
-    chosen = choose(fixes)
+    from . import frames, precompile
+
     releases.warn_if_unsupported(torch.__version__)
-    _guard_compiled_frames()
-    with switch.to(chosen):
-        try:
-            yield
-        finally:
-            _guard_compiled_frames()
+    precompile.keep_apart(switch.key)
+    with frames.tied_to(switch.key), switch.to(fixes, here=here, everywhere=everywhere):
+        yield
 
 
-def _installed(fix: Fix) -> Patches:
-    patches = Patches()
-    try:
-        fix.install(patches)
-    except (ImportError, AttributeError) as error:
-        patches.close()
-        message = f"fusecheck's fix {fix.name} is off: this torch lacks its hook ({error})"
-        warnings.warn(message, stacklevel=2)
-    return patches
-
-
-@functools.cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
-def _separate_disk_caches(patches: Patches, fixes: Fixes) -> None:
-    """Inductor and AOTAutograd both pickle this object into their local and remote cache keys."""
-    from torch._inductor.codecache import FxGraphHashDetails
-
-    def with_fixes(stock: Callable[..., None], details: Any, *args: Any, **kwargs: Any) -> None:
-        stock(details, *args, **kwargs)
-        details.fusecheck = (_source_digest(), [fix.name for fix in fixes])
-
-    patches.wrap(FxGraphHashDetails, "__init__", with_fixes)
-
-
-def _bind_compilers(patches: Patches, fixes: Fixes) -> None:
+def _bind_compilers(patches: Patches) -> None:
     """A backward is compiled lazily but cached with its forward, so it gets the forward's fixes."""
     from torch._inductor.compile_fx import SerializableAOTDispatchCompiler
 
     def bind(stock: Callable[..., None], compiler: Any, *args: Any, **kwargs: Any) -> None:
         stock(compiler, *args, **kwargs)
-        unbound = compiler.compiler_fn
+        unbound, fixes = compiler.compiler_fn, switch.current
 
         @functools.wraps(unbound)
         def bound(*args: Any, **kwargs: Any) -> Any:
@@ -124,18 +165,3 @@ def _bind_compilers(patches: Patches, fixes: Fixes) -> None:
 
     patches.wrap(SerializableAOTDispatchCompiler, "__init__", bind)
     patches.wrap(SerializableAOTDispatchCompiler, "__call__", call)
-
-
-def _guard_compiled_frames() -> None:
-    """Tie the frames that Dynamo has compiled since the last switch to the current scheduler."""
-    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
-    from torch._dynamo.convert_frame import input_codes
-
-    fixes = switch.current
-    description = f"the scheduler is {'fixed' if fixes else 'stock'} (fusecheck)"
-    for code in filter(None, (reference() for reference in input_codes.seen)):
-        for entry in _debug_get_cache_entry_list(code):
-            manager = entry.guard_manager
-            if manager.root is not None and not hasattr(manager, "fusecheck_guarded"):
-                manager.fusecheck_guarded = True
-                releases.add_guard(entry, lambda _: switch.current == fixes, description)

@@ -21,14 +21,30 @@ class Patches(ExitStack):
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Route `owner.name(...)` through `wrapper(original, ...)`."""
         found = inspect.getattr_static(owner, name)
-        kind = type(found) if isinstance(found, staticmethod | classmethod) else None
-        original = found.__func__ if kind else found
+        kind = type(found) if isinstance(found, staticmethod | classmethod | property) else None
+        original = found.fget if kind is property else found.__func__ if kind else found
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
         self.replace(owner, name, kind(wrapped) if kind else wrapped)
+
+
+class Gated(Patches):
+    """Its wrappers act only on a thread for which `is_on()`."""
+
+    def __init__(self, is_on: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_on = is_on
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        def gated(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return (
+                wrapper(original, *args, **kwargs) if self._is_on() else original(*args, **kwargs)
+            )
+
+        super().wrap(owner, name, gated)
 
 
 class DryRun(Patches):

@@ -30,6 +30,7 @@ class Fix:
             importlib.import_module(f"{__package__}.fixes.{self.name}").install(patches)
 
 
+Fixes = tuple[Fix, ...]
 FIXES = (
     Fix(
         "symbolic_rows",
@@ -136,7 +137,37 @@ FIXES = (
     Fix(
         "permuted_overwrites",
         "correctness",
-        "a transposed copy is fused with the write back to its source, and races with it",
+        "a kernel overwrites a tensor while it reads it through another index",
+    ),
+    Fix(
+        "aliased_results",
+        "correctness",
+        "a result is built in an input's memory, and changes with that input",
+    ),
+    Fix(
+        "narrow_indices",
+        "correctness",
+        "index arithmetic overflows 32 bits where the program's does not",
+    ),
+    Fix(
+        "custom_collectives",
+        "correctness",
+        "a collective overtakes a custom op that communicates",
+    ),
+    Fix(
+        "self_copies",
+        "correctness",
+        "a custom op that fills new buffers of dynamic size fails to compile",
+    ),
+    Fix(
+        "equal_sizes",
+        "correctness",
+        "a norm over `batch * (length + 1)` rows fails to compile",
+    ),
+    Fix(
+        "chunked_writes",
+        "memory",
+        "writes into a buffer's slices are put off to one kernel, which keeps all chunks alive",
     ),
     Fix(
         "nested_reductions",
@@ -156,7 +187,7 @@ FIXES = (
 )
 
 
-def choose(names: str | Iterable[str] | None) -> tuple[Fix, ...]:
+def choose(names: str | Iterable[str] | None) -> Fixes:
     """The fixes with these names or purposes, in the order of installation. None means all."""
     if names is None:
         return FIXES

@@ -38,6 +38,22 @@ def size_estimate(sizevars: Any, size: Any) -> int:
     return int(estimate(size, fallback=config.unbacked_symint_fallback))
 
 
+def add_size_guard(sizevars: Any, size: Any, limit: int) -> None:
+    """The graph is compiled anew when `size` goes over `limit`."""
+    (getattr(sizevars, "check_leq", None) or sizevars.guard_leq)(size, limit)
+
+
+def for_ahead_of_time(compiled: Any) -> Any:
+    """`aot_compile` readies Inductor's results for saving, and expects that of other backends."""
+    from torch._functorch import config
+
+    if not getattr(config, "bypass_autograd_cache_key", False) or running() < (2, 10):
+        return compiled
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+
+    return BundledAOTAutogradSerializableCallable(compiled)
+
+
 def add_guard(cache_entry: Any, holds: Callable[[Any], bool], description: str) -> None:
     root = cache_entry.guard_manager.root
     try:

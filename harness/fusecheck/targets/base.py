@@ -39,6 +39,10 @@ class Target(ABC):
         """A result in a form that can be compared."""
         return value
 
+    def races(self) -> list[str]:
+        """Those that the job's kernels were seen to have, whatever results they gave."""
+        return []
+
     @abstractmethod
     def peak_of(self, run: Callable[[], None]) -> int:
         """The most bytes that `run` holds at once on the device."""

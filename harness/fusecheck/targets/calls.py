@@ -11,15 +11,21 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 from .state import State, local
 
 Results = dict[str, Any]
+SHARES_MEMORY = " shares memory with"
 
 
-def call(fn: Callable[..., Any], args: Sequence[Any], real: bool) -> tuple[Results, list[Any]]:
+def call(
+    fn: Callable[..., Any], args: Sequence[Any], real: bool, state: State | None = None
+) -> tuple[Results, list[Any]]:
     """The outputs by name, and the leaves that the backward has given gradients."""
     outputs = dict(_leaves("output", fn(*args)))
     tracked = [x for x in outputs.values() if isinstance(x, torch.Tensor) and x.requires_grad]
     leaves = list(autograd_leaves(tracked))
     # Outputs may be views of a buffer that the backward reuses.
     results = {name: _kept(value) for name, value in outputs.items()} if real else {}
+    for name, value in outputs.items():
+        if state and (owner := state.sharing_memory_with(value)):
+            results[name + SHARES_MEMORY] = owner
     if tracked:
         weights = [
             _weights(out, i) if real else torch.empty_like(out) for i, out in enumerate(tracked)
@@ -35,7 +41,7 @@ def run_all(fn: Callable[..., Any], calls: Iterable[Sequence[Any]], state: State
     results: Results = {}
     names = {id(tensor): name for name, tensor in state.tensors.items()}
     for number, args in enumerate(calls, 1):
-        outputs, leaves = call(fn, args, real=True)
+        outputs, leaves = call(fn, args, real=True, state=state)
         for leaf in leaves:
             if leaf.grad is not None:
                 unnamed = f"a leaf of shape {list(leaf.shape)} ({id(leaf):#x})"

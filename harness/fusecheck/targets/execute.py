@@ -146,6 +146,7 @@ class Executor:
             peers.gather("compiled")
             verdict = verify(case, results, state, peers, self.target, env.device)
             done.mismatches, done.not_compared = verdict
+            done.mismatches += self.target.races()
         else:
             done.not_compared = "this target runs nothing"
         if job.measure_memory:

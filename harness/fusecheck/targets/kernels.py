@@ -39,6 +39,15 @@ def _compile_for(graph: Graph, name: str, kernel: Any) -> None:
             launch.registers, launch.spills = usage
 
 
+def without_driver() -> Patches:
+    """Until they close, Inductor compiles a kernel without loading it."""
+    patches = Patches()
+    patches.replace(triton_helpers, "set_driver_to_gpu", _nothing)
+    patches.replace(triton_heuristics.log, "exception", _nothing)  # It prints the whole kernel.
+    patches.replace(triton_heuristics.StaticTritonCompileResult, "can_statically_launch", _nothing)
+    return patches
+
+
 def _compile(kernel: Any) -> Any:
     """The binary of the first config that fits the GPU."""
     binaries = []
@@ -49,13 +58,8 @@ def _compile(kernel: Any) -> Any:
 
     driver = triton.runtime.driver.active
     limit = driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"]
-    with Patches() as patches:
+    with without_driver() as patches:
         patches.wrap(triton, "compile", keep)
-        patches.replace(triton_helpers, "set_driver_to_gpu", _nothing)
-        patches.replace(triton_heuristics.log, "exception", _nothing)  # It prints the whole kernel.
-        patches.replace(
-            triton_heuristics.StaticTritonCompileResult, "can_statically_launch", _nothing
-        )
         for config in kernel.configs:
             try:
                 kernel._precompile_config(config)

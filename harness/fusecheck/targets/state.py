@@ -38,6 +38,16 @@ class State:
         now = {name: local(tensor) for name, tensor in self.tensors.items()}
         return {name: now[name].clone() for name in now if not _same(now[name], self._values[name])}
 
+    def sharing_memory_with(self, value: Any) -> str | None:
+        if (
+            not isinstance(value, torch.Tensor)
+            or value.layout != torch.strided
+            or not value.numel()
+        ):
+            return None
+        memory = _memory(value)
+        return next((name for name, x in self.tensors.items() if _memory(x) == memory), None)
+
     def original(self, name: str) -> torch.Tensor:
         return self._values[name]
 
@@ -125,6 +135,10 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a tensor, as a plain tensor outside autograd."""
     tensor = getattr(tensor, "_local_tensor", tensor)
     return (tensor.wait() if hasattr(tensor, "trigger_wait") else tensor).detach()
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return int(local(tensor).untyped_storage()._cdata)
 
 
 def _same(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from ..workload import Case
 from .base import Target
-from .calls import Results, run_all
+from .calls import SHARES_MEMORY, Results, run_all
 from .compare import difference
 from .peers import Peers
 from .state import State
@@ -56,6 +56,10 @@ def _differences(
 ) -> list[str]:
     problems = []
     for name in {**eager, **compiled}:
+        if name.endswith(SHARES_MEMORY):
+            if name not in eager:
+                problems.append(f"{name} {compiled[name]}, and in eager does not")
+            continue
         # A run lists only the tensors that it changed.
         unchanged = state.original(name.removesuffix(_MUTATED)) if name.endswith(_MUTATED) else None
         actual, expected = compiled.get(name, unchanged), eager.get(name, unchanged)

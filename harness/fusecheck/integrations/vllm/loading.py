@@ -12,6 +12,7 @@ from ...scheduler.patches import returns
 from ...scheduler.releases import release_name
 from ...targets import settings
 from ...targets.described.libraries import load_empty_driver
+from . import plugin
 
 RELEASES = ("0.11", "0.26", "0.35")
 _VARIABLES = {
@@ -40,6 +41,9 @@ def import_vllm() -> None:
     os.environ.update(_VARIABLES)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     settings.apply(_effects_of_import())
+    if os.environ.get(plugin.VARIABLE):
+        warnings.warn(f"{plugin.VARIABLE} turns fixes on in vLLM, also under stock", stacklevel=2)
+    plugin.register()  # vLLM does so only once, and this rank serves many jobs.
 
 
 @functools.cache

@@ -5,7 +5,8 @@ needs three (rows, groups, and the elements of a group), and a norm's backward r
 its two. Here the loops of several nodes are cut until they line up, and each piece becomes one
 dimension of a Triton block:
 
-    nests -> axes -> program -> tiling -> cost -> source
+    merging -> trace -> axes -> tiling -> cost -> verify -> codegen -> launch
 
-`merging` chooses the nodes, and `launch` hands the kernel to Inductor's wrapper.
+Any stage before `launch` can say no, and Inductor's graph is then as it was. docs/blocks.md
+explains the IR.
 """

@@ -11,8 +11,8 @@ import sympy
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
+from .ir import symbol
 from .multiples import Multiples
-from .values import symbol
 
 
 class Axes:

@@ -7,20 +7,18 @@ number of processors.
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-import sympy
-from torch._inductor.virtualized import V
 
 from .device import WARP, Device
 from .dims import Role
+from .ir import Bitcast, Cast, Constant, Load, Value, is_expensive
 from .kernels import Kernels, stored_by
-from .launch import BlockNode
-from .nests import Nest, nests_of
-from .program import TABLE, dtype_of, estimate
+from .node import BlockNode
+from .program import estimate
 from .tiling import SECTOR_BYTES, Tiling
-from .values import Value
+from .trace import Nest, nests_of
+from .traffic import elements_of, traffic
 
 log = logging.getLogger("fusecheck.scheduler")
 
@@ -34,7 +32,6 @@ _CODE_BYTES_PER_PROCESSOR = 90
 """What an instruction of a thread's unrolled code adds to the time of the first program."""
 _USUAL_LENGTH = 1000
 """The instructions that the price of a launch covers."""
-_FREE = ("constant", "to_dtype", "identity", "to_dtype_bitcast")
 
 
 def pays(kernels: Kernels, units: Iterable[Sequence[Any]]) -> bool:
@@ -58,7 +55,7 @@ def holding_pays(tiling: Tiling) -> bool:
     # One cheap pass comes from the cache. It costs less than a row that fills a processor, which
     # leaves nothing to run while it waits, and nothing if a busy GPU has one input to read again.
     fills_processor = 4 * tiling.block > tiling.device.registers
-    inputs = sum(access.op == "load" for access in program.large_accesses)
+    inputs = sum(isinstance(access, Load) for access in program.large_accesses)
     is_busy = estimate(tiling.programs) >= 2 * tiling.device.processors
     return not fills_processor and not (inputs == 1 and is_busy)
 
@@ -73,7 +70,7 @@ def _of_stock(parts: Sequence[Any]) -> float:
     device, nests = Device.of(parts[0].get_device()), nests_of(nodes)
     sizes = traffic(nests, stored_by(nodes))
     work = sum(
-        _instructions(value) * _elements(nest, value.axes | value.reduced)
+        _instructions(value) * elements_of(nest, value.axes | value.reduced)
         for nest in nests
         for value in nest.values
     )
@@ -90,36 +87,12 @@ def _of_blocks(kernels: Kernels) -> float:
     return sum(_of_tiling(tiling, table * _CACHE_HIT_PRICE) for tiling in kernels.all)
 
 
-def traffic(nests: Sequence[Nest], stored: Collection[str]) -> Counter[str]:
-    """The bytes of each buffer that one kernel for `nests` has to read or write."""
-    produced = {nest.store.buffer for nest in nests}
-    parts = {
-        (
-            access.buffer,
-            access.index.xreplace(dict.fromkeys(nest.sizes, 0)),
-            _elements(nest, access.axes),
-        )
-        for nest in nests
-        for access in (*nest.loads, nest.store)
-        if access.buffer in stored or access.buffer not in produced | {TABLE}
-    }
-    elements: Counter[str] = Counter()
-    for buffer, _, count in parts:
-        elements[buffer] += count
-    return Counter(
-        {
-            name: min(count, _length(name)) * dtype_of(name).itemsize
-            for name, count in elements.items()
-        }
-    )
-
-
 def _of_tiling(tiling: Tiling, table_bytes: float) -> float:
     program, device = tiling.program, tiling.device
     sizes = traffic(program.nests, {store.buffer for store in program.stores})
     moved = sum(sizes.values()) + table_bytes
     for access in program.large_accesses:
-        if len(access.args) == 3 and 1 in program.axes.strides(access.index).values():
+        if not access.lookups and 1 in program.axes.strides(access.index).values():
             moved += sizes[access.buffer] * max(0, SECTOR_BYTES / tiling.run_of(access) - 1)
     programs, passes, through_processors = max(1, estimate(tiling.programs)), 1, 0.0
     if tiling.loop and tiling.loop.role is Role.LOOPED:
@@ -139,7 +112,7 @@ def _of_tiling(tiling: Tiling, table_bytes: float) -> float:
 
 
 def _first_program(tiling: Tiling) -> float:
-    """A thread's elements are unrolled, so a large block of dear ops is a long way through code."""
+    """A thread's elements are unrolled, so a large block of expensive ops is long code."""
     length = sum(
         _instructions(value) * tiling.block_of(value.axes | value.reduced)
         for value in tiling.program.values
@@ -179,12 +152,4 @@ def _launch(device: Device) -> float:
 
 
 def _instructions(value: Value) -> int:
-    return 0 if value.op in _FREE else 10 if value.is_dear else 1
-
-
-def _elements(nest: Nest, loops: Collection[sympy.Symbol]) -> int:
-    return estimate(sympy.prod(nest.sizes[loop] for loop in loops))
-
-
-def _length(buffer: str) -> int:
-    return estimate(V.graph.get_numel(V.graph.scheduler.mutation_real_name.get(buffer, buffer)))
+    return 0 if isinstance(value, Constant | Cast | Bitcast) else 10 if is_expensive(value) else 1

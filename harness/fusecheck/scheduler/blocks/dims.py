@@ -8,8 +8,8 @@ from enum import Enum
 import sympy
 from torch.utils._sympy.functions import CeilDiv, Min
 
+from .dtypes import Unsupported
 from .program import Program, estimate
-from .values import Unsupported
 
 
 class Role(Enum):

@@ -10,10 +10,11 @@ from torch._inductor import config
 from torch._inductor.virtualized import V
 
 from .device import Device
-from .nests import Nest, nests_of
-from .program import SLOT, TABLE, Program, Space, estimate
+from .dtypes import Unsupported
+from .ir import Load, Reduce, Store, Values, symbol
+from .program import SLOT, TABLE, Program, Space, dtype_of, estimate
 from .tiling import Tiling
-from .values import Unsupported, Values, symbol
+from .trace import Nest, nests_of
 
 _MOST_NODES = 32
 
@@ -63,11 +64,11 @@ def plan(nodes: Sequence[Any], with_column_sums: bool) -> Kernels:
 
 def is_column_sum(nest: Nest) -> bool:
     """Whether the nest is one float32 reduction across the rows of the largest thing it reads."""
-    result = nest.store.args[2]
-    if result.op != "reduce" or result.args[1] != torch.float32 or not nest.loads:
+    result = nest.store.value
+    if not isinstance(result, Reduce) or result.dtype != torch.float32 or not nest.loads:
         return False
     index = sympy.expand(max(nest.loads, key=lambda load: len(load.axes)).index)
-    is_alone = sum(value.op == "reduce" for value in nest.values) == 1
+    is_alone = sum(isinstance(value, Reduce) for value in nest.values) == 1
     return is_alone and any(index.coeff(loop) == 1 for loop in nest.kept)
 
 
@@ -87,7 +88,8 @@ def _check_order(sums: list[Nest], earlier: list[Nest], later: list[Nest]) -> No
 
 def _flat_index(nest: Nest) -> tuple[sympy.Expr, sympy.Expr]:
     """A number for each result of the nest, in the order of what it reads, and their count."""
-    read = sympy.expand(max(nest.loads or [nest.store], key=lambda load: len(load.axes)).index)
+    widest = max(nest.loads, key=lambda load: len(load.axes), default=nest.store)
+    read = sympy.expand(widest.index)
     index, count = sympy.S.Zero, sympy.S.One
     for loop in sorted(
         nest.kept, key=lambda x: estimate(read.coeff(x).xreplace(dict.fromkeys(nest.sizes, 0)))
@@ -101,7 +103,9 @@ def _finish(nest: Nest, place: sympy.Expr, width: sympy.Expr, slots: sympy.Expr)
     slot = symbol(f"i{len(nest.sizes)}")
     sizes = {**{loop: nest.sizes[loop] for loop in nest.kept}, slot: slots}
     values = Values(sizes)
-    partial = values.make("load", TABLE, slot * width + place, None)
-    total = values.make("reduce", *nest.store.args[2].args[:2], partial, (slot,))
-    values.make("store", nest.store.buffer, nest.store.index, total)
+    store = nest.store
+    assert isinstance(store.value, Reduce)
+    partial = values.add(Load(slot * width + place, (), TABLE, dtype_of(TABLE)))
+    total = values.add(Reduce(store.value.kind, partial, (slot,)))
+    values.add(Store(store.index, (), store.buffer, store.stored_as, total))
     return Nest(nest.nodes[-1:], sizes, values.all())

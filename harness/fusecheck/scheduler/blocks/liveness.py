@@ -2,8 +2,8 @@
 
 import sympy
 
-from .program import Program, dtype_of
-from .values import Value
+from .ir import Load, Value
+from .program import Program
 
 Held = list[tuple[frozenset[sympy.Symbol], float]]
 """The axes of each value, and the registers that one of its elements takes."""
@@ -11,14 +11,15 @@ Held = list[tuple[frozenset[sympy.Symbol], float]]
 
 def held_at_once(program: Program) -> list[Held]:
     """What is alive when all loads are in flight, and during each reduction."""
-    order = [*program.loads, *(value for value in program.values if value.op != "load")]
+    order = [*program.loads, *(x for x in program.values if not isinstance(x, Load))]
     last_use = {x: at for at, value in enumerate(order) for x in value.inputs}
     first_use = {x: at for at, value in reversed([*enumerate(order)]) for x in value.inputs}
     sums = [value for value in order if value.reduced & program.swept]
 
     def width(value: Value, now: int) -> float:
-        is_packed = value.op == "load" and first_use[value] > now
-        return dtype_of(value.buffer).itemsize / 4 if is_packed else 1
+        if isinstance(value, Load) and first_use[value] > now:
+            return value.stored_as.itemsize / 4  # Still packed.
+        return max(1, value.dtype.itemsize / 4)
 
     def held(now: int) -> Held:
         alive = (x for x in order[: now + 1] if last_use.get(x, 0) > now and x not in sums)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._inductor import config, ir
+from torch._inductor.codegen import triton
 from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.scheduler import (
     ForeachKernelSchedulerNode,
@@ -13,13 +14,18 @@ from torch._inductor.scheduler import (
     Scheduler,
     SchedulerNode,
 )
+from torch._inductor.utils import get_fused_kernel_name
 from torch._inductor.virtualized import V
 
+from .. import failures
 from ..patches import Patches
-from . import splits
+from . import splits, trial
+from .dtypes import Unsupported
 from .kernels import Kernels, plan
-from .launch import BlockNode, launch
-from .values import Unsupported
+from .launch import category, launch
+from .node import BlockNode
+from .printer import text_of
+from .render import draft
 
 log = logging.getLogger("fusecheck.scheduler")
 
@@ -42,9 +48,7 @@ def add_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
         nodes = stock(scheduler, nodes)
         if not is_whole_graph or not is_allowed(scheduler):
             return nodes
-        graph = Graph(scheduler, nodes)
-        rule(graph)
-        return graph.nodes
+        return _applied(rule, scheduler, nodes)
 
     splits.remember(patches)
     patches.wrap(Scheduler, "fuse_nodes", fuse_nodes)
@@ -57,15 +61,52 @@ def add_late_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
     def merge_loops(stock: Callable[..., None], scheduler: Any) -> None:
         stock(scheduler)
         if is_allowed(scheduler):
-            graph = Graph(scheduler, scheduler.nodes)
-            rule(graph)
-            scheduler.nodes = graph.nodes
+            scheduler.nodes = _applied(rule, scheduler, scheduler.nodes)
 
     patches.wrap(Scheduler, "merge_loops", merge_loops)
     _generate_blocks(patches)
 
 
+def _applied(rule: Callable[["Graph"], None], scheduler: Any, nodes: list[Any]) -> list[Any]:
+    """The scheduler learns of the rule's merges only when each has been rendered and compiled."""
+    while True:
+        graph = Graph(scheduler, nodes)
+        try:
+            rule(graph)
+        except Exception as error:
+            failures.report("a graph stays as stock scheduled it", error)
+            return nodes
+        if all([_compiles(node) for node in graph.merged]):  # A list, to hear of all at once.
+            graph.commit()
+            return graph.nodes
+
+
+def _compiles(node: BlockNode) -> bool:
+    try:
+        for tiling, source in zip(node.kernels.all, draft(node), strict=True):
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug("%s:\n%s", node.get_name(), text_of(tiling))
+            trial.compile_with_triton(source, tiling.device.shared_bytes)
+    except Exception as error:
+        leave_to_stock([node], error)
+        return False
+    return True
+
+
+def leave_to_stock(parts: Sequence[Any], error: Exception) -> None:
+    """For a stage that has failed, which is not the same as saying no. It is not tried again."""
+    nodes = unfused(parts)
+    vars(V.graph).setdefault("fusecheck_failed", set()).update(nodes)
+    ops = get_fused_kernel_name(nodes, "original_aten").removeprefix("fused_")
+    failures.report(f"the kernels for {ops} stay stock's", error)
+
+
+def has_failed(parts: Sequence[Any]) -> bool:
+    return not vars(V.graph).get("fusecheck_failed", set()).isdisjoint(unfused(parts))
+
+
 def _generate_blocks(patches: Patches) -> None:
+    patches.wrap(triton, "get_kernel_category_by_source_code", category)
     patches.wrap(SIMDScheduling, "codegen_node", _codegen)
     patches.wrap(ForeachKernelSchedulerNode, "combinable_nodes", _combinable)
 
@@ -111,12 +152,27 @@ def unfused(parts: Iterable[Any]) -> list[Any]:
 
 
 class Graph:
-    """The scheduler's nodes, kept in an order in which they can run."""
+    """A draft of the scheduler's nodes, kept in an order in which they can run."""
 
     def __init__(self, scheduler: Any, nodes: Sequence[Any]) -> None:
         self.scheduler = scheduler
         self._slots: list[Any] = list(nodes)
         self._position = {node: at for at, node in enumerate(nodes)}
+        self._given = set(nodes)
+        self.holder = dict(scheduler.name_to_fused_node)
+        """For the name of each unfused node, the node that it is part of."""
+
+    @property
+    def merged(self) -> list[BlockNode]:
+        return [node for node in self.nodes if node not in self._given]
+
+    def commit(self) -> None:
+        for merged in self.merged:
+            first = self.scheduler.name_to_fused_node[merged.get_nodes()[0].get_name()]
+            for name in _PLACEMENTS:
+                if first in (places_of := getattr(self.scheduler, name, {})):
+                    places_of[merged] = places_of[first]
+        self.scheduler.name_to_fused_node.update(self.holder)
 
     @property
     def nodes(self) -> list[Any]:
@@ -142,18 +198,33 @@ class Graph:
         chains = filter(None, map(splits.chain_from, node.get_nodes()))
         return self.in_order([node, *self._holders(x for _, chain in chains for x in chain)])
 
-    def plan(self, parts: Sequence[Any], with_column_sums: bool = False) -> Kernels | None:
+    def merge_if(
+        self,
+        parts: Sequence[Any],
+        wanted: Callable[[Kernels], bool],
+        with_column_sums: bool = False,
+    ) -> bool:
+        """Make one node of `parts`, if they can be block kernels and those are `wanted`."""
         try:
             if not all(is_candidate(x) and x.get_device() == parts[0].get_device() for x in parts):
                 raise Unsupported("another kind of kernel")
+            if has_failed(parts):
+                raise Unsupported("an earlier attempt has failed")
             if self._between(parts) is None:
                 raise Unsupported("something else must run in between")
-            return plan(unfused(parts), with_column_sums)
+            kernels = plan(unfused(parts), with_column_sums)
+            if not wanted(kernels):
+                return False
         except Unsupported as obstacle:
             log.debug("%s stay apart: %s", [part.get_name() for part in parts], obstacle)
-            return None
+            return False
+        except Exception as error:
+            leave_to_stock(parts, error)
+            return False
+        self._merge(parts, kernels)
+        return True
 
-    def merge(self, parts: Sequence[Any], kernels: Kernels) -> None:
+    def _merge(self, parts: Sequence[Any], kernels: Kernels) -> None:
         merged = BlockNode(self.scheduler, unfused(parts), kernels)
         if type(parts[0]) is FusedSchedulerNode and len(parts) == 1:
             merged.group = parts[0].group  # The same loops, as Inductor spells them.
@@ -164,13 +235,10 @@ class Graph:
             self._slots[at] = node
             if node is not None:
                 self._position[node] = at
-        self.scheduler.name_to_fused_node.update({x.get_name(): merged for x in merged.get_nodes()})
-        for name in _PLACEMENTS:
-            if parts[0] in (places_of := getattr(self.scheduler, name, {})):
-                places_of[merged] = places_of[parts[0]]
+        self.holder.update({x.get_name(): merged for x in merged.get_nodes()})
 
     def _holders(self, nodes: Iterable[Any]) -> list[Any]:
-        found = (self.scheduler.name_to_fused_node.get(node.get_name()) for node in nodes)
+        found = (self.holder.get(node.get_name()) for node in nodes)
         return self.in_order(node for node in found if node in self._position)
 
     def _between(self, parts: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:

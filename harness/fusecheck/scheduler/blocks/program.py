@@ -13,9 +13,22 @@ from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from ..releases import size_estimate
 from .axes import Axes
+from .dtypes import Unsupported
+from .ir import (
+    Access,
+    Indexed,
+    Load,
+    Lookup,
+    Reduce,
+    Store,
+    Value,
+    Values,
+    is_expensive,
+    needed_for,
+    symbol,
+)
 from .multiples import Multiples
-from .nests import Nest
-from .values import ACCESSES, Unsupported, Value, Values, needed_for, symbol
+from .trace import Nest
 
 TABLE = "<partial results>"
 """The name under which a kernel reads or writes the table between a column sum's two kernels."""
@@ -82,15 +95,15 @@ class Program:
         self.nests, self.axes, self._space = nests, space.axes, space
         self._column_sums = column_sums = column_sums or {}
         self._values = Values(space.axes.sizes)
-        self._writers: dict[str, tuple[Nest, Value]] = {}
+        self._writers: dict[str, tuple[Nest, Store]] = {}
         self._produced = {nest.store.buffer for nest in nests}
-        self.stores: dict[Value, frozenset[sympy.Symbol]] = {}
+        self.stores: dict[Store, frozenset[sympy.Symbol]] = {}
         """Each store, with the axes of its nest."""
         for nest in nests:
             store = self._evaluate(nest, space.places[nest], None)
             if nest in column_sums:
                 index = self.axes.resolve(column_sums[nest].xreplace(space.places[nest]))
-                store = self._values.make("store", TABLE, index, store.args[2])
+                store = self._values.add(Store(index, (), TABLE, dtype_of(TABLE), store.value))
             else:
                 self._writers[store.buffer] = nest, store
             if nest in column_sums or store.buffer in stored:
@@ -98,7 +111,7 @@ class Program:
         self.values = self._in_order()
         if not self.stores:
             raise Unsupported("nothing is stored")
-        self.loads = [value for value in self.values if value.op == "load"]
+        self.loads = [value for value in self.values if isinstance(value, Load)]
         self.mutations = [self._writers[x.store.buffer][1] for x in nests if self._mutates(x)]
 
     @property
@@ -130,26 +143,33 @@ class Program:
         return {*(value.axes | value.reduced for value in self.values), *self.stores.values()}
 
     @cached_property
-    def large_accesses(self) -> list[Value]:
+    def large_accesses(self) -> list[Access]:
         """The loads and stores that make up nearly all of the traffic, largest first."""
-        elements = {access: self.elements(access.axes) for access in (*self.loads, *self.stores)}
+        accesses: list[Access] = [*self.loads, *self.stores]
+        elements = {access: self.elements(access.axes) for access in accesses}
         most = max(elements.values())
         return sorted((x for x in elements if elements[x] * 4 > most), key=lambda x: -elements[x])
 
     @cached_property
     def is_light(self) -> bool:
-        """Whether it does no dear op for each element of a row."""
-        return not any(value.is_dear and value.axes - self.parallel for value in self.values)
+        """Whether it does no expensive op for each element of a row."""
+        return not any(is_expensive(value) and value.axes - self.parallel for value in self.values)
 
     @cached_property
     def is_aligned(self) -> bool:
         """Whether rows begin at multiples of 16 bytes, so that they can be moved in vectors."""
         return all(
-            stride == 1 or estimate(stride) * dtype_of(access.buffer).itemsize % 16 == 0
+            stride == 1 or estimate(stride) * access.stored_as.itemsize % 16 == 0
             for access in self.large_accesses
             for axis, stride in self.axes.strides(access.index).items()
             if axis in self.parallel
         )
+
+    @cached_property
+    def element_words(self) -> int:
+        """The registers that an element of a row takes, which is 2 if it is computed in float64."""
+        wide = (value for value in self.values if value.dtype == torch.float64)
+        return 2 if any(value.axes - self.parallel for value in wide) else 1
 
     def elements(self, axes: Collection[sympy.Symbol]) -> int:
         return estimate(sympy.prod(self.axes.sizes[axis] for axis in axes))
@@ -168,10 +188,9 @@ class Program:
             passes[max([*passes, *(depth[store] for store in stores)])].extend(stores)
         return [passes[number] for number in sorted(passes)]
 
-    def reads_only_where_it_writes(self, buffer: str, store: Value) -> bool:
+    def reads_only_where_it_writes(self, buffer: str, store: Store) -> bool:
         loads = [load for load in self.loads if load.buffer == buffer]
-        is_direct = len(store.args) == 3
-        return all(is_direct and load.index == store.index for load in loads)
+        return all(not store.lookups and load.index == store.index for load in loads)
 
     def _in_order(self) -> list[Value]:
         """Column sums and plain stores first, which frees registers before rows are reduced."""
@@ -180,7 +199,7 @@ class Program:
         for value in order:
             if value.reduced or not waits.isdisjoint(value.inputs):
                 waits.add(value)
-        sums = (store.args[2] for store in self.stores if store.buffer == TABLE)
+        sums = (store.value for store in self.stores if store.buffer == TABLE)
         first = [*sums, *(store for store in self.stores if store not in waits)]
         return list(dict.fromkeys([*needed_for(first, order), *order]))
 
@@ -208,37 +227,37 @@ class Program:
                 raise Unsupported("a write to a buffer that may have another name")
         return True
 
-    def _evaluate(self, nest: Nest, at: Coordinates, guard: Value | None) -> Value:
+    def _evaluate(self, nest: Nest, at: Coordinates, guard: Value | None) -> Store:
         """The nest's store at these coordinates. Nothing is loaded where `guard` is false."""
-        made: dict[Value, Value] = {}
+        made: dict[Value, Any] = {}
         for value in nest.values:
-            args: list[Any] = [made[arg] if isinstance(arg, Value) else arg for arg in value.args]
-            if value.op in ACCESSES:
-                args[1] = self.axes.resolve(value.index.xreplace(at))
-            if value.op in ("load", "lookup") and guard is not None:
-                args[2] = guard if args[2] is None else self._values.make("and_", guard, args[2])
-            if value.op == "reduce":
+            changes: dict[str, Any] = {}
+            if isinstance(value, Indexed):
+                changes["index"] = self.axes.resolve(value.index.xreplace(at))
+            if isinstance(value, Load | Lookup):
+                changes["guard"] = self._values.both(guard, value.guard and made[value.guard])
+            if isinstance(value, Reduce):
                 reduced = self._space.axes_of(nest, value.reduced)
-                args[3] = tuple(axis for axis in self.axes.sizes if axis in reduced)
-            if value.op == "load" and value.buffer in self._produced:
-                made[value] = self._passed_on(*args)
+                changes["along"] = tuple(axis for axis in self.axes.sizes if axis in reduced)
+            moved = value.with_inputs(made, **changes)
+            if isinstance(moved, Load) and moved.buffer in self._produced:
+                made[value] = self._passed_on(moved)
             else:
-                made[value] = self._values.make(value.op, *args, **value.kwargs)
-        return made[nest.store]
+                made[value] = self._values.add(moved)
+        store: Store = made[nest.store]
+        return store
 
-    def _passed_on(
-        self, name: str, index: sympy.Expr, guard: Value | None, *lookups: Value
-    ) -> Value:
+    def _passed_on(self, load: Load) -> Value:
         """What a load would find in a buffer that this kernel writes."""
-        if name not in self._writers or lookups or self._writers[name][0].mutated:
+        name = load.buffer
+        if name not in self._writers or load.lookups or self._writers[name][0].mutated:
             raise Unsupported(f"{name} must be complete before it is read")
         nest, store = self._writers[name]
-        if index != store.index:
+        if load.index != store.index:
             if nest.reduced:
                 raise Unsupported(f"the reduction {name} is read at another place than its own")
-            store = self._evaluate(nest, _coordinates_of(nest, index), guard)
-        value: Value = store.args[2]
-        return value
+            store = self._evaluate(nest, _coordinates_of(nest, load.index), load.guard)
+        return store.value
 
 
 def _has_aliases(name: str) -> bool:

@@ -12,9 +12,10 @@ from torch.utils._sympy.functions import Min
 
 from .device import WARP, Device
 from .dims import Dim, Role, dims_for, stride_along
+from .dtypes import Unsupported
+from .ir import Access
 from .liveness import held_at_once
-from .program import TABLE, Program, dtype_of, estimate
-from .values import Unsupported, Value
+from .program import TABLE, Program, estimate
 
 SECTOR_BYTES = 32
 _LINE_BYTES = 128
@@ -22,6 +23,7 @@ _ONE_WARP_BLOCK = 256
 _SMALL_BLOCK = 1024
 _LONE_WARPS = 8
 """What it takes to keep a processor busy that has one program to run."""
+_BANK_PADDING = 1.125
 _STEP = 8192
 """The elements that a processor should work on in one step of a loop."""
 
@@ -51,6 +53,8 @@ class Tiling:
         # Triton may spread its threads along one dimension and leave each thread all of another.
         if math.prod(dim.block for dim in self.dims) > self.block:
             raise Unsupported("no value spans all dimensions")
+        if not self.is_within_budget:
+            raise Unsupported("its blocks do not fit the device")
 
     def dims_of(self, axes: Collection[sympy.Symbol]) -> list[Dim]:
         return [dim for dim in self.dims if any(axis in axes for axis in dim.axes)]
@@ -69,6 +73,16 @@ class Tiling:
         return max(sum(self.block_of(axes) * width for axes, width in x) for x in self._held)
 
     @property
+    def exchange_bytes(self) -> int:
+        """The most shared memory that Triton may take to change a block's layout."""
+        return math.ceil(self.block * 4 * self.program.element_words * _BANK_PADDING)
+
+    @property
+    def is_within_budget(self) -> bool:
+        device = self.device
+        return self.words <= device.registers and self.exchange_bytes <= device.shared_bytes
+
+    @property
     def slots(self) -> sympy.Expr:
         if self.loop and self.loop.role is Role.SWEPT:
             return Min(self.most_slots, self.loop.blocks)
@@ -81,7 +95,7 @@ class Tiling:
     @property
     def warps(self) -> int:
         if self.loop or any(load.buffer == TABLE for load in self.program.loads):
-            return max(1, min(self.block // (WARP * 32), 16))
+            return max(1, min(self._block_words // (WARP * 32), 16))
         per_thread = 32
         if self._reduces_across_rows():
             per_thread = 64  # Each further warp adds a row of partial results to exchange.
@@ -91,29 +105,33 @@ class Tiling:
             per_thread = 8  # Latency counts, and not throughput.
         elif self.program.is_light and self._filled_share() < 2 / 3:
             per_thread = 64  # Padding loads nothing, so a thread needs more of it.
-        return max(1, min(self.block // (WARP * per_thread), 32))
+        return max(1, min(self._block_words // (WARP * per_thread), 32))
+
+    @property
+    def _block_words(self) -> int:
+        return self.block * self.program.element_words
 
     @property
     def streams(self) -> bool:
         """Whether inputs should leave the cache first, which helps while the outputs can stay."""
         program = self.program
-        moved = (
-            program.elements(x.axes) * dtype_of(x.buffer).itemsize for x in program.large_accesses
-        )
+        moved = (program.elements(x.axes) * x.stored_as.itemsize for x in program.large_accesses)
         return self.loop is None and sum(moved) <= 2 * self.device.cache_bytes
 
-    def run_of(self, access: Value) -> int:
+    def run_of(self, access: Access) -> int:
         """The bytes in a row that a block of this load or store touches."""
         run, strides = 1, self.program.axes.strides(access.index)
         for dim in sorted(self.dims_of(strides), key=lambda x: stride_along(x.axes[-1], strides)):
             if stride_along(dim.axes[-1], strides) == run:
                 run *= min(dim.block, estimate(dim.size))
-        return run * dtype_of(access.buffer).itemsize
+        return run * access.stored_as.itemsize
 
     def _fits(self, words: float) -> bool:
         """Without vector loads, each element needs an address and a mask of its own."""
         most = self.device.registers // (2 if self.program.is_aligned else 8)
-        return words <= self.device.data_registers and self.block <= most
+        most //= self.program.element_words**2  # Its functions are long routines, too.
+        has_room = words <= self.device.data_registers and self.block <= most
+        return has_room and self.exchange_bytes <= self.device.shared_bytes
 
     def _reduces_across_rows(self) -> bool:
         """Whether a reduction combines elements that lie apart in memory."""
@@ -170,7 +188,8 @@ class Tiling:
     def _plan_loop(self, loop: Dim) -> None:
         is_alone = estimate(self.programs) <= self.device.processors
         while (
-            self.block < (2 * _STEP if is_alone else _STEP)
+            self._block_words < (2 * _STEP if is_alone else _STEP)
+            and 2 * self.exchange_bytes <= self.device.shared_bytes
             and 2 * (self.words + self.block) <= self.device.data_registers
             and (self.program.is_aligned or self.block < _STEP)
             and loop.grow()
@@ -200,7 +219,7 @@ class Tiling:
     def _can_load_ahead(self, loop: Dim, resident: int) -> bool:
         """Two steps must fit in shared memory: one is slower than none."""
         step_bytes = sum(
-            self.block_of(load.axes) * dtype_of(load.buffer).itemsize
+            self.block_of(load.axes) * load.stored_as.itemsize
             for load in self.program.loads
             if not load.axes.isdisjoint(loop.axes) or not self.hoists
         )

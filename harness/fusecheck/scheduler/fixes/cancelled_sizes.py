@@ -25,9 +25,8 @@ from ..patches import Patches
 
 
 def install(patches: Patches) -> None:
-    stock = SymNode.expr.fget
     # Every symbolic size and stride of a fake tensor is read through this.
-    patches.replace(SymNode, "expr", property(lambda x: _cancelled(x.shape_env, stock(x))))
+    patches.wrap(SymNode, "expr", lambda stock, node: _cancelled(node.shape_env, stock(node)))
     patches.wrap(View, "resolve_negative_size", _view_sizes)
 
 

@@ -15,7 +15,10 @@ from typing import Any
 from torch._inductor.codegen.triton_combo_kernel import ComboKernel
 from torch._inductor.codegen.triton_utils import equal_1_arg_indices
 
+from .. import failures
 from ..patches import Patches, argument
+
+_EMPTY = "'constants': {}"
 
 
 def install(patches: Patches) -> None:
@@ -25,4 +28,7 @@ def install(patches: Patches) -> None:
 def _with_constants(stock: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     signature = argument("signature", stock, args, kwargs)
     ones = {signature[index].name: 1 for index in equal_1_arg_indices(signature)}
-    return stock(*args, **kwargs).replace("'constants': {}", f"'constants': {ones!r}", 1)
+    line = stock(*args, **kwargs)
+    if ones and _EMPTY not in line:
+        failures.report("combo_constants finds no empty table of constants in a combo kernel")
+    return line.replace(_EMPTY, f"'constants': {ones!r}", 1)

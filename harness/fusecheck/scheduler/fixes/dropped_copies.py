@@ -25,7 +25,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from ..fx import fakes, insert_before, is_view, same_elements, viewed
+from ..fx import are_apart, fakes, insert_before, is_view, same_elements, viewed
 from ..patches import Patches
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
@@ -120,7 +120,7 @@ def _separate_values(node: Any) -> None:
             region, source = _replay_views(target), _replay_views(values)
             for view in node.args[2]:
                 region = view.target(region, *fakes(view.args), **fakes(view.kwargs))
-        if same_elements(region, source) or _are_apart(region, source):
+        if same_elements(region, source) or are_apart(region, source):
             return
     node.update_arg(position, insert_before(node, aten.clone.default, values))
 
@@ -130,26 +130,6 @@ def _replay_views(node: Any) -> Any:
     if not is_view(node):
         return node.meta["val"]
     return node.target(_replay_views(node.args[0]), *fakes(node.args[1:]), **fakes(node.kwargs))
-
-
-def _are_apart(a: Tensor, b: Tensor) -> bool:
-    """Whether one view ends before the other begins, in all memory or within each row."""
-
-    def ends_before(first: Tensor, second: Tensor, row: Any = None) -> bool:
-        def span(view: Tensor) -> tuple[Any, Any]:
-            start = view.storage_offset() % row if row is not None else view.storage_offset()
-            steps = zip(view.shape, view.stride(), strict=True)
-            inner = (x for x in steps if row is None or not statically_known_true(x[1] % row == 0))
-            return start, start + sum((size - 1) * stride for size, stride in inner)
-
-        (_, end), (start, last) = span(first), span(second)
-        fits = row is None or statically_known_true(last < row)
-        return fits and statically_known_true(end < start)
-
-    rows = [None, *(x for x in a.stride() if statically_known_true(x > 1))]
-    return a.itemsize == b.itemsize and any(
-        ends_before(a, b, row) or ends_before(b, a, row) for row in rows
-    )
 
 
 def _copy(value: Any, user: Node) -> Node:

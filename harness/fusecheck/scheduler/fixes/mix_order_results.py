@@ -25,6 +25,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.scheduler import OutputNode, SchedulerNode
 from torch._inductor.virtualized import V
 
+from .. import failures
 from ..patches import Patches
 from ..releases import size_estimate
 
@@ -70,15 +71,25 @@ def _generate(stock: Callable[..., None], scheduling: Any, *pair: Any) -> None:
     write = wrapper.writeline
     nodes = [node for fused in pair for node in fused.get_nodes()]
 
+    seen = set()
+
+    def tables() -> list[_Columns]:
+        return [x.fusecheck_columns for x in nodes if hasattr(x, "fusecheck_columns")]
+
     def write_corrected(line: Any) -> None:
         if isinstance(line, str) and (found := _FINAL_LINE.fullmatch(line)):
-            tables = [x.fusecheck_columns for x in nodes if hasattr(x, "fusecheck_columns")]
-            line = _corrected(found, tables[int(found["table"])]) or line
+            seen.add(int(found["table"]))
+            line = _corrected(found, tables()[int(found["table"])]) or line
         write(line)
 
     with Patches() as patches:
         patches.replace(wrapper, "writeline", write_corrected)
         stock(scheduling, *pair)
+    if len(seen) != len(tables()):
+        failures.report(
+            "mix_order_results cannot find the line that finishes a column sum, which may be "
+            "wrong: set triton.mix_order_reduction=False"
+        )
 
 
 def _note_columns(stock: Callable[..., Any], node: Any) -> Any:

@@ -13,16 +13,28 @@ programs, in a fixed order. There are no atomics, and no guards on the row count
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch._inductor import scheduler
 
 from ..blocks.cost import pays
+from ..blocks.dtypes import Unsupported
 from ..blocks.kernels import is_column_sum, plan
-from ..blocks.merging import Graph, add_rule, is_allowed, is_candidate, option, unfused
-from ..blocks.nests import nests_of
+from ..blocks.merging import (
+    Graph,
+    add_rule,
+    has_failed,
+    is_allowed,
+    is_candidate,
+    leave_to_stock,
+    option,
+    unfused,
+)
+from ..blocks.node import BlockNode
+from ..blocks.render import draft
 from ..blocks.splits import chain_from
-from ..blocks.values import Unsupported
+from ..blocks.trace import nests_of
 from ..patches import Patches
 
 _FARTHEST = 64
@@ -51,11 +63,17 @@ def _would_merge(*pair: Any) -> bool:
     for node in pair:
         chains = filter(None, map(chain_from, node.get_nodes()))
         units.append([node, *(level for _, chain in chains for level in chain[1:])])
+    nodes, owner = unfused(part for unit in units for part in unit), pair[0].scheduler
+    if not is_allowed(owner) or has_failed(nodes):
+        return False
     try:
-        kernels = plan(unfused(part for unit in units for part in unit), with_column_sums=True)
+        kernels = plan(nodes, with_column_sums=True)
+        return pays(kernels, units) and bool(draft(BlockNode(owner, nodes, kernels)))
     except Unsupported:
         return False
-    return is_allowed(pair[0].scheduler) and pays(kernels, units)
+    except Exception as error:
+        leave_to_stock(nodes, error)
+        return False
 
 
 def _merge_column_sums(graph: Graph) -> None:
@@ -66,23 +84,20 @@ def _merge_column_sums(graph: Graph) -> None:
     for node in reductions:
         for name in node.used_buffer_names():
             users[name].append(node.get_nodes()[0].get_name())
-    holder = graph.scheduler.name_to_fused_node
+    holder = graph.holder
     for node in graph.candidates():
         if not node.is_reduction() or not (inputs := _summed_inputs(graph, node)):
             continue
         sums = graph.with_all_levels(node)
         if type(node).__name__ == "FusedMixOrderReductions":
-            if kernels := graph.plan(sums, with_column_sums=True):
-                graph.merge(sums, kernels)
+            graph.merge_if(sums, lambda kernels: True, with_column_sums=True)
             continue
         for other in graph.in_order(holder[name] for buffer in inputs for name in users[buffer]):
             if other in sums or graph.distance(node, other) > _FARTHEST:
                 continue
             rows = graph.with_all_levels(other)
             parts = graph.in_order([*rows, *sums])
-            kernels = graph.plan(parts, with_column_sums=True)
-            if kernels and pays(kernels, [rows, sums]):
-                graph.merge(parts, kernels)
+            if graph.merge_if(parts, partial(pays, units=[rows, sums]), with_column_sums=True):
                 break
 
 

@@ -11,6 +11,7 @@ the reader's index is identical to the writer's, and every reduction finishes wi
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from ..blocks.cost import pays
@@ -28,9 +29,7 @@ def _merge_consumers(graph: Graph) -> None:
         pass
     for node in graph.candidates():
         if type(node).__name__ in STOCK_NESTED:
-            kernels = graph.plan([node])
-            if kernels and not kernels.main.loop:
-                graph.merge([node], kernels)
+            graph.merge_if([node], lambda kernels: not kernels.main.loop)
 
 
 def _merge_one(graph: Graph, node: Any, refused: set[tuple[Any, ...]]) -> bool:
@@ -38,9 +37,7 @@ def _merge_one(graph: Graph, node: Any, refused: set[tuple[Any, ...]]) -> bool:
         parts = graph.in_order(part for unit in units for part in unit)
         if tuple(parts) in refused or not any(part.is_reduction() for part in parts):
             continue
-        kernels = graph.plan(parts)
-        if kernels and pays(kernels, units):
-            graph.merge(parts, kernels)
+        if graph.merge_if(parts, partial(pays, units=units)):
             return True
         refused.add(tuple(parts))
     return False

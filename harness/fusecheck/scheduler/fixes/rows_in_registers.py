@@ -26,9 +26,7 @@ def install(patches: Patches) -> None:
 def _hold_rows(graph: Graph) -> None:
     for node in graph.candidates():
         if type(node) is FusedSchedulerNode and node.is_reduction() and _stock_would_loop(node):
-            kernels = graph.plan([node])
-            if kernels and holding_pays(kernels.main):
-                graph.merge([node], kernels)
+            graph.merge_if([node], lambda kernels: holding_pays(kernels.main))
 
 
 def _stock_would_loop(node: Any) -> bool:

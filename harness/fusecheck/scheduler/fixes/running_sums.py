@@ -12,29 +12,21 @@ stock's is higher and storing lowers it. The price is more launches.
 """
 
 import bisect
-import math
 import operator
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import compile_fx, config, ir, lowering
+from torch._inductor import compile_fx, ir
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
-from ..fx import is_view
+from ..fx import NOT_WORTH_A_LAUNCH, bytes_of, is_call, is_view
 from ..patches import Patches
 
-aten = torch.ops.aten
 _MARK = "fusecheck_store"
-_NOT_WORTH_A_LAUNCH = 2**20
-_LOWERED_TO_CALLS = {
-    *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"),
-    *("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm"),
-}
 
 
 def install(patches: Patches) -> None:
@@ -48,7 +40,7 @@ def _mark(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) ->
     program = _Program(module.graph)
     peak, _ = program.simulate(program.is_fusible)
     lower_peak, stored = program.simulate(program.is_fusible, store_early=True)
-    if lower_peak < peak and peak > program.eager_peak() + _NOT_WORTH_A_LAUNCH:
+    if lower_peak < peak and peak > program.eager_peak() + NOT_WORTH_A_LAUNCH:
         for node in stored:
             node.meta[_MARK] = True
     stock(module, *args, **kwargs)
@@ -86,8 +78,8 @@ class _Program:
                 for value in self._inputs[node]:
                     self._users[value].append(node)
         self._step = {node: step for step, node in enumerate(self._inputs)}
-        self._bytes = {node: _bytes(node) for node in self._inputs}
-        self._calls = {node for node in self._inputs if _is_call(node)}
+        self._bytes = {node: bytes_of(node) for node in self._inputs}
+        self._calls = {node for node in self._inputs if is_call(node)}
         self._call_steps = sorted(self._step[node] for node in self._calls)
 
     def is_fusible(self, node: Node) -> bool:
@@ -166,18 +158,6 @@ class _Memory:
         return [self._sizes[x] for x in self.held[value] if self._holders[x] == 1]
 
 
-def _is_call(node: Node) -> bool:
-    """Whether the op needs its inputs in memory, and no generated kernel takes it in."""
-    op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
-        return True
-    return (
-        op._schema.is_mutable
-        or op in lowering.fallbacks
-        or op.overloadpacket.__name__ in _LOWERED_TO_CALLS
-    )
-
-
 def _eager_op(node: Node) -> str:
     """A name, since copying a graph can copy the op too."""
     return str(node.meta.get("original_aten", node.target))
@@ -185,15 +165,3 @@ def _eager_op(node: Node) -> str:
 
 def _is_size(node: Node) -> bool:
     return isinstance(node.meta.get("val"), int | torch.SymInt | torch.SymBool | torch.SymFloat)
-
-
-def _bytes(node: Node) -> int:
-    if node.op == "output" or node.target is aten.copy_.default:
-        return 0
-    tensors = (x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
-    return sum(math.prod(map(_typical, x.shape)) * x.itemsize for x in tensors)
-
-
-def _typical(size: Any) -> int:
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return config.unbacked_symint_fallback if hint is None else int(hint)

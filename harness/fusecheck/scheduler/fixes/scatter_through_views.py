@@ -2,7 +2,7 @@
 
 Defect: `pool.view(torch.uint8)[slots] = keys` copies the whole pool out, updates the copy, and
 copies it back. So does a write through a reshape (both torch 2.8 to 2.12), and a write through a
-slice, or a second write (2.8 to 2.16).
+slice, or a second write, also to the input itself (2.8 to 2.16; pytorch#195285).
 
 Cause: tracing turns the write into a pure scatter between a view and its inverse, with a final copy
 into the input. Inductor makes a scatter in place again only if it applies to the input itself.
@@ -109,6 +109,8 @@ class _Chain:
         )
 
     def stock_copies(self) -> bool:
+        if self._is_chain_of_small_writes():
+            return True
         # From 2.13 stock handles a single scatter through a view of the whole input.
         is_handled = getattr(reinplace, "_is_layout_preserving_view_copy_back", None)
         write = viewed(self._result)
@@ -117,6 +119,14 @@ class _Chain:
                 self._input, self._result, write.args[0], write
             )
         return self._is_through_view
+
+    def _is_chain_of_small_writes(self) -> bool:
+        """Stock makes a write into a slice in place only if it is the last one."""
+        slices = [region for node, region in self._writes.items() if node.target not in _INDEXED]
+        if not slices or len(self._writes) < 2:
+            return False
+        covers_little = statically_known_true(2 * sum(map(_bytes, slices)) <= _bytes(self._whole))
+        return covers_little or any(node.target in _INDEXED for node in self._writes)
 
     def _is_current(self, place: _Place) -> bool:
         return place.writes == len(self._writes)

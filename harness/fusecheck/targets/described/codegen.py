@@ -26,16 +26,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...errors import UsageError
+from ...scheduler.blocks import trial
 from ...scheduler.patches import Patches, returns
 from ..dry_run import without_kernels
 from ..interpreter.tensors import BackedMode
+from ..kernels import without_driver
 from . import values
 
 _DATA_DEPENDENT_SIZE = 8
 
 
 @contextmanager
-def generating_code(mode: Any) -> Iterator[None]:
+def generating_code(mode: Any, compiles_kernels: bool = False) -> Iterator[None]:
     """Compiled graphs take and return the fake tensors of `mode`."""
     with (
         config.patch(compile_threads=1),
@@ -47,6 +49,10 @@ def generating_code(mode: Any) -> Iterator[None]:
         if hasattr(ShapeEnv, "transfer_symbols_from_foreign_shape_env"):
             patches.wrap(MetaTensorDescriber, "describe_tensor", partial(_describe_as_real, mode))
         patches.wrap(GraphLowering, "compile_to_module", partial(_generate_only, mode))
+        # Triton's verdict takes a second for each block kernel, and the budget should imply it.
+        patches.wrap(
+            trial, "compile_with_triton", _without_driver if compiles_kernels else returns(None)
+        )
         patches.wrap(AlgorithmSelectorCache, "make_precompile_fn", _cannot_time)
         # standalone_compile launches each kernel to choose its block size, which no Plan holds.
         patches.replace(PythonWrapperCodegen, "generate_and_run_autotune_block", returns(None))
@@ -172,6 +178,11 @@ def _with_inputs_converted(
                 context.fake_mode = theirs
         inputs = tree_map_only(is_ours, partial(theirs.from_tensor, static_shapes=True), inputs)
     return stock(model_, inputs, *args, **kwargs)
+
+
+def _without_driver(stock: Callable[..., None], *args: Any) -> None:
+    with without_driver():
+        stock(*args)
 
 
 def _cannot_time(*args: Any, **kwargs: Any) -> NoReturn:

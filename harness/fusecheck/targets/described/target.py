@@ -32,6 +32,8 @@ from .driver import pretend
 
 
 class DescribedGpu(Target):
+    _compiles_kernels = False
+
     def __init__(self) -> None:
         description = Description.of_this_rank()
         pretend(description)
@@ -42,6 +44,7 @@ class DescribedGpu(Target):
 
     @contextmanager
     def world(self, job: Job) -> Iterator[Env]:
+        self._compiles_kernels = job.compile_kernels
         kind = MeteredMode if job.measure_memory else fake_tensor.FakeTensorMode
         kind = BackedMode if job.interpret else kind
         self._mode = kind(allow_non_fake_inputs=True, shape_env=ShapeEnv())
@@ -70,7 +73,7 @@ class DescribedGpu(Target):
             yield
 
     def compiling(self) -> AbstractContextManager[None]:
-        return generating_code(self._mode)
+        return generating_code(self._mode, self._compiles_kernels)
 
     @contextmanager
     def eagerly(self, mode: AbstractContextManager[object] | None = None) -> Iterator[None]:
@@ -86,6 +89,9 @@ class DescribedGpu(Target):
 
     def data_of(self, value: Any) -> Any:
         return data_of(value)
+
+    def races(self) -> list[str]:
+        return list(dict.fromkeys(getattr(self._mode, "races", ())))
 
     def peak_of(self, run: Callable[[], None]) -> int:
         self._mode.meter = meter = Meter()

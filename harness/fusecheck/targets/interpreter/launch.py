@@ -21,6 +21,7 @@ from ...errors import FusecheckError
 from ...scheduler.patches import Patches
 from . import CannotInterpret, numerics
 from .language import builder, interpreted
+from .races import Accesses, span_of
 
 _BLOCK_ELEMENTS = 2**17
 """Enough for NumPy's work to outweigh Python's, and few enough to stay in the cache."""
@@ -30,8 +31,8 @@ _PLAIN_GRIDS = ("Grid1D", "Grid2D", "Grid2DWithYZOverflow", "Grid3D", "MixOrderR
 class InterpretedKernel:
     """Stands in for Inductor's autotuner in the output code."""
 
-    def __init__(self, name: str, kernel: Any) -> None:
-        self._name, self._kernel = name, kernel
+    def __init__(self, races: list[str], name: str, kernel: Any) -> None:
+        self._races, self._name, self._kernel = races, name, kernel
 
     def run(self, *args: Any, stream: Any = None, **named: Any) -> None:
         kernel = self._kernel
@@ -44,7 +45,8 @@ class InterpretedKernel:
         fixed = {name: value for name, value in fixed.items() if name not in given}
         fixed |= {**kernel.triton_meta["constants"], **config.kwargs}
         with _disable_current_modes(), interpreted(), Patches() as patches:
-            _check_bounds(patches, args)
+            accesses = Accesses(kernel, config.kwargs, given)
+            _watch_memory(patches, args, accesses)
             arguments = {
                 name: fixed[name] if name in fixed else self._argument(name, given[name])
                 for name in kernel.fn.arg_names
@@ -54,10 +56,16 @@ class InterpretedKernel:
                 for z, y, x in product(*map(range, reversed(grid))):
                     builder.set_grid_idx(x, y, z)
                     kernel.fn(**arguments)
+                    accesses.program += 1
             except CannotInterpret:
                 raise
             except Exception as error:
                 raise FusecheckError(self._explain(error)) from None
+        if argument := accesses.race():
+            self._races.append(
+                f"{self._name} has a race: it reads elements of {argument} that other threads of "
+                "the same launch write"
+            )
 
     def _passed(self, count: int) -> list[str]:
         """The names of a call's arguments. Only older releases pass a user's constants."""
@@ -111,23 +119,28 @@ class InterpretedKernel:
         return f"{self._name} failed in the interpreter: {type(error).__name__}: {error}{line}"
 
 
-def _check_bounds(patches: Patches, args: Sequence[Any]) -> None:
+def _watch_memory(patches: Patches, args: Sequence[Any], accesses: Accesses) -> None:
     """The interpreter follows raw pointers, so a stray one would damage this process."""
-    storages = [arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor)]
-    spans = [(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in storages]
+    spans = [span_of(arg) for arg in args if isinstance(arg, torch.Tensor)]
 
-    def guarded(what: str, pointers_at: int, mask_at: int) -> Callable[..., Any]:
+    def guarded(
+        what: str, pointers_at: int, mask_at: int, races: bool = True
+    ) -> Callable[..., Any]:
         def access(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            pointers, mask = args[pointers_at].data, args[mask_at].data
-            used = pointers if mask.all() else pointers[np.broadcast_to(mask, pointers.shape) != 0]
+            pointers = args[pointers_at].data
+            is_used = np.broadcast_to(args[mask_at].data, pointers.shape) != 0
+            used = pointers if is_used.all() else pointers[is_used]
             if used.size:
                 low, high = int(used.min()), int(used.max())
-                if not any(start <= low and high < end for start, end in spans):
+                span = next((x for x in spans if x[0] <= low and high < x[1]), None)
+                if span is None:
                     raise IndexError(f"it {what} outside its buffers")
+                if races:
+                    accesses.note(what, span, pointers, is_used)
             return stock(*args, **kwargs)
 
         return access
 
     patches.wrap(type(builder), "create_masked_load", guarded("reads", 1, 2))
     patches.wrap(type(builder), "create_masked_store", guarded("writes", 1, 3))
-    patches.wrap(type(builder), "create_atomic_rmw", guarded("writes", 2, 4))
+    patches.wrap(type(builder), "create_atomic_rmw", guarded("writes", 2, 4, races=False))

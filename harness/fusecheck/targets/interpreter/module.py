@@ -1,23 +1,24 @@
 """A module of output code that runs, unchanged, on the data behind fake tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from .. import output_code
 from . import CannotInterpret
 from .host import OnHost
 from .launch import InterpretedKernel
-from .tensors import Crossing, data_of
+from .tensors import BackedMode, Crossing, data_of
 
 
 class InterpretedModule:
     """`outputs` are the graph's example results, which say what device each belongs on."""
 
     def __init__(
-        self, code: str, constants: Mapping[str, Any], outputs: Sequence[Any], mode: FakeTensorMode
+        self, code: str, constants: Mapping[str, Any], outputs: Sequence[Any], mode: BackedMode
     ) -> None:
         self._code, self._constants, self._mode = code, dict(constants), mode
         self._devices = [getattr(output, "device", None) for output in outputs]
@@ -37,7 +38,9 @@ class InterpretedModule:
         ]
 
     def _load(self) -> Callable[[list[Any]], Sequence[Any]]:
-        scope = output_code.load(self._code, InterpretedKernel, multi_kernel=_cannot_choose)
+        scope = output_code.load(
+            self._code, partial(InterpretedKernel, self._mode.races), multi_kernel=_cannot_choose
+        )
         scope.update({name: data_of(value) for name, value in self._constants.items()})
         for device in ("cuda", "cpu", "cpu_pinned"):
             scope[f"empty_strided_{device}"] = _unwritten

@@ -70,6 +70,11 @@ class BackedMode(MeteredMode):
 
     inner: AbstractContextManager[object] | None = None
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.races: list[str] = []
+        """What the interpreted kernels have shown."""
+
     def allocating(self) -> AbstractContextManager[None]:
         """Serve those who ask for GPU memory outside this mode, as autograd does for zeros."""
 

@@ -6,14 +6,30 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor.codegen.triton import triton_compute_type
-from torch._inductor.utils import IndentedBuffer
+from torch._inductor.utils import IndentedBuffer, triton_type
 from torch._inductor.virtualized import V
 
+from ..failures import is_strict
 from .dims import Dim, Role
-from .program import SLOT, TABLE, dtype_of
+from .ir import (
+    Apply,
+    Bitcast,
+    Cast,
+    Constant,
+    Indexed,
+    Load,
+    Lookup,
+    Position,
+    Reduce,
+    Store,
+    Value,
+    Where,
+    lookup_symbol,
+    needed_for,
+    symbol,
+)
+from .program import SLOT, TABLE
 from .tiling import Tiling
-from .values import Value, lookup_symbol, needed_for, symbol
 
 _IDENTITY = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 # One instruction, where the helper of older releases takes three.
@@ -92,7 +108,7 @@ class Source:
             x for x in needed if x in roots or not x.axes.isdisjoint(loop.axes) or not tiling.hoists
         ]
         self._compute([x for x in needed if x not in inside])
-        totals = {x: self._accumulator(x) for x in roots if x.op == "reduce"}
+        totals = {x: self._accumulator(x) for x in roots if isinstance(x, Reduce)}
         first, step = "0", loop.block
         if loop.role is Role.SWEPT:
             first, step = f"{SLOT} * {loop.block}", loop.block * tiling.most_slots
@@ -108,33 +124,59 @@ class Source:
         for value, total in totals.items():
             self._names[value] = self._fold(value, total)
 
-    def _accumulator(self, value: Value) -> str:
-        kind, dtype = value.args[:2]
+    def _accumulator(self, value: Reduce) -> str:
         name = f"total{self._program.values.index(value)}"
-        shape = self._shape(value.axes | value.reduced)
-        self._line(
-            f"{name} = tl.full({shape}, {_literal(_IDENTITY[kind])}, {triton_compute_type(dtype)})"
-        )
+        shape, start = self._shape(value.axes | value.reduced), _literal(_IDENTITY[value.kind])
+        self._line(f"{name} = tl.full({shape}, {start}, {triton_type(value.dtype)})")
         return name
 
-    def _compute(self, values: list[Value], totals: dict[Value, str] | None = None) -> None:
+    def _compute(self, values: list[Value], totals: dict[Reduce, str] | None = None) -> None:
         """Loads come first, so that all of them are in flight at once and precede every store."""
-        early = needed_for((x for x in values if x.op == "load"), values, self._names.__contains__)
+        loads = (x for x in values if isinstance(x, Load))
+        early = needed_for(loads, values, self._names.__contains__)
         for value in (*early, *(x for x in values if x not in early)):
-            if totals and value in totals:
-                kind, total, term = value.args[0], totals[value], self._term(value)
+            if totals and isinstance(value, Reduce) and value in totals:
+                kind, total, term = value.kind, totals[value], self._term(value)
                 merged = (
                     f"{total} + {term}" if kind == "sum" else _EXTREMUM.format(kind, total, term)
                 )
                 self._line(f"{total} = {merged}")
-            else:
-                self._names[value] = getattr(self, f"_write_{value.op}", self._elementwise)(value)
+                continue
+            self._names[value] = name = self._write(value)
+            if is_strict() and not isinstance(value, Store | Lookup | Constant):
+                self._line(f"tl.static_assert({name}.dtype == {triton_type(value.dtype)})")
 
-    def _elementwise(self, value: Value) -> Any:
-        args = [self._names[x] if isinstance(x, Value) else x for x in value.args]
-        if value.op in ("maximum", "minimum") and all(x.dtype == torch.float32 for x in args):
-            return self._assign(_EXTREMUM.format(value.op[:3], *args), torch.float32, value.axes)
-        return getattr(V.ops, value.op)(*args, **value.kwargs)
+    def _write(self, value: Value) -> Any:
+        operands = [self._names[x] for x in value.inputs]
+        match value:
+            case Apply(op="maximum" | "minimum") if value.dtype == torch.float32:
+                text = _EXTREMUM.format(value.op[:3], *operands)
+                return self._assign(text, value.dtype, value.axes)
+            case Apply():
+                return getattr(V.ops, value.op)(*operands)
+            case Constant():
+                return V.ops.constant(value.number, value.of)
+            case Cast():
+                options = {"src_dtype": value.source, "use_compute_types": not value.rounds}
+                return V.ops.to_dtype(*operands, value.to, **options)
+            case Bitcast():
+                return V.ops.to_dtype_bitcast(*operands, value.to, value.source)
+            case Where():
+                return self._assign(
+                    "tl.where({}, {}, {})".format(*operands), value.dtype, value.axes
+                )
+            case Reduce():
+                return self._fold(value, self._term(value))
+            case Position():
+                text = f"{self._index(value, value.axes)}.to({triton_type(value.dtype)})"
+                return self._assign(text, value.dtype, value.axes)
+            case Lookup():
+                return self._lookup(value)
+            case Load():
+                return self._load(value)
+            case Store():
+                return self._store(value)
+        raise NotImplementedError(type(value).__name__)
 
     def _mask(self, axes: Collection[sympy.Symbol], guard: Value | None = None) -> str | None:
         masks = [self._masks[dim] for dim in self._tiling.dims_of(axes) if dim in self._masks]
@@ -142,78 +184,63 @@ class Source:
             masks.append(str(self._names[guard]))
         return " & ".join(masks) or None
 
-    def _index(self, access: Value, axes: Collection[sympy.Symbol]) -> str:
+    def _index(self, access: Indexed, axes: Collection[sympy.Symbol]) -> str:
         """The access's index, as a block that spans `axes`."""
-        lookups = access.args[3:]
-        names = {lookup_symbol(i): symbol(str(self._names[x])) for i, x in enumerate(lookups)}
+        names = {
+            lookup_symbol(i): symbol(str(self._names[x])) for i, x in enumerate(access.lookups)
+        }
         text = self._text(access.index.xreplace(names))
         spanned = self._program.axes.among(access.index)
         if spanned and self._shape(spanned) == self._shape(axes):
             return f"({text})"
         return f"({text} + tl.zeros({self._shape(axes)}, {self._kernel.index_dtype}))"
 
-    def _write_load(self, load: Value) -> Any:
-        name, dtype = load.buffer, dtype_of(load.buffer)
+    def _load(self, load: Load) -> Any:
+        name = load.buffer
         pointer = self._table_pointer if name == TABLE else self._kernel.args.input(name)
-        options = f", {mask}, other=0.0" if (mask := self._mask(load.axes, load.args[2])) else ""
+        options = f", {mask}, other=0.0" if (mask := self._mask(load.axes, load.guard)) else ""
         if not self._program.parallel <= load.axes:
             options += ", eviction_policy='evict_last'"  # Other programs read it too.
         elif self._tiling.streams:
             options += ", eviction_policy='evict_first'"
         text = f"tl.load({pointer} + {self._index(load, load.axes)}{options})"
-        if dtype in (torch.float16, torch.bfloat16):
-            return self._assign(f"{text}.to(tl.float32)", torch.float32, load.axes)
-        return self._assign(
-            f"{text}.to(tl.int1)" if dtype == torch.bool else text, dtype, load.axes
-        )
+        if load.stored_as != load.dtype or load.dtype == torch.bool:
+            text += f".to({triton_type(load.dtype)})"
+        return self._assign(text, load.dtype, load.axes)
 
-    def _write_store(self, store: Value) -> None:
+    def _store(self, store: Store) -> None:
         name, axes = store.buffer, self._program.stores[store]
         pointer = self._table_pointer if name == TABLE else self._kernel.args.output(name)
         if store in self._program.mutations:
             self._line("tl.debug_barrier()")  # Another thread may hold the same element.
-        value = self._names[store.args[2]]
+        value = self._names[store.value]
         self._line(f"tl.store({pointer} + {self._index(store, axes)}, {value}, {self._mask(axes)})")
 
-    def _write_index_expr(self, value: Value) -> Any:
-        dtype = value.args[0]
-        dtype = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-        text = f"{self._index(value, value.axes)}.to({triton_compute_type(dtype)})"
-        return self._assign(text, dtype, value.axes)
-
-    def _write_lookup(self, value: Value) -> Any:
-        """A loaded index: negative ones count from the end, and a wrong one stops the kernel."""
-        operand, size, guard, check, wrap = value.args
-        index, end = self._names[operand], self._text(size)
-        if wrap:
-            text = f"tl.where({index} < 0, {index} + {end}, {index})"
-            index = self._assign(text, index.dtype, operand.axes)
-        if check and torch._inductor.config.assert_indirect_indexing:
+    def _lookup(self, value: Lookup) -> Any:
+        """Negative numbers count from the end, and a wrong one stops the kernel."""
+        index, end, axes = self._names[value.operand], self._text(value.size), value.operand.axes
+        dtype = torch.int64 if self._kernel.index_dtype == "tl.int64" else value.dtype
+        if value.operand.dtype != dtype:
+            index = self._assign(f"{index}.to({triton_type(dtype)})", dtype, axes)
+        if value.wraps:
+            index = self._assign(f"tl.where({index} < 0, {index} + {end}, {index})", dtype, axes)
+        if value.checks and torch._inductor.config.assert_indirect_indexing:
             valid = f"(0 <= {index}) & ({index} < {end})"
-            if mask := self._mask(value.axes, guard):
+            if mask := self._mask(value.axes, value.guard):
                 valid = f"({valid}) | ~({mask})"
             self._line(f'tl.device_assert({valid}, "index out of bounds: 0 <= {index} < {end}")')
         return index
 
-    def _write_choose(self, value: Value) -> Any:
-        mask, chosen = (self._names[x] for x in value.args[:2])
-        other = f"tl.full({self._shape(())}, {_literal(value.args[2])}, {chosen}.dtype)"
-        return self._assign(f"tl.where({mask}, {chosen}, {other})", chosen.dtype, value.axes)
-
-    def _write_reduce(self, value: Value) -> Any:
-        return self._fold(value, self._term(value))
-
-    def _term(self, value: Value) -> str:
+    def _term(self, value: Reduce) -> str:
         """A reduction's operand, with the identity in the padding."""
-        kind, dtype, operand, _ = value.args
-        term = f"{self._names[operand]}.to({triton_compute_type(dtype)})"
+        term = f"{self._names[value.operand]}.to({triton_type(value.dtype)})"
         if mask := self._mask(value.reduced):
-            term = f"tl.where({mask}, {term}, {_literal(_IDENTITY[kind])})"
+            term = f"tl.where({mask}, {term}, {_literal(_IDENTITY[value.kind])})"
         return f"tl.broadcast_to({term}, {self._shape(value.axes | value.reduced)})"
 
-    def _fold(self, value: Value, block: str) -> Any:
+    def _fold(self, value: Reduce, block: str) -> Any:
         """One dimension at a time: Triton 3.6 miscompiles some reductions of a reshaped block."""
-        kind, dtype = value.args[:2]
+        kind, dtype = value.kind, value.dtype
         for dim in reversed(self._tiling.dims_of(value.reduced)):
             position = self._tiling.dims.index(dim)
             if kind == "sum":

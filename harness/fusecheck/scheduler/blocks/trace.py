@@ -1,4 +1,4 @@
-"""Reading one of Inductor's nodes as a nest of loops around a few values."""
+"""Tracing one of Inductor's nodes into our IR, as a nest of loops around a few values."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,92 +8,30 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir
-from torch._inductor.codegen.common import pointwise_overrides_data
 from torch._inductor.virtualized import OpsWrapper, V
 from torch.utils._sympy.functions import Identity
 
-from . import splits
-from .values import Unsupported, Value, Values, lookup_symbol, needed_for, symbol
+from ..ranges import INT64_MAX, Range
+from . import dtypes, splits
+from .dtypes import Unsupported
+from .ir import (
+    Bitcast,
+    Cast,
+    Constant,
+    Indexed,
+    Load,
+    Lookup,
+    Position,
+    Reduce,
+    Store,
+    Value,
+    Values,
+    Where,
+    lookup_symbol,
+    needed_for,
+    symbol,
+)
 
-_ELEMENTWISE = {
-    *[
-        "constant",
-        "identity",
-        "to_dtype",
-        "to_dtype_bitcast",
-        "where",
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "neg",
-        "abs",
-        "reciprocal",
-        "square",
-        "pow",
-        "sqrt",
-        "rsqrt",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sin",
-        "cos",
-        "tan",
-        "tanh",
-        "sinh",
-        "cosh",
-        "erf",
-        "erfc",
-        "sigmoid",
-        "relu",
-        "fma",
-        "maximum",
-        "minimum",
-        "sign",
-        "signbit",
-        "copysign",
-        "floor",
-        "ceil",
-        "round",
-        "trunc",
-        "isnan",
-        "isinf",
-        "ldexp",
-        "floordiv",
-        "truncdiv",
-        "mod",
-        "fmod",
-        "remainder",
-        "div_rn",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "and_",
-        "or_",
-        "xor",
-        "lshift",
-        "rshift",
-        "logical_and",
-        "logical_or",
-        "logical_xor",
-        "logical_not",
-        "bitwise_and",
-        "bitwise_or",
-        "bitwise_xor",
-        "bitwise_not",
-        "bitwise_left_shift",
-        "bitwise_right_shift",
-    ],
-    *pointwise_overrides_data,
-}
-_REDUCIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MOST_VALUES = 400
 
 
@@ -107,12 +45,13 @@ class Nest:
     """In order of computation. The last is the store."""
 
     @property
-    def store(self) -> Value:
+    def store(self) -> Store:
+        assert isinstance(self.values[-1], Store)
         return self.values[-1]
 
     @cached_property
-    def loads(self) -> list[Value]:
-        return [value for value in self.values if value.op == "load"]
+    def loads(self) -> list[Load]:
+        return [value for value in self.values if isinstance(value, Load)]
 
     @cached_property
     def reduced(self) -> frozenset[sympy.Symbol]:
@@ -184,90 +123,143 @@ def _trace(chain: list[Any], split: splits.Split | None) -> Nest:
             buffer.get_store_function()(outer, inner)
         else:
             buffer.get_store_function()(outer)
-    order = tracer.values.all()
-    values = needed_for(order[-1:], order)
+    values = needed_for([tracer.stored], tracer.values.all())
     if len(values) > _MOST_VALUES:
         raise Unsupported("a very long computation")
     if not any(value.reduced for value in values):  # Such as the count of a variance.
         sizes = {loop: size for loop, size in sizes.items() if loop not in inner}
+    for value in values:
+        if isinstance(value, Indexed):
+            _check_fits_int64(value.range(sizes))
     return Nest(chain, sizes, values)
 
 
+def _check_fits_int64(reach: Range) -> None:
+    if any(bound.is_Number and bound > INT64_MAX for bound in reach.bounds):
+        raise Unsupported("an index that may overflow")
+
+
 class _Tracer:
-    """Takes the calls that a node's body makes to Inductor's `ops`."""
+    """Takes the calls that a node's body makes to Inductor's `ops`, and spells out each cast."""
 
     def __init__(self, sizes: dict[sympy.Symbol, sympy.Expr], reduced: tuple[Any, ...]) -> None:
         self.values = Values(sizes)
-        self._make, self._sizes, self._reduced = self.values.make, sizes, reduced
+        self._add, self._sizes, self._reduced = self.values.add, sizes, reduced
+        self.stored: Store
         self._guard: Value | None = None
-        self._lookups: dict[sympy.Symbol, Value] = {}
+        self._lookups: dict[sympy.Symbol, Lookup] = {}
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
         if op.startswith("_"):
             raise AttributeError(op)
-        return partial(self._elementwise, op)
+        return partial(self._apply, op)
 
-    def _elementwise(self, op: str, *args: Any, **kwargs: Any) -> Value:
-        symbolic = any(getattr(arg, "free_symbols", None) for arg in args)
-        if op not in _ELEMENTWISE or symbolic or any(isinstance(x, Value) for x in kwargs.values()):
+    def _apply(self, op: str, *operands: Any, **options: Any) -> Value:
+        if op not in dtypes.SIGNATURES or options:
             raise Unsupported(f"the op {op}")
-        return self._make(op, *args, **kwargs)
+        return self.values.apply(op, *self._promoted(operands))
 
-    def _access(self, op: str, what: Any, index: Any, third: Value | None) -> Value:
+    def _promoted(self, operands: Sequence[Any]) -> list[Value]:
+        typed = [x.dtype for x in operands if isinstance(x, Value)]
+        if not typed:
+            raise Unsupported("an op of plain numbers")
+        dtype = dtypes.common(typed)
+        return [
+            self.values.cast(x, dtype) if isinstance(x, Value) else self._number(x, dtype)
+            for x in operands
+        ]
+
+    def _number(self, number: Any, dtype: torch.dtype) -> Value:
+        if dtype in dtypes.INTEGERS:
+            limits = torch.iinfo(dtype)
+            if number not in (0, 1) and not (
+                type(number) is int and limits.min <= number <= limits.max
+            ):
+                raise Unsupported(f"{number} as {dtype}")
+            number = int(number)
+        elif dtype == torch.bool and number not in (0, 1):
+            raise Unsupported(f"{number} as {dtype}")
+        return self.constant(number, dtype)
+
+    def constant(self, number: Any, dtype: torch.dtype) -> Value:
+        if isinstance(number, sympy.Number):
+            number = int(number) if number.is_Integer else float(number)
+        return self._add(Constant(number, dtype))
+
+    def identity(self, value: Value) -> Value:
+        return value
+
+    def to_dtype(
+        self, value: Value, dtype: Any, src_dtype: Any = None, use_compute_types: bool = True
+    ) -> Value:
+        return self._add(Cast(value, dtype, src_dtype, rounds=not use_compute_types))
+
+    def to_dtype_bitcast(self, value: Value, dtype: Any, src_dtype: Any) -> Value:
+        return self._add(Bitcast(value, dtype, src_dtype))
+
+    def where(self, condition: Value, *choices: Any) -> Value:
+        return self._add(Where(self.values.cast(condition, torch.bool), *self._promoted(choices)))
+
+    def _indexed(self, index: Any) -> tuple[sympy.Expr, tuple[Lookup, ...]]:
         index = sympy.sympify(index).replace(Identity, lambda inner: inner)
-        if any(abs(number) >= 2**30 for number in sympy.expand(index).atoms(sympy.Integer)):
-            raise Unsupported("an index that may overflow")
+        if not isinstance(index, sympy.Expr):
+            raise Unsupported(f"the index {index}")
         used = [name for name in self._lookups if name in index.free_symbols]
         index = index.xreplace({name: lookup_symbol(i) for i, name in enumerate(used)})
-        return self._make(op, what, index, third, *(self._lookups[name] for name in used))
+        return index, tuple(self._lookups[name] for name in used)
 
     def load(self, name: str, index: Any) -> Value:
         if V.graph.is_unspec_arg(name):
             raise Unsupported("a scalar that is passed from the CPU")
-        return self._access("load", name, index, self._guard)
+        return self._add(Load(*self._indexed(index), name, V.graph.get_dtype(name), self._guard))
 
     def index_expr(self, index: Any, dtype: torch.dtype) -> Value:
-        return self._access("index_expr", dtype, index, None)
+        return self._add(Position(*self._indexed(index), dtype))
 
     value_expr = index_expr
 
     def store(self, name: str, index: Any, value: Value, mode: str | None = None) -> Value:
         if mode is not None:
             raise Unsupported("an atomic store")
-        return self._access("store", name, index, value)
+        dtype = V.graph.get_dtype(name)
+        value = self.values.cast(value, dtypes.in_registers(dtype))
+        self.stored = self._add(Store(*self._indexed(index), name, dtype, value))
+        return self.stored
 
     store_reduction = store
 
     def indirect_indexing(self, value: Value, size: Any, check: bool, wrap: bool) -> sympy.Symbol:
         name = symbol(f"tmp{len(self._lookups)}")
-        size = sympy.sympify(size)
-        self._lookups[name] = self._make("lookup", value, size, self._guard, check, wrap)
+        self._lookups[name] = self._add(
+            Lookup(value, sympy.sympify(size), self._guard, check, wrap)
+        )
         return name
 
     def masked(self, mask: Value, body: Callable[[], Any], other: float) -> Value:
-        outer = self._guard
-        self._guard = mask if outer is None else self._make("and_", outer, mask)
+        outer, mask = self._guard, self.values.cast(mask, torch.bool)
+        self._guard = self.values.both(outer, mask)
         value = OpsWrapper._unwrap(body())
         self._guard = outer
-        return self._make("choose", mask, value, other)
+        return self.where(mask, value, other)
 
     def reduction(self, dtype: torch.dtype, source: torch.dtype, kind: str, operand: Any) -> Any:
-        if source not in _REDUCIBLE or dtype not in _REDUCIBLE or not self._reduced:
+        if not {source, dtype} <= dtypes.FLOATS | dtypes.HALVES or not self._reduced:
             raise Unsupported(f"a reduction of {source}")
-        make, wide = self._make, torch.promote_types(source, torch.float32)
+        apply, wide = self.values.apply, dtypes.in_registers(source)
+        operand = self.values.cast(operand, wide) if isinstance(operand, Value) else None
 
         def reduce(kind: str, value: Value) -> Value:
-            return make("reduce", kind, wide, value, self._reduced)
+            return self._add(Reduce(kind, value, self._reduced))
 
-        if kind in ("sum", "max", "min"):
+        if operand and kind in ("sum", "max", "min"):
             return reduce(kind, operand)
         # These two save a looped kernel a pass, which costs nothing over registers.
-        if kind == "welford_reduce":
+        if operand and kind == "welford_reduce":
             count = self.index_expr(sympy.prod(self._sizes[x] for x in self._reduced), wide)
-            mean = make("truediv", reduce("sum", operand), count)
-            centred = make("sub", operand, mean)
-            return mean, reduce("sum", make("mul", centred, centred)), count
-        if kind == "online_softmax_reduce":
+            mean = apply("truediv", reduce("sum", operand), count)
+            centred = apply("sub", operand, mean)
+            return mean, reduce("sum", apply("mul", centred, centred)), count
+        if operand and kind == "online_softmax_reduce":
             largest = reduce("max", operand)
-            return largest, reduce("sum", make("exp", make("sub", operand, largest)))
+            return largest, reduce("sum", apply("exp", apply("sub", operand, largest)))
         raise Unsupported(f"the reduction {kind}")

@@ -1,0 +1,262 @@
+"""The IR of block kernels: typed values that vary along axes. docs/blocks.md explains it."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import sympy
+import torch
+
+from ..ranges import Range, Unprovable, range_of
+from . import dtypes
+from .dtypes import Unsupported
+
+Kind = TypeVar("Kind", bound="Value")
+Sizes = Mapping[sympy.Symbol, sympy.Expr]
+
+
+def symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def lookup_symbol(position: int) -> sympy.Symbol:
+    """Stands in an index for the access's lookup at this position."""
+    return symbol(f"indirect{position}")
+
+
+@dataclass(eq=False)
+class Value:
+    dtype: torch.dtype = field(init=False, repr=False)
+    """In registers."""
+    axes: frozenset[sympy.Symbol] = field(init=False, repr=False)
+    """Its shape: the axes along which it varies."""
+    inputs: list["Value"] = field(init=False, repr=False)
+
+    def infer_dtype(self) -> torch.dtype:
+        """Raises Unsupported if the operands' dtypes do not fit."""
+        raise NotImplementedError
+
+    @property
+    def reduced(self) -> frozenset[sympy.Symbol]:
+        return frozenset()
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        return {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.init}
+
+    def infer_inputs(self) -> list["Value"]:
+        parts = (
+            x for part in self.parts.values() for x in (part if type(part) is tuple else [part])
+        )
+        return [part for part in parts if isinstance(part, Value)]
+
+    def infer_axes(self, sizes: Sizes) -> frozenset[sympy.Symbol]:
+        return frozenset(axis for operand in self.inputs for axis in operand.axes) - self.reduced
+
+    def with_inputs(self: Kind, new: Mapping["Value", "Value"], **changes: Any) -> Kind:
+        def moved(part: Any) -> Any:
+            if type(part) is tuple:
+                return tuple(map(moved, part))
+            return new[part] if isinstance(part, Value) else part
+
+        return type(self)(**{name: moved(part) for name, part in self.parts.items()} | changes)
+
+
+@dataclass(eq=False)
+class Constant(Value):
+    number: bool | int | float
+    of: torch.dtype
+
+    def infer_dtype(self) -> torch.dtype:
+        if not isinstance(self.number, bool | int | float):
+            raise Unsupported(f"the constant {self.number!r}")
+        return dtypes.in_registers(self.of)
+
+
+@dataclass(eq=False)
+class Apply(Value):
+    """An op of `dtypes.SIGNATURES`."""
+
+    op: str
+    operands: tuple[Value, ...]
+
+    def infer_dtype(self) -> torch.dtype:
+        return dtypes.result_of(self.op, [operand.dtype for operand in self.operands])
+
+
+@dataclass(eq=False)
+class Cast(Value):
+    operand: Value
+    to: torch.dtype
+    source: torch.dtype | None = None
+    """The dtype that the operand has in the program."""
+    rounds: bool = False
+    """Whether a 16-bit float is really made, and not left in float32."""
+
+    def infer_dtype(self) -> torch.dtype:
+        return dtypes.known(self.to) if self.rounds else dtypes.in_registers(self.to)
+
+
+@dataclass(eq=False)
+class Bitcast(Value):
+    operand: Value
+    to: torch.dtype
+    source: torch.dtype
+
+    def infer_dtype(self) -> torch.dtype:
+        is_source = self.operand.dtype in (self.source, dtypes.in_registers(self.source))
+        if not is_source or self.source.itemsize != self.to.itemsize:
+            raise Unsupported(f"the bits of {self.operand.dtype} as {self.to}")
+        return dtypes.in_registers(self.to)
+
+
+@dataclass(eq=False)
+class Where(Value):
+    condition: Value
+    chosen: Value
+    otherwise: Value
+
+    def infer_dtype(self) -> torch.dtype:
+        _expect(self.condition, torch.bool)
+        return _expect(self.otherwise, self.chosen.dtype)
+
+
+@dataclass(eq=False)
+class Reduce(Value):
+    kind: str
+    """`sum`, `max` or `min`."""
+    operand: Value
+    along: tuple[sympy.Symbol, ...]
+
+    @property
+    def reduced(self) -> frozenset[sympy.Symbol]:
+        return frozenset(self.along)
+
+    def infer_dtype(self) -> torch.dtype:
+        if self.kind not in ("sum", "max", "min") or self.operand.dtype not in dtypes.FLOATS:
+            raise Unsupported(f"the {self.kind} of {self.operand.dtype}")
+        return self.operand.dtype
+
+
+@dataclass(eq=False)
+class Lookup(Value):
+    """A number from data, made an index below `size`. It is never narrower than the kernel's."""
+
+    operand: Value
+    size: sympy.Expr
+    guard: Value | None
+    checks: bool
+    wraps: bool
+    """Whether negative numbers count from the end."""
+
+    def infer_dtype(self) -> torch.dtype:
+        _expect(self.guard, torch.bool)
+        if self.operand.dtype not in dtypes.SIGNED | {torch.uint8}:
+            raise Unsupported(f"an index of {self.operand.dtype}")
+        return torch.int64 if self.operand.dtype == torch.int64 else torch.int32
+
+
+@dataclass(eq=False)
+class Indexed(Value):
+    index: sympy.Expr
+    """In the axes, the graph's sizes, and a `lookup_symbol` for each of `lookups`."""
+    lookups: tuple[Lookup, ...]
+
+    def infer_axes(self, sizes: Sizes) -> frozenset[sympy.Symbol]:
+        return super().infer_axes(sizes).union(x for x in self.index.free_symbols if x in sizes)
+
+    def range(self, sizes: Sizes) -> Range:
+        """It holds wherever the value is used. Masked lanes may overflow."""
+        limits = {**sizes, **{lookup_symbol(i): x.size for i, x in enumerate(self.lookups)}}
+        try:
+            return range_of(self.index, limits)
+        except Unprovable as error:
+            raise Unsupported(str(error)) from None
+
+
+@dataclass(eq=False)
+class Position(Indexed):
+    """An index used as a number. It is computed in the kernel's index width, and then cast."""
+
+    of: torch.dtype
+
+    def infer_dtype(self) -> torch.dtype:
+        return dtypes.in_registers(self.of)
+
+
+@dataclass(eq=False)
+class Access(Indexed):
+    buffer: str
+    stored_as: torch.dtype
+
+
+@dataclass(eq=False)
+class Load(Access):
+    guard: Value | None = None
+    """Nothing is read where it is false."""
+
+    def infer_dtype(self) -> torch.dtype:
+        _expect(self.guard, torch.bool)
+        return dtypes.in_registers(self.stored_as)
+
+
+@dataclass(eq=False)
+class Store(Access):
+    value: Value
+
+    def infer_dtype(self) -> torch.dtype:
+        return _expect(self.value, dtypes.in_registers(self.stored_as))
+
+
+def _expect(value: Value | None, dtype: torch.dtype) -> torch.dtype:
+    if value is not None and value.dtype != dtype:
+        raise Unsupported(f"{value.dtype} where {dtype} is needed")
+    return dtype
+
+
+def is_expensive(value: Value) -> bool:
+    return isinstance(value, Apply) and value.op in dtypes.EXPENSIVE
+
+
+class Values:
+    """Types each value, makes each distinct one once, and keeps them in an order that can run."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._known: dict[Any, Any] = {}
+
+    def add(self, value: Kind) -> Kind:
+        # Numbers by repr, since 0.0, -0.0, 0 and False are equal.
+        parts = (repr(x) if isinstance(x, int | float) else x for x in value.parts.values())
+        key = (type(value), *parts)
+        if key not in self._known:
+            value.inputs = value.infer_inputs()
+            value.dtype, value.axes = value.infer_dtype(), value.infer_axes(self._sizes)
+            self._known[key] = value
+        known: Kind = self._known[key]
+        return known
+
+    def apply(self, op: str, *operands: Value) -> Value:
+        return self.add(Apply(op, operands))
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        return value if value.dtype == dtype else self.add(Cast(value, dtype))
+
+    def both(self, outer: Value | None, inner: Value | None) -> Value | None:
+        """The guard that holds where two do."""
+        return self.apply("and_", outer, inner) if outer and inner else outer or inner
+
+    def all(self) -> list[Value]:
+        return list(self._known.values())
+
+
+def needed_for(
+    roots: Iterable[Value], order: list[Value], is_known: Callable[[Value], bool] = lambda _: False
+) -> list[Value]:
+    """`roots` and what they are computed from, as in `order`, short of what is known."""
+    needed = {root for root in roots if not is_known(root)}
+    for value in reversed(order):
+        if value in needed:
+            needed.update(operand for operand in value.inputs if not is_known(operand))
+    return [value for value in order if value in needed]

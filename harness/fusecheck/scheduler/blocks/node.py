@@ -1,0 +1,33 @@
+"""The scheduler's node for a block kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+from torch._inductor.scheduler import FusedSchedulerNode
+
+from .ir import Reduce
+from .kernels import Kernels
+
+
+class BlockNode(FusedSchedulerNode):
+    def __init__(self, scheduler: Any, nodes: Sequence[Any], kernels: Kernels) -> None:
+        super().__init__(scheduler, list(nodes))
+        self.kernels, program = kernels, kernels.main.program
+        widest = max((x.axes | x.reduced for x in program.values), key=program.elements)
+        rows, row = (
+            sympy.prod((program.axes.sizes[axis] for axis in axes), sympy.S.One)
+            for axes in (program.parallel, widest - program.parallel)
+        )
+        self.group = (self.get_device(), (rows, row))
+
+    @property
+    def column_reductions(self) -> set[str]:
+        """`sum`, `max` or `min`."""
+        values = self.kernels.finish.program.values if self.kernels.finish else ()
+        return {value.kind for value in values if isinstance(value, Reduce)}
+
+    @property
+    def table_shape(self) -> tuple[sympy.Expr, sympy.Expr] | None:
+        kernels = self.kernels
+        return (kernels.main.slots, kernels.table_width) if kernels.finish else None

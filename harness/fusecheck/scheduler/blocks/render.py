@@ -1,0 +1,119 @@
+"""A verified program as the source of an Inductor kernel. Nothing here changes the graph."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import metrics
+from torch._inductor.codegen.common import CSE, WorkspaceArg, WorkspaceZeroMode
+from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
+from torch._inductor.codegen.triton import FixedTritonConfig, TritonKernel
+from torch._inductor.virtualized import V
+
+from ..ranges import guards_for_int32
+from .codegen import Source
+from .dims import Role
+from .ir import Indexed
+from .node import BlockNode
+from .program import SLOT, estimate
+from .tiling import Tiling
+from .traffic import traffic
+from .verify import verify
+
+_TAKES_SHAPE = "shape" in inspect.signature(CSE.generate).parameters
+# Torch 2.8 asks which node of a loop body is being generated, to look up its bounds.
+_NO_NODE = SimpleNamespace(current_node=SimpleNamespace(target=""))
+
+
+class Kernel(TritonKernel):
+    """To Inductor, a pointwise kernel with one program for each element."""
+
+    def __init__(self, tiling: Tiling, table: Any) -> None:
+        self._tiling, self._table = tiling, table
+        self.int32_guards = guards_for_int32(_index_bounds(tiling))
+        """What must be guarded when the kernel is launched. None if it indexes in 64 bits."""
+        features = SIMDKernelFeatures(tiling.program.nodes, tiling.programs)
+        width = torch.int64 if self.int32_guards is None else torch.int32
+        features.select_index_dtype = lambda: width
+        super().__init__(
+            {"x": tiling.programs},
+            features=features,
+            fixed_config=FixedTritonConfig({"num_warps": tiling.warps, "num_stages": 1}),
+            override_persistent_reduction=False,
+            override_cooperative_reduction=False,
+        )
+        if table:
+            self.args.workspace_args.append(table)
+
+    def render(self, prepare: Callable[["Kernel"], None] = lambda kernel: None) -> str:
+        verify(self._tiling)
+        with self, V.set_interpreter_handler(_NO_NODE):
+            prepare(self)
+            Source(self, self._tiling, self._table and self._table.inner_name).write()
+        with V.set_kernel_handler(self):
+            return str(self.codegen_kernel())
+
+    def estimate_kernel_num_bytes(self) -> int:
+        """For TORCHINDUCTOR_PROFILE, which would count one element for each program."""
+        program = self._tiling.program
+        moved = traffic(program.nests, {store.buffer for store in program.stores})
+        return sum(moved.values()) + (4 * estimate(self._table.count) if self._table else 0)
+
+    def want_no_x_dim(self) -> bool:
+        return True
+
+    def codegen_range_tree(self) -> None:
+        """The source places its own blocks."""
+
+    def triton_tensor_ndim(self) -> int:
+        return len(self._tiling.dims)
+
+    def inductor_meta_common(self) -> dict[str, Any]:
+        """With what a reader of the output code cannot tell from the grid."""
+        tiling = self._tiling
+        covered = (x.block if x.role is Role.SHARED else estimate(x.size) for x in tiling.dims)
+        return {
+            **super().inductor_meta_common(),
+            "fusecheck_kind": "mix_order" if tiling.program.swept else "reduction",
+            "fusecheck_elements": math.prod(covered),
+        }
+
+    def new_variable(self, text: str, dtype: torch.dtype, shape: Sequence[int]) -> Any:
+        known = {"shape": tuple(map(str, shape))} if _TAKES_SHAPE else {}
+        return self.cse.generate(self.compute, text, dtype=dtype, **known)
+
+
+def table_of(node: BlockNode, name: str) -> Any:
+    """The workspace between a column sum's two kernels."""
+    if not (shape := node.table_shape):
+        return None
+    return WorkspaceArg(
+        count=shape[0] * shape[1],
+        zero_mode=WorkspaceZeroMode.UNINITIALIZED,
+        device=node.get_device(),
+        outer_name=name,
+        dtype=torch.float32,
+    )
+
+
+def draft(node: BlockNode) -> list[str]:
+    """The node's sources as they will be launched, except that no input is written over."""
+    counted = metrics.generated_kernel_count
+    try:
+        with V.graph.set_current_device(node.get_device()):
+            return [Kernel(x, table_of(node, "table")).render() for x in node.kernels.all]
+    finally:
+        metrics.generated_kernel_count = counted
+
+
+def _index_bounds(tiling: Tiling) -> set[sympy.Expr]:
+    program = tiling.program
+    sizes = {**program.axes.sizes, SLOT: sympy.Integer(tiling.most_slots)}
+    indexed = (value for value in program.values if isinstance(value, Indexed))
+    # A dimension's last block, and a loop's last step, reach past its end.
+    ends = (dim.size + dim.block * (tiling.most_slots + 1) for dim in tiling.dims)
+    return {tiling.programs, *ends}.union(*(value.range(sizes).bounds for value in indexed))

@@ -1,0 +1,49 @@
+"""Keeping stock and fixed code apart in the caches on disk."""
+
+import functools
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .patches import Patches, returns
+from .registry import Fixes
+
+
+@functools.cache
+def key_of(fixes: Fixes) -> str:
+    """Empty for stock."""
+    if not fixes:
+        return ""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    names = " ".join(fix.name for fix in fixes).encode()
+    return hashlib.sha256(b"".join([names, *(path.read_bytes() for path in sources)])).hexdigest()
+
+
+def separate(patches: Patches, key: Callable[[], str]) -> None:
+    """`patches` act only where a fix is on."""
+    from torch._inductor.codecache import FxGraphHashDetails
+    from torch._inductor.compile_fx_ext import _SerializedFxCompile
+
+    def with_key(stock: Callable[..., None], details: Any, *args: Any, **kwargs: Any) -> None:
+        """Inductor and AOTAutograd both pickle this object into their local and remote keys."""
+        stock(details, *args, **kwargs)
+        details.fusecheck = key()
+
+    patches.wrap(FxGraphHashDetails, "__init__", with_key)
+    # Another process would compile without the fixes. What cannot be sent is compiled here.
+    patches.wrap(_SerializedFxCompile, "serialize_compile", returns(None))
+    if config := getattr(sys.modules.get("vllm.config"), "VllmConfig", None):
+        separate_in_vllm(patches, config, key)
+
+
+def separate_in_vllm(patches: Patches, config: Any, key: Callable[[], str]) -> None:
+    """vLLM finds its compiled graphs by a hash of its own, without asking Inductor."""
+
+    def with_key(stock: Callable[..., str], *args: Any) -> str:
+        theirs = stock(*args)
+        ours = key()[:10]
+        return theirs if theirs.endswith(ours) else f"{theirs}{ours}"
+
+    patches.wrap(config, "compute_hash", with_key)

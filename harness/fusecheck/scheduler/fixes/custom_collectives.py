@@ -1,0 +1,90 @@
+"""Issue custom ops and collectives in the program's order.
+
+Defect: an all-reduce is started before a library's own all-gather that precedes it in the program
+(pytorch#189454; torch 2.8 to 2.16). Ranks that reorder differently hang, or mix up their data.
+
+Cause: Inductor chains its own collectives, and takes a custom op for a call like any other.
+
+Safe because: it only adds order that the program had. Any custom op may communicate, so among
+several ranks all count. If the user has asked for collectives to be moved, only those count whose
+names say that they communicate.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._inductor import comms, config
+from torch._inductor.dependencies import WeakDep
+from torch._inductor.fx_passes import post_grad
+from torch._inductor.utils import contains_collective
+from torch.fx import Graph, Node
+
+from ..patches import Patches
+
+_COMMUNICATES = re.compile(
+    r"all_?(gather|reduce|to_?all)|reduce_?scatter|broadcast|send|recv", re.I
+)
+_TORCH = (
+    "aten",
+    "prims",
+    "inductor",
+    "quantized",
+    "higher_order",
+    "fsdp",
+    "streams",
+    "onednn",
+    "mkldnn",
+)
+_ORDER_ONLY = (
+    {"is_fake": True} if "is_fake" in {x.name for x in dataclasses.fields(WeakDep)} else {}
+)
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(post_grad, "reorder_for_locality", _keep_order_in_graph)
+    patches.wrap(comms, "decide_global_ordering_of_comms", _chain_in_schedule)
+
+
+def _may_communicate(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace in _TORCH or "wait" in op.name():
+        return False
+    return not config.reorder_for_compute_comm_overlap or bool(_COMMUNICATES.search(op.name()))
+
+
+def _has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _op_of(node: Node) -> Any:
+    is_wrapped = "auto_functionalized" in getattr(node.target, "__name__", "")
+    return node.args[0] if is_wrapped else node.target
+
+
+def _keep_order_in_graph(stock: Callable[[Graph], None], graph: Graph) -> None:
+    before = list(graph.nodes)
+    stock(graph)
+    ours = [node for node in before if _may_communicate(_op_of(node))] if _has_peers() else []
+    if any(not _op_of(x).namespace.startswith("_c10d") for x in ours) and ours != sorted(ours):
+        for node in before[:-1]:
+            if node.op != "placeholder":
+                before[-1].prepend(node)
+
+
+def _chain_in_schedule(stock: Callable[..., list[Any]], nodes: list[Any], *args: Any) -> list[Any]:
+    nodes = stock(nodes, *args)
+    last = None
+    after_last: set[str] = set()
+    for node in nodes if _has_peers() else ():
+        follows = any(dep.name in after_last for dep in node.read_writes.reads)
+        if contains_collective(node) or _may_communicate(getattr(node.node, "op_overload", None)):
+            if last is not None and not follows and last.get_outputs() and node.get_outputs():
+                earlier, own = (x.get_outputs()[0].get_name() for x in (last, node))
+                node.add_fake_dep(WeakDep(earlier, mutating_buf=own, **_ORDER_ONLY))
+            last, after_last = node, set(node.get_buffer_names())
+        elif follows:
+            after_last.update(node.get_buffer_names())
+    return nodes

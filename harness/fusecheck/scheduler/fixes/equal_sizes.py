@@ -1,0 +1,34 @@
+"""Take `batch * (length + 1)` and `batch * length + batch` rows for the same.
+
+Defect: a norm after a token is put in front, with batch and length dynamic, fails to compile with
+an assertion or CantSplit (pytorch#186426; torch 2.9 to 2.14).
+
+Cause: the scheduler multiplies sizes out before it compares them, and fuses. The analysis of
+coalescing and the code generator then compare them as they are written.
+
+Safe because: two sizes are taken as equal only if they are the same polynomial.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+from torch._inductor import tiling_utils
+from torch._inductor.codegen.simd import SIMDKernel
+from torch._inductor.virtualized import V
+
+from ..patches import Patches
+from ..splitting import split_ranges
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(tiling_utils, "get_pw_red_splits", _in_own_spelling)
+    patches.wrap(SIMDKernel, "_split_iteration_ranges", split_ranges)
+
+
+def _in_own_spelling(
+    stock: Callable[..., Any], node: Any, rows: Any, *args: Any, **kwargs: Any
+) -> Any:
+    own = sympy.prod(node._body.sizes[0], sympy.S.One)
+    is_same = V.graph.sizevars.simplify(own - rows) == 0
+    return stock(node, own if is_same else rows, *args, **kwargs)

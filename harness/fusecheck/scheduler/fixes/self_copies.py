@@ -1,0 +1,48 @@
+"""Do not copy a custom op's result back into the buffer that it is already in.
+
+Defect: a custom op that fills new buffers of dynamic size fails to compile, with a KeyError in the
+scheduler (pytorch#189271; torch 2.9 to 2.16).
+
+Cause: the op is given a view with the strides that it was traced with. Inductor takes that view for
+a copy and copies it back, which makes a node that reads its own result.
+
+Safe because: the copy is left out only if both sides are one buffer, where it would change nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.graph import GraphLowering
+
+from ..patches import Patches
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(GraphLowering, "propagate_mutation", _only_from_copies)
+
+
+def _only_from_copies(
+    stock: Callable[..., None],
+    graph: Any,
+    node: Any,
+    old_args: Any,
+    old_kwargs: dict[str, Any],
+    new_args: Any,
+    new_kwargs: dict[str, Any],
+) -> None:
+    new_args = _unless_same(old_args, new_args)
+    stock(graph, node, old_args, old_kwargs, new_args, _unless_same(old_kwargs, new_kwargs))
+
+
+def _unless_same(old: Any, new: Any) -> Any:
+    """Stock skips an argument that is the very object that the program passed."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {name: _unless_same(old.get(name), value) for name, value in new.items()}
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) == len(new):
+        parts = list(map(_unless_same, old, new))
+        return old if all(a is b for a, b in zip(old, parts, strict=True)) else type(new)(parts)
+    if isinstance(old, ir.IRNode) and isinstance(new, ir.IRNode):
+        name = old.maybe_get_name()
+        return old if name is not None and name == new.maybe_get_name() else new
+    return new
