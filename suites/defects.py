@@ -96,6 +96,24 @@ DEFECTS = (
         peak=3 * 256 * 1024 * 4,
         suite="test_running_sums.py",
     ),
+    Cost(
+        "scatter_through_views",
+        "A write to a slice and one to rows copy the whole cache",
+        "test_overwrites.py::test_a_slice_and_then_rows_are_written_in_place[{}]",
+        allocations=0,
+    ),
+    Cost(
+        "chunked_writes",
+        "All chunks of a result live until one last kernel",
+        "test_overwrites.py::test_each_chunk_dies_at_its_write[{}-rows]",
+        peak=5 * 4096 * 1024,
+    ),
+    Cost(
+        "custom_collectives",
+        "An all-reduce overtakes a custom collective",
+        "test_custom_ops.py::test_a_collective_does_not_overtake_a_custom_op[{}]",
+        first_call="exchange",
+    ),
     Fault(
         "symbolic_rows",
         "The seam fails to compile over unbacked rows",
@@ -192,5 +210,38 @@ DEFECTS = (
         "test_stale_reads.py",
         "stale_reads.py:permuted_in_place",
         {"params": {"form": "transposed"}},
+    ),
+    Fault(
+        "permuted_overwrites",
+        "A kernel reads the mirror image of what it overwrites",
+        "test_overwrites.py",
+        "overwrites.py:scatter_then_update",
+    ),
+    Fault(
+        "aliased_results",
+        "A result is the input that it was stored in",
+        "test_overwrites.py",
+        "overwrites.py:result_from_state",
+        {"params": {"form": "stored"}},
+    ),
+    Fault(
+        "narrow_indices",
+        "Arithmetic on positions overflows int32",
+        "test_wide_indices.py",
+        "wide_indices.py:hashed_positions",
+    ),
+    Fault(
+        "self_copies",
+        "An op that fills buffers of dynamic size fails to compile",
+        "test_custom_ops.py",
+        "custom_ops.py:filled_then_reshaped",
+        crash="KeyError",
+    ),
+    Fault(
+        "equal_sizes",
+        "A norm after a prefix token fails to compile",
+        "test_shard_rows.py",
+        "shards.py:norm_after_prefix",
+        crash="AssertionError|CantSplit",
     ),
 )

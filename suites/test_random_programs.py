@@ -1,25 +1,57 @@
-"""Random programs give eager's results under the fixed scheduler, and compile if stock does."""
+"""Programs that nobody wrote for a fix give eager's results under the fixed scheduler.
+
+These are a few seeds of each family of `scripts/fuzz.py`.
+"""
 
 import pytest
 
-from fixtures.random_programs import random_program
-from fusecheck import RankError
-from fusecheck.runner import Mismatch
+from scripts.differential import FAMILIES, has_block_kernel
 from suites.targets import is_described
 
-SEEDS = range(10)
 
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_program(fusion, seed):
-    options = {"params": {"seed": seed}, "interpret": is_described(fusion)}
-    try:
-        plan = fusion.run(random_program, scheduler="fixed", **options)
-    except RankError as fixed:
-        try:
-            fusion.run(random_program, scheduler="stock", **options)
-        except RankError as stock:
-            if isinstance(stock, Mismatch) == isinstance(fixed, Mismatch):
-                pytest.xfail(f"stock fails too: {stock.what}")
-        pytest.fail(f"{fixed}\nto see the program: python -m scripts.fuzz --show --seed {seed}")
+def run(fusion, family, **params):
+    workload = "fixtures.{}:{}".format(*FAMILIES[family])
+    plan = fusion.run(workload, params=params, scheduler="fixed", interpret=is_described(fusion))
     assert plan.matches_eager, plan.notes
+    return plan
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_program(fusion, seed):
+    run(fusion, "programs", seed=seed)
+
+
+def test_random_blocks(fusion, needs_triton):
+    plans = [run(fusion, "blocks", seed=seed) for seed in range(10)]
+    assert sum(map(has_block_kernel, plans)) >= 5
+
+
+def test_drawn_programs(fusion, needs_triton):
+    hypothesis = pytest.importorskip("hypothesis")
+    from fixtures.drawn_programs import programs
+
+    plans = []
+
+    @hypothesis.settings(max_examples=12, derandomize=True, deadline=None, database=None)
+    @hypothesis.given(programs())
+    def matches_eager(text):
+        plans.append(run(fusion, "drawn", text=text))
+
+    matches_eager()
+    assert sum(map(has_block_kernel, plans)) >= 4
+
+
+@pytest.mark.parametrize("placement", range(6))
+def test_torchs_own_samples(fusion, needs_triton, placement):
+    names = ["gather", "nn.functional.max_pool2d", "bitwise_xor", "nn.Softplus", "flip", "lerp"]
+    plans = [run(fusion, "ops", seed=placement, name=names[placement - turn]) for turn in (0, 3)]
+    assert any(map(has_block_kernel, plans))
+
+
+@pytest.mark.parametrize(
+    "name", ["transformers/qwen3", "timm/vit_tiny_patch16_224", "torchvision/vit_b_32"]
+)
+def test_a_models_training_step(fusion, needs_triton, name):
+    pytest.importorskip(name.partition("/")[0])
+    plan = run(fusion, "models", name=name)
+    assert any("_blk_" in kernel.name for kernel in plan.graphs[-1].kernels)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from fixtures.shards import shard_norm_quant, unbacked_norm_quant
+from fixtures.shards import norm_after_prefix, shard_norm_quant, unbacked_norm_quant
 from suites.releases import releases
+from suites.repairs import check_results, under
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
@@ -51,3 +52,11 @@ def test_unbacked_rows(fusion, sizes, scheduler):
         plan = fusion.run(unbacked_norm_quant, params=sizes, scheduler=scheduler)
         defect = "the seam becomes three kernels over an unbacked row count"
         check_seam(fusion, plan, defect, releases("2.9"))
+
+
+def test_rows_that_are_spelled_in_two_ways(fusion, needs_triton, scheduler):
+    defect, failing = "equal row counts are taken for different", releases("2.9", "2.11")
+    workload = under(scheduler, norm_after_prefix)
+    check_results(
+        fusion, workload, {}, scheduler, defect, failing, raises="AssertionError|CantSplit"
+    )

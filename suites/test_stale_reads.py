@@ -10,21 +10,14 @@ from fixtures.stale_reads import (
     read_before_foreach,
 )
 from suites.releases import releases
+from suites.repairs import check_results
 from suites.targets import is_described
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
 
 def check(fusion, workload, form, scheduler, defect, failing=None):
-    with fusion.known_defect(
-        defect,
-        releases=failing or releases(),
-        when=scheduler == "stock",
-        raises="differ from eager",
-    ):
-        interpret = is_described(fusion)
-        plan = fusion.run(workload, params={"form": form}, scheduler=scheduler, interpret=interpret)
-        assert plan.matches_eager
+    check_results(fusion, workload, {"form": form}, scheduler, defect, failing or releases())
 
 
 @pytest.mark.parametrize("form", ["rows", "twice", "select", "dynamic"])

@@ -29,6 +29,8 @@ class Cost:
     peak: int | None = None
     traffic: int | None = None
     phase: str | None = None
+    first_call: str | None = None
+    """The op that must be called before any other."""
     suite: str | None = None
     """The defect's suite, if that is not the test's."""
 
@@ -40,6 +42,8 @@ class Cost:
             return None
         graphs = [graph for graph in ranks_of(plan)[0].graphs if self.phase in (None, graph.phase)]
         limits = (self.launches, self.kernels, self.allocations, self.peak, self.traffic)
+        if self.first_call:
+            return next(x for x in graphs[0].launches if not x.is_kernel).ops != [self.first_call]
         if not graphs or set(limits) == {None}:
             raise ValueError(f"{self.title!r} needs a limit, and a graph in {path} to apply it to")
         return any(

@@ -80,3 +80,5 @@ class Raised:
     culprit: int | None = None
     """The rank at fault, if that is not the one that raised."""
     at: float = 0.0
+    rank_is_usable: bool = False
+    """Whether the process can take another job."""

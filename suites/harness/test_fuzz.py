@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fixtures import random_blocks
 from fixtures.random_programs import random_program, source
 from fusecheck import RankError
 from fusecheck.runner import Mismatch
-from scripts import fuzz
+from scripts import differential, fuzz
 
 CRASH, WRONG = RankError(0, "it crashed"), Mismatch(0, "it differs")
 
@@ -23,15 +24,14 @@ def test_a_seed_always_gives_the_same_program_and_seeds_cover_the_ops():
         assert sum(sign in program for program in programs) >= 5, sign
 
 
-@pytest.mark.parametrize("family", fuzz.FAMILIES)
-def test_programs_run_in_eager_and_stay_finite(family):
-    workload, source = fuzz.FAMILIES[family]
+@pytest.mark.parametrize("workload", [random_program, random_blocks.random_blocks])
+def test_programs_run_in_eager_and_stay_finite(workload):
     for seed in range(60):
         case = workload(SimpleNamespace(device=torch.device("cpu")), seed)
         for args in (case.args, *case.calls):
             results = case.fn(*args)
             results = results if isinstance(results, tuple) else [results]
-            assert all(x.numel() and x.isfinite().all() for x in results), source(seed)
+            assert all(x.numel() and x.isfinite().all() for x in results), seed
 
 
 @pytest.mark.parametrize(
@@ -49,9 +49,21 @@ def test_only_a_failure_that_stock_shares_is_excused(errors, kind):
     def run(workload, scheduler, **options):
         if error := errors[scheduler]:
             raise error
-        return SimpleNamespace(matches_eager=True)
+        return SimpleNamespace(matches_eager=True, kernels=[])
 
-    assert fuzz.check(SimpleNamespace(target="cuda", run=run), 0).kind == kind
+    (verdict,) = differential.check(SimpleNamespace(target="cuda", run=run), 0, False, "programs")
+    assert verdict.kind == kind
+
+
+def test_a_failing_drawn_program_is_shrunk():
+    def run(workload, scheduler, params, **options):
+        if scheduler == "fixed" and "table[" in params["text"]:
+            raise WRONG
+        return SimpleNamespace(matches_eager=True, kernels=[])
+
+    verdicts = differential.check(SimpleNamespace(target="cuda", run=run), 0, False, "drawn")
+    (failure,) = [verdict for verdict in verdicts if verdict.kind == fuzz.FAILED]
+    assert failure.source.count("y = y + ") == 1
 
 
 def test_jobs_run_at_once_and_do_not_wait_for_each_others_leases(monkeypatch):
@@ -59,7 +71,7 @@ def test_jobs_run_at_once_and_do_not_wait_for_each_others_leases(monkeypatch):
 
     def run(*args, **options):
         together.wait()
-        return SimpleNamespace(matches_eager=True)
+        return SimpleNamespace(matches_eager=True, kernels=[])
 
     def runner(target, leases):
         folders.add(leases)
@@ -83,12 +95,12 @@ def test_the_command_reports_each_program(project):
     result = project.run(
         sys.executable, "-m", "scripts.fuzz", "--target=h100", "--seed=3", "--programs=1"
     )
-    result.stdout.fnmatch_lines(["*seed 3: ok", "1 of 1 programs*1 match eager*"])
+    result.stdout.fnmatch_lines(["*seed 3: ok*", "1 programs*1 match eager*"])
     assert result.ret == 0
 
 
 @pytest.mark.starts_ranks
 def test_the_command_stops_on_time_and_does_not_pass_on_nothing(project):
     result = project.run(sys.executable, "-m", "scripts.fuzz", "--target=h100", "--seconds=0.5")
-    result.stdout.fnmatch_lines(["0 of 100 programs*"])
+    result.stdout.fnmatch_lines(["0 programs*"])
     assert result.ret == 1 and result.duration < 10

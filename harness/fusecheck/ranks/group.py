@@ -75,7 +75,7 @@ class RankGroup:
 
     def _leaves_healthy(self, state: object) -> bool:
         if isinstance(state, Raised):
-            return state.wrong_usage or self.target in DESCRIBED
+            return state.wrong_usage or state.rank_is_usable or self.target in DESCRIBED
         return isinstance(state, Done)
 
     def is_usable(self) -> bool:

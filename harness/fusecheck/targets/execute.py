@@ -12,6 +12,7 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
 from ..capture.recorder import Recorder
 from ..errors import FusecheckError, UsageError, suggest
@@ -70,7 +71,11 @@ class Executor:
                 if isinstance(cause, CannotInterpret):
                     raise CannotInterpret(*cause.args) from None
             # After a CUDA error, cleaning up fails too, which would hide the cause.
-            return describe_failure(first if failed_at else error, failed_at or time.time())
+            raised = describe_failure(first if failed_at else error, failed_at or time.time())
+            # A compiler's error leaves nothing half done, unless other ranks wait for this one.
+            in_compiler = any(isinstance(x, TorchDynamoException) for x in causes(error))
+            raised.rank_is_usable = in_compiler and job.world_size == 1
+            return raised
 
     def _run(self, job: Job, env: Env) -> Done:
         os.chdir(job.folder)
