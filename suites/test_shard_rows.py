@@ -55,7 +55,7 @@ def test_unbacked_rows(fusion, sizes, scheduler):
 
 
 def test_rows_that_are_spelled_in_two_ways(fusion, needs_triton, scheduler):
-    defect, failing = "equal row counts are taken for different", releases("2.9", "2.11")
+    defect, failing = "equal row counts are taken for different", releases("2.11", "2.11")
     workload = under(scheduler, norm_after_prefix)
     check_results(
         fusion, workload, {}, scheduler, defect, failing, raises="AssertionError|CantSplit"

@@ -1,5 +1,7 @@
 """vLLM's own models keep their fusions under vLLM's own passes. Needs vLLM, and no GPU."""
 
+import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -152,3 +154,28 @@ def test_wrong_arguments_are_named(fusion, vllm, params, message):
 def test_the_manuals_example(vllm, tmp_path):
     (tmp_path / "models").symlink_to(Path("fixtures/vllm").resolve())
     assert "scaled_mm" in follow_example("vllm.md", tmp_path)
+
+
+def test_the_variable_turns_the_fixes_on_in_vllm(fusion, vllm, monkeypatch):
+    monkeypatch.setenv("FUSECHECK_FIXES", "symbolic_rows, cancelled_sizes")
+    run(fusion, vllm, FOUNDING_CASE, "stock").assert_kernel_count(12)
+
+
+@pytest.mark.starts_ranks
+def test_the_plugin_changes_vllms_cache_key_and_is_idle_without_the_variable(vllm):
+    program = """
+import os, sys
+from importlib.metadata import entry_points
+from vllm.config import VllmConfig
+
+(plugin,) = entry_points(group="vllm.general_plugins", name="fusecheck")
+VllmConfig.compute_hash = lambda config: "theirs"
+for fixes in ("", "all", "memory", ""):
+    os.environ["FUSECHECK_FIXES"] = fixes
+    plugin.load()()
+    print("key", VllmConfig.compute_hash(None), "fusecheck.scheduler" in sys.modules)
+"""
+    said = subprocess.check_output([sys.executable, "-c", program], text=True)
+    rows = [line.split()[1:] for line in said.splitlines() if line.startswith("key ")]
+    assert rows[0] == ["theirs", "False"] and rows[-1][0] == "theirs"
+    assert len({key for key, _ in rows}) == 3

@@ -36,9 +36,10 @@ def test_int32_rows_of_a_huge_buffer(fusion, scheduler):
     check_results(fusion, wide_indices.unpermute_rows, {}, scheduler, defect, failing, **options)
 
 
-def test_a_block_kernel_widens_a_loaded_int8_offset(run_checked):
+def test_a_block_kernel_widens_a_loaded_int8_offset(fusion, run_checked):
     plan = run_checked(wide_indices.bias_behind_max_pool)
-    assert any("_blk_" in x.name and "'*i8'" in x.code for x in plan.graphs[-1].kernels)
+    if fusion.release != "2.14":  # Whose backward of a max-pool is a scatter.
+        assert any("_blk_" in x.name and "'*i8'" in x.code for x in plan.graphs[-1].kernels)
 
 
 def test_a_block_kernel_widens_a_loaded_row_number(fusion):

@@ -1,8 +1,10 @@
 """The fixed scheduler is off unless asked for, and no cache mixes it up with stock."""
 
+import os
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from importlib import metadata
 
 import pytest
@@ -10,12 +12,13 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.codegen.simd import SIMDKernel
+from torch._inductor.compile_fx_ext import _SerializedFxCompile
 from torch._inductor.ir import View
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import fresh_inductor_cache
 from torch.fx.experimental.sym_node import SymNode
 
-from fusecheck import fixed_scheduler
+from fusecheck import Backend, fixed_scheduler
 from fusecheck.scheduler import releases
 from fusecheck.scheduler.activation import switch
 from fusecheck.scheduler.backend import compile_graph
@@ -171,3 +174,154 @@ def test_the_backend_needs_no_import(tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert printed.splitlines() == ["[8.0, 27.0]", "True"]
+
+
+def test_two_threads_compile_at_once_each_under_its_own_scheduler(compiled_under):
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    both_compiling, seen = threading.Barrier(2, timeout=60), {}
+
+    def meet(stock, *args):
+        both_compiling.wait()
+        seen[threading.current_thread().name] = SymNode.expr.fget is not plain, bool(switch.current)
+        both_compiling.wait()
+        return stock(*args)
+
+    def compile_under(fixes, graph):
+        with fixed_scheduler() if fixes else nullcontext():
+            compile_fx_inner(graph, [torch.ones(4, 4)])
+
+    plain = SymNode.expr.fget
+    graphs = {name: make_fx(lambda x: (x @ x,))(torch.ones(4, 4)) for name in ("stock", "fixed")}
+    threads = [
+        threading.Thread(target=compile_under, args=(name == "fixed", graph), name=name)
+        for name, graph in graphs.items()
+    ]
+    with Patches() as patches:
+        patches.wrap(Scheduler, "fuse_nodes", meet)
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert seen == {"stock": (True, False), "fixed": (True, True)}
+
+
+def test_a_patch_acts_only_on_the_thread_that_asked_for_its_fix():
+    entered, checked, answers = threading.Event(), threading.Event(), {}
+
+    def ask(name):
+        try:
+            answers[name] = _SerializedFxCompile.serialize_compile(None)
+        except TypeError:
+            answers[name] = "stock's"
+
+    def fixed():
+        with fixed_scheduler():
+            ask("fixed")
+            entered.set()
+            checked.wait(60)
+
+    thread = threading.Thread(target=fixed)
+    thread.start()
+    entered.wait(60)
+    ask("stock")
+    checked.set()
+    thread.join()
+    assert answers == {"fixed": None, "stock": "stock's"}
+
+
+def test_a_block_on_the_main_thread_holds_for_all_threads(compiled_under):
+    with fixed_scheduler():
+        thread = threading.Thread(target=torch.compile(square), args=(torch.ones(4, 4),))
+        thread.start()
+        thread.join()
+    assert compiled_under == ["fixed"]
+
+
+def test_fixes_go_with_a_mode_and_follow_an_enclosing_block(compiled_under):
+    seen = []
+
+    def note(stock, *args):
+        seen.append((config.triton.cudagraphs, [fix.name for fix in switch.current]))
+        return stock(*args)
+
+    with Patches() as patches:
+        patches.wrap(Scheduler, "codegen", note)
+        torch.compile(square, backend=Backend("running_sums"), mode="reduce-overhead")(
+            torch.ones(4, 4)
+        )
+        with fixed_scheduler("dropped_copies"):
+            torch.compile(project, backend=compile_graph, mode="reduce-overhead")(torch.ones(4, 4))
+    assert seen == [(True, ["running_sums"]), (True, ["dropped_copies"])]
+
+
+def test_the_backend_tells_its_config_and_resets_cuda_graphs(compiled_under, monkeypatch):
+    from torch._inductor import cudagraph_trees
+
+    compiled = torch.compile(square, backend=Backend("memory"), mode="reduce-overhead")
+    told = compiled.get_compiler_config()
+    assert told["triton.cudagraphs"] and "running_sums" in told["fusecheck.fixes"]
+    compiled(torch.ones(4, 4))
+    resets = []
+    monkeypatch.setattr(cudagraph_trees, "reset_cudagraph_trees", lambda: resets.append(1))
+    torch._dynamo.reset()
+    assert resets
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs aot_compile for other backends")
+def test_the_backend_compiles_ahead_of_time(compiled_under, tmp_path):
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        compiled = torch.compile(square, backend=compile_graph, fullgraph=True)
+        compiled.aot_compile(((torch.ones(4, 4),), {})).save_compiled_function(tmp_path / "saved")
+        with open(tmp_path / "saved", "rb") as file:
+            assert torch.compiler.load_compiled_function(file)(torch.ones(4, 4)).sum() == 64
+    assert compiled_under == ["fixed"]
+
+
+CACHED = """
+import contextlib, sys, torch, fusecheck
+from torch._inductor.scheduler import Scheduler
+
+compiled_here, codegen = [], Scheduler.codegen
+Scheduler.codegen = lambda scheduler: compiled_here.append(1) or codegen(scheduler)
+
+def square(x):
+    return x @ x
+
+for way in sys.argv[1:]:
+    torch._dynamo.reset()
+    compiled_here.clear()
+    early = torch.compile(square) if way == "early" else None
+    with fusecheck.fixed_scheduler("memory") if way in ("block", "early") else contextlib.nullcontext():
+        backend = fusecheck.Backend() if way == "backend" else "inductor"
+        (early or torch.compile(square, backend=backend))(torch.ones(4, 4))
+    print(way, len(compiled_here))
+    if torch._dynamo.config.caching_precompile:
+        from torch._dynamo.precompile_context import PrecompileContext
+
+        PrecompileContext.save_to_dynamo_cache()
+        PrecompileContext.clear()
+"""
+
+
+def run_cached(folder, ways, **variables):
+    (folder / "cached.py").write_text(CACHED)
+    variables |= {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+    command = [sys.executable, "cached.py", *ways.split()]
+    return subprocess.check_output(command, cwd=folder, env=os.environ | variables, text=True)
+
+
+@pytest.mark.starts_ranks
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs the cache of precompiled frames")
+def test_precompiled_frames_serve_only_their_own_scheduler(tmp_path):
+    # Inductor's own caches are off, so that only this one can spare a compilation.
+    variables = {"TORCH_CACHING_PRECOMPILE": "1", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"}
+    said = run_cached(tmp_path, "stock stock backend backend early stock", **variables)
+    assert said.split()[1::2] == ["1", "0", "1", "0", "1", "0"]
+
+
+@pytest.mark.starts_ranks
+def test_fixed_code_is_not_left_to_a_stock_subprocess(tmp_path):
+    said = run_cached(tmp_path, "block", TORCHINDUCTOR_FX_COMPILE_MODE="subprocess")
+    assert said.split() == ["block", "1"]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from fixtures.layers import BF16, FP8, add_norm, dynamic, randn, scalar, to_fp8
 from fixtures.mutating_op import blend_
+from fixtures.overwrites import scatter_then_update
 from fusecheck import Case, RankError, Runner, UsageError
 from fusecheck.runner import Mismatch
 
@@ -173,3 +174,10 @@ def test_random_numbers_are_not_compared(h100):
 def test_interpret_needs_the_described_gpu():
     with Runner("cpu") as runner, pytest.raises(UsageError, match="interpret needs the h100"):
         runner.run(applied(torch.sin, (8,)), interpret=True)
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.15", reason="stock no longer has this race")
+@pytest.mark.parametrize(("rows", "dim"), [(4, 1), (8, 4), (512, 1024)])
+def test_a_race_is_seen_at_any_size(h100, rows, dim):
+    with pytest.raises(RankError, match="has a race: it reads elements of"):
+        h100.run(scatter_then_update, params={"rows": rows, "dim": dim}, interpret=True)

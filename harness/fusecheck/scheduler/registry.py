@@ -165,6 +165,11 @@ FIXES = (
         "a norm over `batch * (length + 1)` rows fails to compile",
     ),
     Fix(
+        "nested_divisions",
+        "correctness",
+        "a kernel whose index has a division within a division fails to compile",
+    ),
+    Fix(
         "chunked_writes",
         "memory",
         "writes into a buffer's slices are put off to one kernel, which keeps all chunks alive",

@@ -1,0 +1,28 @@
+"""Compile a kernel whose index has a division within a division.
+
+Defect: padding a regrouped tensor after a group quantiser can fail to compile with a bare
+AssertionError (torch 2.11).
+
+Cause: the search for a good tiling removes one level of divisions, and asserts that none is left.
+
+Safe because: the search is only advice, and we give the answer that it gives for any index that it
+cannot solve.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor import tiling_utils
+
+from ..patches import Patches
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(tiling_utils, "solve_for_tiling", _or_no_advice)
+
+
+def _or_no_advice(stock: Callable[[Any], Any], index: Any) -> Any:
+    try:
+        return stock(index)
+    except AssertionError:
+        return None
