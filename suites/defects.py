@@ -238,6 +238,13 @@ DEFECTS = (
         crash="KeyError",
     ),
     Fault(
+        "nested_divisions",
+        "A pad after a group quantiser fails to compile",
+        "test_defects.py",
+        "quantisers.py:padded_after_groups",
+        crash="_solve_simple_expr",
+    ),
+    Fault(
         "equal_sizes",
         "A norm after a prefix token fails to compile",
         "test_shard_rows.py",

@@ -183,6 +183,7 @@ def test_two_threads_compile_at_once_each_under_its_own_scheduler(compiled_under
     both_compiling, seen = threading.Barrier(2, timeout=60), {}
 
     def meet(stock, *args):
+        first_is_there.set()
         both_compiling.wait()
         seen[threading.current_thread().name] = SymNode.expr.fget is not plain, bool(switch.current)
         both_compiling.wait()
@@ -192,7 +193,7 @@ def test_two_threads_compile_at_once_each_under_its_own_scheduler(compiled_under
         with fixed_scheduler() if fixes else nullcontext():
             compile_fx_inner(graph, [torch.ones(4, 4)])
 
-    plain = SymNode.expr.fget
+    plain, first_is_there = SymNode.expr.fget, threading.Event()
     graphs = {name: make_fx(lambda x: (x @ x,))(torch.ones(4, 4)) for name in ("stock", "fixed")}
     threads = [
         threading.Thread(target=compile_under, args=(name == "fixed", graph), name=name)
@@ -200,8 +201,9 @@ def test_two_threads_compile_at_once_each_under_its_own_scheduler(compiled_under
     ]
     with Patches() as patches:
         patches.wrap(Scheduler, "fuse_nodes", meet)
-        for thread in threads:
+        for thread in reversed(threads):
             thread.start()
+            first_is_there.wait(60)  # Inductor's own start is not safe in two threads at once.
         for thread in threads:
             thread.join()
     assert seen == {"stock": (True, False), "fixed": (True, True)}
@@ -286,17 +288,21 @@ from torch._inductor.scheduler import Scheduler
 compiled_here, codegen = [], Scheduler.codegen
 Scheduler.codegen = lambda scheduler: compiled_here.append(1) or codegen(scheduler)
 
-def square(x):
+def original(x):
     return x @ x
 
 for way in sys.argv[1:]:
+    if way != "also":  # As in a new process. `also` keeps the function, and changes the backend.
+        square = type(original)(original.__code__.replace(), globals())
     torch._dynamo.reset()
     compiled_here.clear()
+    torch._dynamo.utils.counters.clear()
     early = torch.compile(square) if way == "early" else None
-    with fusecheck.fixed_scheduler("memory") if way in ("block", "early") else contextlib.nullcontext():
-        backend = fusecheck.Backend() if way == "backend" else "inductor"
+    is_fixed = way in ("block", "early")
+    with fusecheck.fixed_scheduler("memory") if is_fixed else contextlib.nullcontext():
+        backend = fusecheck.Backend() if way in ("backend", "also") else "inductor"
         (early or torch.compile(square, backend=backend))(torch.ones(4, 4))
-    print(way, len(compiled_here))
+    print(way, torch._dynamo.utils.counters["stats"]["unique_graphs"], len(compiled_here))
     if torch._dynamo.config.caching_precompile:
         from torch._dynamo.precompile_context import PrecompileContext
 
@@ -315,13 +321,12 @@ def run_cached(folder, ways, **variables):
 @pytest.mark.starts_ranks
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="needs the cache of precompiled frames")
 def test_precompiled_frames_serve_only_their_own_scheduler(tmp_path):
-    # Inductor's own caches are off, so that only this one can spare a compilation.
-    variables = {"TORCH_CACHING_PRECOMPILE": "1", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"}
-    said = run_cached(tmp_path, "stock stock backend backend early stock", **variables)
-    assert said.split()[1::2] == ["1", "0", "1", "0", "1", "0"]
+    ways = "stock stock backend backend early stock also block block"
+    said = run_cached(tmp_path, ways, TORCH_CACHING_PRECOMPILE="1")
+    assert said.split()[1::3] == list("101010110")
 
 
 @pytest.mark.starts_ranks
 def test_fixed_code_is_not_left_to_a_stock_subprocess(tmp_path):
     said = run_cached(tmp_path, "block", TORCHINDUCTOR_FX_COMPILE_MODE="subprocess")
-    assert said.split() == ["block", "1"]
+    assert said.split() == ["block", "1", "1"]

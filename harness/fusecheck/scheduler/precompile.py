@@ -4,18 +4,23 @@ That cache knows a function by its name and line alone, and is read when the fun
 """
 
 import functools
+import uuid
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import CodeType
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame as frame_api
 from torch._dynamo import eval_frame
+from torch._dynamo.utils import ExactWeakKeyDictionary
 
 from .patches import Patches
 
 BACKEND_KEY = "fusecheck.key"
 """The entry of a backend's `get_compiler_config` that marks it as ours."""
 _decorating: ContextVar[str] = ContextVar("decorating", default="")
+_labels = ExactWeakKeyDictionary()
 _for_good = Patches()  # A package is saved after the block that it was made in has ended.
 
 
@@ -23,6 +28,13 @@ def keep_apart(key: Callable[[], str]) -> None:
     """`key` tells the calling thread's scheduler."""
     if getattr(torch._dynamo.config, "caching_precompile", False):
         _install(key)
+
+
+def _has_other_label(code: CodeType, label: str) -> bool:
+    if code not in _labels:
+        _labels[code] = {""} if frame_api._debug_get_precompile_entries(code) else set()
+    _labels[code].add(label)
+    return len(_labels[code]) > 1
 
 
 @functools.cache
@@ -33,30 +45,35 @@ def _install(key: Callable[[], str]) -> None:
     def decorate(stock: Callable[..., Any], context: Any, function: Any) -> Any:
         of_backend = (context.compiler_config or {}).get(BACKEND_KEY)
         label = key() if of_backend is None else of_backend
-        if context._package is not None:
-            context._package.fusecheck_key, context._package.fusecheck_around = label, key()
+        code = getattr(getattr(function, "forward", function), "__code__", None)
+        if code is not None and context._package is not None and _has_other_label(code, label):
+            # Loaded frames serve a function whatever its backend, so now there can be none.
+            frame_api._reset_precompile_entries(code)
+            label = uuid.uuid4().hex
         token = _decorating.set(label)
         try:
-            return stock(context, function)
+            decorated = stock(context, function)
+            if (package := context._package) is not None and not hasattr(
+                package, "fusecheck_around"
+            ):
+                package.fusecheck_around = key()
+                package.source_id = CompilePackage.source_id_from_fn(package._innermost_fn)
+            return decorated
         finally:
             _decorating.reset(token)
 
-    def to_load(stock: Callable[..., str], function: Any) -> str:
+    def labelled(stock: Callable[..., str], function: Any) -> str:
         return stock(function) + _decorating.get()
-
-    def to_save(stock: Callable[..., str], package: Any) -> str:
-        return stock(package) + ("" if _decorating.get() else getattr(package, "fusecheck_key", ""))
 
     def record(stock: Callable[..., None], cache: Any, package: Any) -> None:
         """A function that has run under two schedulers is saved for neither."""
         if getattr(package, "fusecheck_around", "") != key():
             package.fusecheck_is_mixed = True
         if hasattr(package, "fusecheck_is_mixed"):
-            PrecompileContext._dynamo_cache_entries.pop(package.source_id, None)
+            getattr(PrecompileContext, "_dynamo_cache_entries", {}).pop(package.source_id, None)
         else:
             stock(cache, package)
 
     _for_good.wrap(eval_frame._TorchDynamoContext, "__call__", decorate)
-    _for_good.wrap(CompilePackage, "source_id_from_fn", to_load)
-    _for_good.wrap(CompilePackage, "source_id", to_save)
+    _for_good.wrap(CompilePackage, "source_id_from_fn", labelled)
     _for_good.wrap(type(DynamoCache), "record_package", record)
