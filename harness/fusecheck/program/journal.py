@@ -50,7 +50,7 @@ class Process:
 
     plan: RankPlan | None = None
     facts: dict[str, Any] = field(default_factory=dict)
-    """`world_size`, `torch` and `device`."""
+    """Among them `world_size`, `torch` and `device`."""
     invented: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     raised: Raised | None = None
@@ -62,9 +62,9 @@ def processes(folder: Path) -> Iterator[Process]:
         lines = file.read_text().splitlines(keepends=True)
         for event in (json.loads(line) for line in lines if line.endswith("\n")):
             match event:
-                case {"graph": {"number": number, "rank": rank, **facts}}:
+                case {"graph": {"number": number, "rank": rank}}:
                     earlier = process.plan.graphs if process.plan else []
-                    process.plan, process.facts = rank_from_json(rank), facts
+                    process.plan, process.facts = rank_from_json(rank), event["graph"]
                     process.plan.graphs[:0] = earlier
                     numbers.append(number)
                 case {"step": latest}:

@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from importlib import import_module, metadata
+from typing import Any
 
 from ...errors import UsageError
 from ...scheduler.patches import returns
@@ -50,11 +51,12 @@ def import_vllm() -> None:
 def _effects_of_import() -> settings.Settings:
     before = settings.current()
     load_empty_driver()
-    platforms = import_module("vllm.platforms")
+    platforms: Any = import_module("vllm.platforms")
     # vLLM detects CUDA through NVML. This platform asks torch instead.
     platforms.current_platform = import_module("vllm.platforms.cuda").NonNvmlCudaPlatform()
     # A model's class is inspected in a child process, which would see no GPU.
-    import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda fn: fn()
+    registry: Any = import_module("vllm.model_executor.models.registry")
+    registry._run_in_subprocess = lambda fn: fn()
     _grant_all_reduce_workspace()
     # Both are about our own doing: the bypassed cache, and fake tensors.
     logging.getLogger("torch._inductor.standalone_compile").setLevel(logging.ERROR)

@@ -160,7 +160,9 @@ def _follow_collective(func: Any, args: Any, result: Any) -> None:
     sources, outputs = given[-1:], given[:-1] if func.namespace == "c10d" else _fakes(result)
     ours = _on_host(sources[0]).flatten().clone() if sources and _has_copy(sources[0]) else None
     forget(outputs)
-    for output in outputs if ours is not None and ours.numel() else ():
+    if ours is None or not ours.numel():
+        return
+    for output in outputs:
         if _is_small(output) and _is_whole(output):
             times = -(-output.numel() // ours.numel())
             keep(output, ours.repeat(times)[: output.numel()].view(output.shape), invented=True)
