@@ -17,13 +17,14 @@ both_schedulers = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
         ({"form": "product"}, releases()),
         ({"form": "square"}, releases()),
         ({"form": "chosen"}, releases(last="2.11")),
+        ({"form": "wraps"}, releases()),
         ({"form": "grows", "counts": (8, 64)}, releases()),
     ],
-    ids=["product", "square", "chosen", "at a later size"],
+    ids=["product", "square", "chosen", "int16", "at a later size"],
 )
 @both_schedulers
 def test_arithmetic_on_positions(fusion, params, failing, scheduler):
-    defect = "int64 arithmetic on positions is done in int32"
+    defect = "arithmetic on positions is done in the kernel's index width"
     check_results(fusion, wide_indices.hashed_positions, params, scheduler, defect, failing)
 
 
@@ -38,7 +39,7 @@ def test_int32_rows_of_a_huge_buffer(fusion, scheduler):
 
 def test_a_block_kernel_widens_a_loaded_int8_offset(fusion, run_checked):
     plan = run_checked(wide_indices.bias_behind_max_pool)
-    if fusion.release != "2.14":  # Whose backward of a max-pool is a scatter.
+    if fusion.release in releases(last="2.11"):  # Later ones do not offer us that kernel.
         assert any("_blk_" in x.name and "'*i8'" in x.code for x in plan.graphs[-1].kernels)
 
 

@@ -1,13 +1,15 @@
 """Compute indices as wide as the program does.
 
 Defect: `torch.arange(16) * 1_000_000_007 % 13` is silently wrong, and `out[rows] = x` with int32
-rows stores outside a buffer of over 2**31 elements (torchtitan#2430). Torch 2.8 to 2.16.
+rows stores outside a buffer of over 2**31 elements (torchtitan#2430). Positions in int16
+are wrong the other way, and do not wrap around. Torch 2.8 to 2.16.
 
 Cause: arithmetic on `arange` is folded into the kernel's index, whose width follows from the sizes
 of its buffers alone. And a loaded index keeps its own dtype when it is multiplied by a stride.
 
-Safe because: integers are only made wider. A kernel stays at 32 bits if a bound on each step of its
-arithmetic fits, which at dynamic sizes is guarded as stock guards its buffers' sizes.
+Safe because: integers get the width that the program gives them. A kernel stays at 32 bits if a
+bound on each step of its arithmetic fits, which at dynamic sizes is guarded as stock guards its
+buffers' sizes.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ import torch
 from torch._inductor.codegen.common import CSEProxy
 from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
 from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.index_propagation import SymPyOps
 from torch._inductor.virtualized import V
 
 from ..patches import Patches
@@ -33,6 +36,15 @@ _BOUNDS: dict[str, Callable[..., Any]] = {
 def install(patches: Patches) -> None:
     patches.wrap(SIMDKernelFeatures, "select_index_dtype", _wide_enough)
     patches.wrap(CSEProxy, "indirect_indexing", _widened)
+    for op in ("to_dtype", "index_expr"):
+        patches.wrap(SymPyOps, op, _unless_it_wraps)
+
+
+def _unless_it_wraps(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Arithmetic in 8 or 16 bits wraps around, which a folded index would not."""
+    folded = stock(*args, **kwargs)
+    is_narrow = getattr(folded, "dtype", None) in (torch.int8, torch.uint8, torch.int16)
+    return NotImplemented if is_narrow and not folded.is_constant() else folded
 
 
 def _widened(stock: Callable[..., Any], ops: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
