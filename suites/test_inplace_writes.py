@@ -1,11 +1,11 @@
 """A write in place keeps the copies that it needs, and makes none that it does not."""
 
-import re
 
 import pytest
 
 from fixtures.inplace import copy_then_overwrite, kv_pool_write, swap_inputs
 from suites.releases import releases
+from suites.repairs import check_results
 from suites.targets import is_described
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
@@ -58,16 +58,13 @@ def test_two_inputs_can_trade_places(fusion, scheduler):
 def test_a_scatter_does_not_race_with_itself(fusion, form, scheduler):
     if scheduler == "stock" and not is_described(fusion):
         pytest.skip("the outcome of stock's race is not certain")
-    params = {"form": form}
-    plan = fusion.run(
-        copy_then_overwrite, params=params, scheduler=scheduler, interpret=is_described(fusion)
-    )
-    with fusion.known_defect(
+    defect, failing = (
         "one kernel reads and writes different elements of one buffer",
-        releases=releases(last="2.14"),
-        when=scheduler == "stock",
-    ):
-        assert not re.search(r"\((\w+), \1\b", plan.graphs[0].code.partition("def call(")[2])
+        releases(last="2.14"),
+    )
+    check_results(
+        fusion, copy_then_overwrite, {"form": form}, scheduler, defect, failing, "has a race"
+    )
 
 
 @pytest.mark.parametrize(

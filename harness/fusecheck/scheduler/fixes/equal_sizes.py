@@ -1,7 +1,7 @@
 """Take `batch * (length + 1)` and `batch * length + batch` rows for the same.
 
 Defect: a norm after a token is put in front, with batch and length dynamic, fails to compile with
-an assertion or CantSplit (pytorch#186426; torch 2.9 to 2.14).
+an assertion or CantSplit (pytorch#186426; torch 2.11).
 
 Cause: the scheduler multiplies sizes out before it compares them, and fuses. The analysis of
 coalescing and the code generator then compare them as they are written.

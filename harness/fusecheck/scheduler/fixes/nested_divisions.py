@@ -1,7 +1,7 @@
 """Compile a kernel whose index has a division within a division.
 
 Defect: padding a regrouped tensor after a group quantiser can fail to compile with a bare
-AssertionError (torch 2.11).
+AssertionError (torch 2.8 to 2.11).
 
 Cause: the search for a good tiling removes one level of divisions, and asserts that none is left.
 

@@ -1,7 +1,7 @@
 """Do not copy a custom op's result back into the buffer that it is already in.
 
 Defect: a custom op that fills new buffers of dynamic size fails to compile, with a KeyError in the
-scheduler (pytorch#189271; torch 2.9 to 2.16).
+scheduler (pytorch#189271; torch 2.8 to 2.11).
 
 Cause: the op is given a view with the strides that it was traced with. Inductor takes that view for
 a copy and copies it back, which makes a node that reads its own result.
