@@ -1,6 +1,5 @@
 """A write in place keeps the copies that it needs, and makes none that it does not."""
 
-
 import pytest
 
 from fixtures.inplace import copy_then_overwrite, kv_pool_write, swap_inputs

@@ -169,13 +169,14 @@ from importlib.metadata import entry_points
 from vllm.config import VllmConfig
 
 (plugin,) = entry_points(group="vllm.general_plugins", name="fusecheck")
-VllmConfig.compute_hash = lambda config: "theirs"
+name = "compile_factors" if hasattr(VllmConfig, "compile_factors") else "compute_hash"
+setattr(VllmConfig, name, lambda config: {} if name == "compile_factors" else "{}")
 for fixes in ("", "all", "memory", ""):
     os.environ["FUSECHECK_FIXES"] = fixes
     plugin.load()()
-    print("key", VllmConfig.compute_hash(None), "fusecheck.scheduler" in sys.modules)
+    print("key", str(getattr(VllmConfig, name)(None)).replace(" ", ""), "fusecheck.scheduler" in sys.modules)
 """
     said = subprocess.check_output([sys.executable, "-c", program], text=True)
     rows = [line.split()[1:] for line in said.splitlines() if line.startswith("key ")]
-    assert rows[0] == ["theirs", "False"] and rows[-1][0] == "theirs"
+    assert rows[0] == ["{}", "False"] and rows[-1][0] == "{}"
     assert len({key for key, _ in rows}) == 3

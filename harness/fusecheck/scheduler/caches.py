@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from . import failures
 from .patches import Patches, returns
 from .registry import Fixes
 
@@ -41,9 +42,15 @@ def separate(patches: Patches, key: Callable[[], str]) -> None:
 def separate_in_vllm(patches: Patches, config: Any, key: Callable[[], str]) -> None:
     """vLLM finds its compiled graphs by a hash of its own, without asking Inductor."""
 
-    def with_key(stock: Callable[..., str], *args: Any) -> str:
-        theirs = stock(*args)
-        ours = key()[:10]
-        return theirs if theirs.endswith(ours) else f"{theirs}{ours}"
+    def with_key(stock: Callable[..., Any], *args: Any) -> Any:
+        theirs, ours = stock(*args), key()[:10]
+        if not ours:
+            return theirs
+        return theirs + ours if isinstance(theirs, str) else {**theirs, "fusecheck": ours}
 
-    patches.wrap(config, "compute_hash", with_key)
+    # Newer releases give the factors, and hash them later.
+    name = next((x for x in ("compile_factors", "compute_hash") if hasattr(config, x)), None)
+    if name is None:
+        failures.report("this vLLM's cache key is not known: set VLLM_DISABLE_COMPILE_CACHE=1")
+    elif not hasattr(getattr(config, name), "__wrapped__"):
+        patches.wrap(config, name, with_key)

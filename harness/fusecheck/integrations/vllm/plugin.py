@@ -30,6 +30,5 @@ def register() -> None:
         except ValueError as error:
             raise UsageError(f"{VARIABLE}: {error}, or all") from None
         _until_exit.enter_context(turned_on(fixes, here=False, everywhere=True))
-    elif not hasattr(VllmConfig.compute_hash, "__wrapped__"):
-        # The program turned the scheduler on before it imported vLLM.
+    else:  # The program may have turned the scheduler on before it imported vLLM.
         caches.separate_in_vllm(_until_exit.enter_context(Patches()), VllmConfig, switch.key)

@@ -26,7 +26,7 @@ class _ImportHooks:
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
         if name not in self._waiting:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
+        others = (x for x in sys.meta_path if x is not self and hasattr(x, "find_spec"))
         specs = (finder.find_spec(name, path, target) for finder in others)
         spec: Any = next(filter(None, specs), None)
         if spec is None:
