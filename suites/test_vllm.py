@@ -174,7 +174,8 @@ setattr(VllmConfig, name, lambda config: {} if name == "compile_factors" else "{
 for fixes in ("", "all", "memory", ""):
     os.environ["FUSECHECK_FIXES"] = fixes
     plugin.load()()
-    print("key", str(getattr(VllmConfig, name)(None)).replace(" ", ""), "fusecheck.scheduler" in sys.modules)
+    key = str(getattr(VllmConfig, name)(None)).replace(" ", "")
+    print("key", key, "fusecheck.scheduler" in sys.modules)
 """
     said = subprocess.check_output([sys.executable, "-c", program], text=True)
     rows = [line.split()[1:] for line in said.splitlines() if line.startswith("key ")]
