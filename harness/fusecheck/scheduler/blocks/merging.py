@@ -76,7 +76,8 @@ def _applied(rule: Callable[["Graph"], None], scheduler: Any, nodes: list[Any]) 
         except Exception as error:
             failures.report("a graph stays as stock scheduled it", error)
             return nodes
-        if all([_compiles(node) for node in graph.merged]):  # A list, to hear of all at once.
+        accepted = [_compiles(node) for node in graph.merged]  # Each, to hear of all at once.
+        if all(accepted):
             graph.commit()
             return graph.nodes
 
