@@ -61,7 +61,7 @@ def test_line_ends_and_a_bom_change_nothing(path):
         (lambda text: text[: text.rindex(b"  reduction")], "fewer launches than it counts"),
         (lambda text: text.replace(b"== torch 2.11", b"<<<<<<< HEAD"), "line 8: .*merge markers"),
         (lambda text: text.replace(b"torch 2.11", b"torch 2.9"), "2.9 has two sections"),
-        (lambda text: text.replace(b"golden 1", b"golden 3"), "format 3, which is newer"),
+        (lambda text: text.replace(b"golden 1", b"golden 99"), "format 99, which is newer"),
     ],
 )
 @pytest.mark.parametrize("action", [store.check, store.update])
