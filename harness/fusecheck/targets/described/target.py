@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -29,6 +28,7 @@ from ..interpreter.tensors import BackedMode, data_of
 from ..peers import Alone
 from .codegen import generating_code
 from .driver import pretend
+from .tensors import allow_swapping
 
 
 class DescribedGpu(Target):
@@ -67,9 +67,8 @@ class DescribedGpu(Target):
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        # Module.to refuses to swap parameters that are weakly referenced, as all fake tensors are.
-        no_references = SimpleNamespace(getweakrefs=returns([]))
-        with self._mode, mock.patch("torch.utils.weakref", no_references):
+        with self._mode, Patches() as patches:
+            allow_swapping(patches)
             yield
 
     def compiling(self) -> AbstractContextManager[None]:

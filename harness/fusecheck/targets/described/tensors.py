@@ -80,9 +80,8 @@ class _Dispatch(threading.local):
     def __call__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         stock = type(self._mode).dispatch
         is_plain = all(issubclass(kind, FakeTensor) for kind in types)
-        if self.within_op or not is_plain or not isinstance(func, OpOverload):
-            return stock(self._mode, func, types, args, kwargs or {})
-        if func.namespace == "prim":
+        is_op = isinstance(func, OpOverload) and func.namespace != "prim"
+        if self.within_op or not is_plain or not is_op:
             return stock(self._mode, func, types, args, kwargs or {})
         self.within_op = True
         try:
@@ -231,5 +230,9 @@ def _keep_parameters_in_place(patches: Patches) -> None:
             torch.__future__.set_swap_module_params_on_conversion(before)
 
     patches.wrap(torch.nn.Module, "_apply", convert)
-    # Swapping refuses tensors that are weakly referenced, as all fake tensors are.
+    allow_swapping(patches)
+
+
+def allow_swapping(patches: Patches) -> None:
+    """Module.to refuses to swap parameters that are weakly referenced, as all fake tensors are."""
     patches.replace(torch.utils, "weakref", SimpleNamespace(getweakrefs=returns([])))
