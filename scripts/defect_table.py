@@ -5,8 +5,8 @@ import re
 import sys
 
 from fusecheck import FusecheckError
-from fusecheck.files import write_atomically
-from fusecheck.job import SCHEDULERS
+from fusecheck.common.files import write_atomically
+from fusecheck.workload.job import SCHEDULERS
 from scripts.matrix import CHECKOUT, DEFAULT, RELEASES
 from suites.defects import DEFECTS
 

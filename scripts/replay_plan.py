@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusecheck import Case, Env, Plan, Runner
-from fusecheck.report.words import title
+from fusecheck.report.phrases import title
 from fusecheck.scheduler.patches import Patches
 from fusecheck.workload import WorkloadRef, build
 

@@ -15,8 +15,9 @@ from typing import Any
 
 from fusecheck.bench.plot import as_picture
 from fusecheck.bench.results import Report, Row
-from fusecheck.bench.run import Trial, run
+from fusecheck.bench.run import run
 from fusecheck.bench.table import as_table
+from fusecheck.bench.trial import Trial
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 BACKWARD_SHAPES = (

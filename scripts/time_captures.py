@@ -16,12 +16,13 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from fusecheck.job import SCHEDULERS, Done, Job
 from fusecheck.program.launch import assembled
 from fusecheck.program.ranks import run_ranks
 from fusecheck.program.request import Program
 from fusecheck.program.run import variables_of_ranks
 from fusecheck.runner import Runner
+from fusecheck.targets.outcome import Done
+from fusecheck.workload.job import SCHEDULERS, Job
 from scripts.matrix import CHECKOUT
 
 FIXTURES, WORLD_SIZE = CHECKOUT / "fixtures", 8
@@ -53,7 +54,7 @@ def torchtitan(step: str, scheduler: str) -> int:
 
 def vllm(layers: str, scheduler: str) -> int:
     from fusecheck.targets.described.target import DescribedGpu
-    from fusecheck.targets.execute import Executor
+    from fusecheck.targets.execution.executor import Executor
 
     params = {"path": str(FIXTURES / "vllm" / "llama-70b-fp8"), "layers": int(layers)}
     job = Job.of("fusecheck.integrations.vllm:model", params, {}, WORLD_SIZE, scheduler)

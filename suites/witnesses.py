@@ -4,7 +4,7 @@ import json
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
-from fusecheck.files import locked, write_atomically
+from fusecheck.common.files import locked, write_atomically
 from fusecheck.golden.format import Golden, ranks_of
 from fusecheck.golden.store import golden_path
 from fusecheck.scheduler.releases import release_of

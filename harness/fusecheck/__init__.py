@@ -4,39 +4,33 @@ Every pytest run imports this for the plugin, so each name is loaded when it is 
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from .errors import FusecheckError, RankError, UsageError
+from .common import __version__
+from .common.errors import FusecheckError, RankError, UsageError
+from .common.moved import MovedModules
 
 if TYPE_CHECKING:
     from .plan import Graph, Launch, Missed, Plan, RankPlan
-    from .runner import Runner
-    from .scheduler import fixed_scheduler
+    from .runner import Mismatch, Runner
+    from .scheduler import FixFailed, fixed_scheduler
     from .scheduler.backend import Backend
+    from .torchrun.barriers import BarrierTimeout, PeerLeft, PeerStopped, TooFewRanks
     from .workload import Case, Env
 
-__all__ = [
-    "Backend",
-    "Case",
-    "Env",
-    "FusecheckError",
-    "Graph",
-    "Launch",
-    "Missed",
-    "Plan",
-    "RankError",
-    "RankPlan",
-    "Runner",
-    "UsageError",
-    "fixed_scheduler",
-]
 _MODULES = {
     "plan": ("Graph", "Launch", "Missed", "Plan", "RankPlan"),
-    "runner": ("Runner",),
-    "scheduler": ("fixed_scheduler",),
+    "runner": ("Mismatch", "Runner"),
+    "scheduler": ("FixFailed", "fixed_scheduler"),
     "scheduler.backend": ("Backend",),
+    "torchrun.barriers": ("BarrierTimeout", "PeerLeft", "PeerStopped", "TooFewRanks"),
     "workload": ("Case", "Env"),
 }
+__all__ = ["FusecheckError", "RankError", "UsageError"]
+__all__ += [name for names in _MODULES.values() for name in names]
+
+sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:

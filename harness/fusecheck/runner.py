@@ -10,20 +10,21 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-from . import collectives
-from .errors import FusecheckError, RankError, UsageError
-from .job import Done, Job
-from .outline import count, name_ranks
-from .plan import Plan
+from .common.errors import FusecheckError, RankError, UsageError
+from .common.settings import DEFAULT_TIMEOUT
+from .common.text import count, name_ranks
+from .plan import Plan, collectives
 from .ranks.group import RankGroup
 from .ranks.leases import GpuPool
 from .ranks.warm import WarmRanks
 from .scheduler.releases import warn_if_unsupported
-from .settings import DEFAULT_TIMEOUT
 from .targets import DESCRIBED, resolve
 from .targets.description import Description
 from .targets.gpus import Found, find_gpus
-from .workload import Workload, is_plain
+from .targets.outcome import Done
+from .workload import Workload
+from .workload.job import Job
+from .workload.reference import is_plain
 
 Result = TypeVar("Result")
 

@@ -5,10 +5,9 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import FusecheckError
-from .outline import count
+from .common.errors import FusecheckError
+from .common.text import count, megabytes
 from .plan import Missed, Plan
-from .report.words import megabytes
 
 _INDEXING = ("loop_order", "reshape", "broadcast", "reduction_shape", "strides", "tiling")
 # Inductor's options, and the categories of miss that they may help with.

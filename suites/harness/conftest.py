@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fusecheck
-from fusecheck.files import cache_folder
+from fusecheck.common.files import cache_folder
 
 ROOT = Path(__file__).parents[2]
 CACHE = cache_folder().parent

@@ -4,7 +4,7 @@ import importlib.util
 import io
 from pathlib import Path
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 from .results import Report
 
 _FORMATS = ("png", "svg", "pdf")

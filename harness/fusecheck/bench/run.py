@@ -3,55 +3,16 @@
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from ..errors import UsageError
-from ..job import Job
+from ..common.errors import UsageError
 from ..ranks.leases import GpuPool
-from ..scheduler.registry import FIXES, choose
 from ..targets.gpus import find_gpus
 from .results import Report, Row
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One workload at one size."""
-
-    workload: str
-    params: Mapping[str, Any] = field(default_factory=dict)
-    config: Mapping[str, Any] = field(default_factory=dict)
-    also: Mapping[str, Any] = field(default_factory=dict)
-    """Inductor options. Stock with each is a further contender."""
-    phases: Sequence[str] = ("forward", "backward")
-    without: Sequence[str] = ()
-    """Fixes or purposes. The fixed scheduler without each is a further contender."""
-
-    def entries(self) -> dict[str, tuple[Job, list[str]]]:
-        """For each contender that Inductor compiles, its job and its fixes."""
-
-        def job(config: Mapping[str, Any]) -> Job:
-            return Job.of(self.workload, self.params, {**self.config, **config}, 1, "stock")
-
-        def fixes(left_out: Sequence[str]) -> list[str]:
-            try:
-                return [fix.name for fix in FIXES if fix not in choose(left_out)]
-            except ValueError as error:
-                raise UsageError(str(error)) from None
-
-        return {
-            **{f"{name}={value}": (job({name: value}), []) for name, value in self.also.items()},
-            "stock": (job({}), []),
-            **{f"without {name}": (job({}), fixes([name])) for name in self.without},
-            "fixed": (job({}), fixes([])),
-        }
-
-    def row(self, phase: str) -> Row:
-        return Row(self.workload.rpartition(":")[2], dict(self.params), phase)
+from .trial import Trial
 
 
 def run(
@@ -68,8 +29,8 @@ def run(
         raise UsageError(f"a benchmark needs a GPU: {found.problem}")
     lease = GpuPool([gpu.uuid for gpu in found.gpus]).acquire(1)
     try:
-        with tempfile.TemporaryDirectory(prefix="fusecheck-bench-") as turns:
-            rows, torch = _run(trials, repeats, workers, (lease.devices[0], turns), on_trial)
+        with tempfile.TemporaryDirectory(prefix="fusecheck-bench-") as gpu_lock:
+            rows, torch = _run(trials, repeats, workers, (lease.devices[0], gpu_lock), on_trial)
     finally:
         lease.release()
     name = next(gpu.name for gpu in found.gpus if gpu.uuid == lease.devices[0])
@@ -85,10 +46,12 @@ def _run(
 ) -> tuple[list[Row], str]:
     rows: dict[int, list[Row]] = {}
     torch, context = "", multiprocessing.get_context("spawn")
-    gpu, turns = setup
+    gpu, gpu_lock = setup
     with ProcessPoolExecutor(min(workers, len(trials)), context, _start, (gpu, workers)) as pool:
         try:
-            places = {pool.submit(_measure, x, repeats, turns): at for at, x in enumerate(trials)}
+            places = {
+                pool.submit(_measure, x, repeats, gpu_lock): at for at, x in enumerate(trials)
+            }
             for future in as_completed(places):
                 at, trial = places[future], trials[places[future]]
                 try:
@@ -110,9 +73,9 @@ def _start(gpu: str, workers: int) -> None:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
-def _measure(trial: Trial, repeats: int, turns: str) -> tuple[list[Row], str]:
+def _measure(trial: Trial, repeats: int, gpu_lock: str) -> tuple[list[Row], str]:
     import torch
 
-    from ..targets.timing.contest import contest
+    from .measure import measure
 
-    return contest(trial, repeats, Path(turns)), str(torch.__version__)
+    return measure(trial, repeats, Path(gpu_lock)), str(torch.__version__)

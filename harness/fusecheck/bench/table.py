@@ -40,8 +40,8 @@ def _kernels(row: Row, name: str) -> str:
 
 
 def _summary(report: Report) -> list[str]:
-    rivals = [name for name in report.contenders if name not in ("fixed", "copy")]
-    means = [f"{mean:.2f} x {name}" for name in rivals if (mean := report.speedup(name))]
+    others = [name for name in report.contenders if name not in ("fixed", "copy")]
+    means = [f"{mean:.2f} x {name}" for name in others if (mean := report.speedup(name))]
     lines = (
         [f"The fixed scheduler's speed, as a geometric mean: {', '.join(means)}."] if means else []
     )

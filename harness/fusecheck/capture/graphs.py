@@ -13,19 +13,19 @@ from ..outputcode.importer import kernel_kind
 from ..outputcode.module import OutputModule
 from ..outputcode.walk import Call, walk
 from ..plan import Graph, Launch, Op
-from .misses import Refusals, find_misses
+from .misses import RefusalLog, find_misses
 from .provenance import Provenance
-from .schedule import Step
+from .schedule import ScheduledLaunch
 from .sizes import Sizes
 from .traffic import bytes_moved, results
 
 
 def describe_graph(
     graph: Any,
-    steps: Sequence[Step],
+    steps: Sequence[ScheduledLaunch],
     code: str,
     provenance: Provenance,
-    refusals: Refusals,
+    refusals: RefusalLog,
     parameters: Mapping[str, int],
 ) -> Graph:
     sizes, module = Sizes(graph, parameters), OutputModule(code)
@@ -66,7 +66,7 @@ def describe_graph(
     return described
 
 
-def _op_names(step: Step, ops: Sequence[Op]) -> list[str]:
+def _op_names(step: ScheduledLaunch, ops: Sequence[Op]) -> list[str]:
     if step.kind == "extern" and step.finishes is not None:
         return [step.name]
     if step.finishes is not None:
@@ -75,7 +75,7 @@ def _op_names(step: Step, ops: Sequence[Op]) -> list[str]:
     return sorted({op.names[0] for op in ops}) or ["copy"]
 
 
-def _size(step: Step, sizes: Sizes) -> str:
+def _size(step: ScheduledLaunch, sizes: Sizes) -> str:
     if step.finishes is not None:
         return sizes.text(step.finishes.fused.group[1][1:])
     if step.kind in ("extern", "collective"):
@@ -93,7 +93,7 @@ def _loops(node: Any, sizes: Sizes) -> str:
     return sizes.text([outer] if reduced == 1 else [outer, reduced])
 
 
-def _returned_buffers(steps: Sequence[Step], sizes: Sizes) -> Iterator[tuple[str, int]]:
+def _returned_buffers(steps: Sequence[ScheduledLaunch], sizes: Sizes) -> Iterator[tuple[str, int]]:
     for step in steps:
         if step.kind in ("extern", "collective") and step.nodes:
             operation = step.nodes[0].node
@@ -108,7 +108,9 @@ def _returns_new_tensors(operation: Any) -> bool:
     return schema is not None and all(value.alias_info is None for value in schema.returns)
 
 
-def _codes(steps: Sequence[Step], module: OutputModule, calls: Sequence[Call]) -> Iterator[str]:
+def _codes(
+    steps: Sequence[ScheduledLaunch], module: OutputModule, calls: Sequence[Call]
+) -> Iterator[str]:
     after = 0
     for step in steps:
         later = range(after, len(calls))
@@ -121,7 +123,7 @@ def _calls(callee_name: str, step_name: str) -> bool:
     return callee_name.removesuffix(".run") == step_name or f".{step_name}" in callee_name
 
 
-def _group(step: Step) -> list[int] | None:
+def _group(step: ScheduledLaunch) -> list[int] | None:
     if step.kind != "collective" or not dist.is_initialized():
         return None
     operation = step.nodes[0].node

@@ -7,7 +7,7 @@ with the op that created it, and evaluating a kernel's body shows which loops it
 import operator
 import re
 import sysconfig
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from ..common.schemas import mutated_arguments
 from ..plan import Op
 from ..scheduler.patches import Patches
 
@@ -40,14 +41,14 @@ class Provenance:
     def __init__(self, patches: Patches) -> None:
         self._inlined: set[Node] | None = None
         self._creators: dict[tuple[int, str], Node] = {}
-        self._anchored: set[Node] = set()
+        self._unfusible_ops: set[Node] = set()
         self._graphs: list[Any] = []  # Keeps the ids in `_creators` from being reused.
         patches.wrap(ir.Loops, "__post_init__", self._tag)
         patches.wrap(ir.Pointwise, "make_loader", self._traceable_loader)
         patches.wrap(GraphLowering, "register_operation", self._register)
 
     def clear(self) -> None:
-        for notes in (self._creators, self._anchored, self._graphs):
+        for notes in (self._creators, self._unfusible_ops, self._graphs):
             notes.clear()
 
     def creator(self, graph: Any, operation: Any) -> Node | None:
@@ -65,9 +66,9 @@ class Provenance:
                 V.KernelFormatterHandler.ir_to_string(loops.inner_fn, *loops.inner_fn_args())
         finally:
             self._inlined = None
-        # What a reduction or a call leaves to its neighbours, like a mean's division, is not it.
-        found -= self._anchored
-        if creator and (creator not in self._anchored or not isinstance(loops, ir.Pointwise)):
+        # A mean's division may be inlined into a consumer, which still does not compute the mean.
+        found -= self._unfusible_ops
+        if creator and (creator not in self._unfusible_ops or not isinstance(loops, ir.Pointwise)):
             found.add(creator)
         return found
 
@@ -75,7 +76,7 @@ class Provenance:
         """The dataflow among the ops of `launches`, and each one's position in it."""
         computed = set().union(*launches)
         graphs = list(dict.fromkeys(node.graph for nodes in launches for node in nodes))
-        composites = {_original_name(node) for node in computed & self._anchored}
+        composites = {_original_name(node) for node in computed & self._unfusible_ops}
         ops: list[Op] = []
         positions: dict[Node, int] = {}
         carried: dict[Node, set[int]] = {}
@@ -86,18 +87,19 @@ class Provenance:
                 positions[node] = len(ops) - 1
                 inputs = {len(ops) - 1}
             elif isinstance(node.meta.get("val"), torch.SymInt):
-                continue  # A size is no use of the data.
+                continue  # Reading a tensor's size is no data dependency.
             carried[node] = inputs
-            carried.update(dict.fromkeys(_mutated(node), inputs))
+            written = mutated_arguments(node.target, node.args, node.kwargs)
+            carried.update({x: inputs for x in written if isinstance(x, Node)})
         return ops, positions
 
     def _names(self, node: Node, composites: set[str | None]) -> list[str]:
         own, original = _name(node.target), _original_name(node)
         usual = _USUAL_NAMES.get(own, own)
         composite = original is None or original in composites or _COMPOSITE.search(original)
-        if original is None or (composite and node not in self._anchored):
+        if original is None or (composite and node not in self._unfusible_ops):
             names = [usual, own]  # The `exp` of a softmax must not pass for the softmax.
-        elif node in self._anchored:
+        elif node in self._unfusible_ops:
             names = [usual, original]
         else:
             names = [original, own]
@@ -132,7 +134,7 @@ class Provenance:
                 self._graphs.append(graph)
             self._creators[id(graph), name] = creator
             if not isinstance(loops, ir.Pointwise) and not operation.is_no_op():
-                self._anchored.add(creator)
+                self._unfusible_ops.add(creator)
         return name
 
 
@@ -156,13 +158,3 @@ def _name(target: Any) -> str:
 def _original_name(node: Node) -> str | None:
     original = node.meta.get("original_aten")
     return None if original is None or original is operator.getitem else _name(original)
-
-
-def _mutated(node: Node) -> Iterable[Node]:
-    schema = getattr(node.target, "_schema", None)
-    for position, argument in enumerate(getattr(schema, "arguments", ())):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            given = position < len(node.args)
-            value = node.args[position] if given else node.kwargs.get(argument.name)
-            items = value if isinstance(value, list | tuple) else [value]
-            yield from (item for item in items if isinstance(item, Node))

@@ -11,13 +11,13 @@ from torch._inductor.codecache import BypassFxGraphCache, FxGraphCache
 from torch._inductor.graph import GraphLowering, SubgraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 from ..plan import Graph, RankPlan
-from ..scheduler.patches import Patches, argument
+from ..scheduler.patches import Patches, arguments_of
 from .graphs import describe_graph
-from .misses import Refusals
+from .misses import RefusalLog
 from .provenance import Provenance
-from .schedule import Schedule, Step
+from .schedule import Schedule, ScheduledLaunch
 
 _FRAMES, _BACKWARDS = "_compile.compile_inner", "compile_fx.<locals>.bw_compiler"
 
@@ -48,7 +48,7 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         with Patches() as patches:
             self._provenance, self._schedule = Provenance(patches), Schedule(patches)
-            self._refusals = Refusals(patches)
+            self._refusals = RefusalLog(patches)
             self._earlier_breaks = dynamo_utils.counters["graph_break"].copy()
             # A cache hit would skip the scheduler. Both caches ask this, whatever the options say.
             patches.wrap(FxGraphCache, "_check_can_cache", _refuse_cache)
@@ -109,7 +109,7 @@ class Recorder:
             raise UsageError(
                 "fusecheck reads the Python wrapper: turn cpp_wrapper and fx_wrapper off"
             )
-        steps: list[Step] = []
+        steps: list[ScheduledLaunch] = []
         with self._schedule.recording(steps):
             result = self._nested(stock, graph)
         described = describe_graph(
@@ -127,10 +127,10 @@ class Recorder:
         return result
 
     def _pair(self, stock: Callable[..., None], compiled: Any, *args: Any, **kwargs: Any) -> None:
-        """By identity, since two graphs with the same code have the same cache key."""
+        """Maps a CompiledFxGraph to its Graph by id, since equal graphs share a cache key."""
         stock(compiled, *args, **kwargs)
         self._by_compiled.pop(id(compiled), None)
-        lowering = argument("graph", stock, (compiled, *args), kwargs)
+        lowering = arguments_of(stock, (compiled, *args), kwargs)["graph"]
         if graph := self._by_lowering.get(lowering):
             self._by_compiled[id(compiled)] = graph
 

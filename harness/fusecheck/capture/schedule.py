@@ -11,7 +11,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.virtualized import V
 
-from ..categories import COLLECTIVE_NAME
+from ..plan.categories import COLLECTIVE_NAME
 from ..scheduler.blocks.node import BlockNode
 from ..scheduler.patches import Patches
 
@@ -24,7 +24,7 @@ _FINAL_REDUCTION = re.compile(r"\bworkspace\w*\[.*?\.view\((.*?)\)\.(sum|amax|am
 
 
 @dataclass(eq=False)
-class Step:
+class ScheduledLaunch:
     kind: str
     name: str
     nodes: list[Any]
@@ -34,7 +34,7 @@ class Step:
     fused: Any = None
     """The scheduler's node that holds them."""
     args: list[str] = field(default_factory=list)
-    finishes: "Step | None" = None
+    finishes: "ScheduledLaunch | None" = None
     """For the sum that ends a mix-order reduction, its kernel."""
     creators: dict[Any, Any] = field(default_factory=dict)
     """For each of `nodes`, the graph's op that made it."""
@@ -44,9 +44,9 @@ class Step:
 
 class Schedule:
     def __init__(self, patches: Patches) -> None:
-        self._steps: list[Step] | None = None
-        self._held: list[Any] = []
-        self._subgraph_steps: dict[str, list[Step]] = {}
+        self._steps: list[ScheduledLaunch] | None = None
+        self._pending_cpp: list[Any] = []
+        self._subgraph_steps: dict[str, list[ScheduledLaunch]] = {}
         self._current: Any = None
         patches.wrap(Scheduler, "enter_context", self._enter)
         patches.wrap(Scheduler, "codegen_extern_call", self._extern_call)
@@ -54,22 +54,22 @@ class Schedule:
         patches.wrap(PythonWrapperCodegen, "writeline", self._line)
 
     @contextmanager
-    def recording(self, steps: list[Step] | None) -> Iterator[None]:
-        outer = self._steps, self._held, self._subgraph_steps
-        self._steps, self._held, self._subgraph_steps = steps, [], {}
+    def recording(self, steps: list[ScheduledLaunch] | None) -> Iterator[None]:
+        outer = self._steps, self._pending_cpp, self._subgraph_steps
+        self._steps, self._pending_cpp, self._subgraph_steps = steps, [], {}
         try:
             yield
         finally:
-            self._steps, self._held, self._subgraph_steps = outer
+            self._steps, self._pending_cpp, self._subgraph_steps = outer
         if steps:
-            _share_out(steps)
+            _assign_nodes(steps)
 
     def _enter(self, stock: Callable[..., None], scheduler: Any, node: Any) -> None:
         stock(scheduler, node)
         self._current = node
         is_loop = any(isinstance(part, SchedulerNode) for part in node.get_nodes())
         if is_loop and _on_cpu(node) and not node.is_template():
-            self._held.append(node)
+            self._pending_cpp.append(node)
 
     def _extern_call(self, stock: Callable[..., None], scheduler: Any, node: Any) -> None:
         steps, operation = self._steps, node.get_nodes()[0].node
@@ -77,7 +77,7 @@ class Schedule:
         if steps is not None and not _is_bookkeeping(operation):
             name = _call_name(operation)
             kind = "collective" if COLLECTIVE_NAME.search(name) else "extern"
-            steps.append(Step(kind, name, list(node.get_nodes()), V.graph, node))
+            steps.append(ScheduledLaunch(kind, name, list(node.get_nodes()), V.graph, node))
         stock(scheduler, node)
         if steps is not None and isinstance(operation, ir.InvokeSubgraph):
             # Generated at its first use only, but launched at each.
@@ -91,10 +91,10 @@ class Schedule:
         if self._steps is None:
             return
         if name.startswith("cpp_"):
-            # C++ kernels are held back and merged, so one call may stand for several nodes.
+            # CppScheduling buffers nodes until `flush`, so one call may stand for several nodes.
             done = V.graph.scheduler.completed_operations
-            fused = [node for node in self._held if node.get_operation_names() <= done]
-            self._held = [node for node in self._held if node not in fused]
+            fused = [node for node in self._pending_cpp if node.get_operation_names() <= done]
+            self._pending_cpp = [node for node in self._pending_cpp if node not in fused]
             fused = fused or [self._current]
         elif isinstance(self._current, BlockNode):
             self._steps.append(_block_step(self._current, name, self._steps))
@@ -106,23 +106,25 @@ class Schedule:
             fused = [self._current]
         nodes = [part for node in fused for part in node.get_nodes()]
         kind = _kind(fused[-1], name)
-        self._steps.append(Step(kind, name, nodes, V.graph, fused[-1], [*map(str, args)]))
+        self._steps.append(
+            ScheduledLaunch(kind, name, nodes, V.graph, fused[-1], [*map(str, args)])
+        )
 
     def _line(self, stock: Callable[..., None], wrapper: Any, line: Any) -> None:
         stock(wrapper, line)
         if self._steps and isinstance(line, str) and (found := _FINAL_REDUCTION.search(line)):
             kernel = next(step for step in reversed(self._steps) if step.kind == "mix_order")
             kernel.partials.append(found[1])
-            self._steps.append(Step("extern", found[2], [], V.graph, finishes=kernel))
+            self._steps.append(ScheduledLaunch("extern", found[2], [], V.graph, finishes=kernel))
 
 
-def _block_step(node: BlockNode, name: str, earlier: Sequence[Step]) -> Step:
+def _block_step(node: BlockNode, name: str, earlier: Sequence[ScheduledLaunch]) -> ScheduledLaunch:
     """The fixed scheduler's own kernel, or the second one, which finishes its column sums."""
     if earlier and earlier[-1].fused is node:
         epilogue = [part for part in node.get_nodes() if part not in earlier[-1].nodes]
-        return Step("reduction", name, epilogue, V.graph, node, finishes=earlier[-1])
-    step = Step("reduction", name, node.kernels.main.program.nodes, V.graph, node)
-    if shape := node.table_shape:
+        return ScheduledLaunch("reduction", name, epilogue, V.graph, node, finishes=earlier[-1])
+    step = ScheduledLaunch("reduction", name, node.kernels.main.program.nodes, V.graph, node)
+    if shape := node.workspace_shape:
         step.kind = "mix_order"
         step.partials.append(", ".join(map(V.graph.wrapper_code.codegen_python_sizevar, shape)))
     return step
@@ -152,21 +154,21 @@ def _kind(node: Any, kernel_name: str) -> str:
         return "cpp"
     if node.is_foreach():
         return "combo"
-    if type(node).__name__ == "FusedMixOrderReductions":  # Absent before 2.10.
+    if type(node).__name__ == "FusedMixOrderReductions":  # BarrierTimeout before 2.10.
         return "pointwise" if kernel_name.startswith("triton_poi") else "mix_order"
     return "reduction" if node.is_reduction() else "pointwise"
 
 
-def _share_out(steps: Sequence[Step]) -> None:
+def _assign_nodes(steps: Sequence[ScheduledLaunch]) -> None:
     """Where one fused node became several kernels, give each only the nodes that it writes."""
-    by_node: dict[int, list[Step]] = {}
+    by_node: dict[int, list[ScheduledLaunch]] = {}
     for step in dict.fromkeys(steps):
         if step.args:
             by_node.setdefault(id(step.fused), []).append(step)
     for kernels in by_node.values():
         if len(kernels) < 2:
             continue
-        homes: dict[Any, Step] = {}
+        homes: dict[Any, ScheduledLaunch] = {}
         for node in reversed(kernels[0].nodes):
             real_name = node.scheduler.mutation_real_name
             written = {real_name.get(name, name) for name in node.get_buffer_names()}

@@ -13,11 +13,11 @@ from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
 from ..outputcode.arithmetic import evaluate
-from .schedule import Step
+from .schedule import ScheduledLaunch
 from .sizes import Sizes
 
 
-def bytes_moved(step: Step, sizes: Sizes) -> int:
+def bytes_moved(step: ScheduledLaunch, sizes: Sizes) -> int:
     if step.finishes is not None:
         return _partial_bytes(step.finishes.partials[0], sizes)
     if step.kind in ("extern", "collective"):
@@ -48,7 +48,7 @@ def _partial_bytes(shape: str, sizes: Sizes) -> int:
     return 4 * math.prod(evaluate(size, sizes.symbols) or 0 for size in dimensions)  # float32
 
 
-def results(step: Step) -> Iterator[Any]:
+def results(step: ScheduledLaunch) -> Iterator[Any]:
     """The tensors that a call returns or overwrites."""
     for output in step.nodes[0].get_outputs():
         if isinstance(output.node.get_output_spec(), ir.Layout):

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from ..errors import FusecheckError, UsageError
-from ..report.terminal import printable
+from ..common import __version__
+from ..common.errors import FusecheckError, UsageError
+from ..common.text import printable
 
 
 def _commands() -> list[ModuleType]:
@@ -21,6 +22,7 @@ def _commands() -> list[ModuleType]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fusecheck", description="See what torch.compile fuses.")
+    parser.add_argument("--version", action="version", version=f"fusecheck {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _commands():
         name = module.__name__.rpartition(".")[2]

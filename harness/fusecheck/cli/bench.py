@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from ..bench.plot import as_picture, check_can_plot
 from ..bench.results import Row
-from ..bench.run import Trial, run
+from ..bench.run import run
 from ..bench.table import as_table
-from ..errors import UsageError
-from ..files import write_atomically
-from ..report.terminal import printable
+from ..bench.trial import Trial
+from ..common.errors import UsageError
+from ..common.files import write_atomically
+from ..common.text import printable
 from .options import add_assignments, assignment, output_file
 
 

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from ..errors import UsageError
-from ..files import write_atomically
-from ..outline import count
+from ..common.errors import UsageError
+from ..common.files import write_atomically
+from ..common.text import count
 from ..targets.description import BUILT_IN, Description
 from ..targets.gpus import find_gpus
 from .options import output_file

@@ -4,14 +4,14 @@ import argparse
 import json
 from typing import Any
 
-from ..errors import UsageError
-from ..files import write_atomically
-from ..job import SCHEDULERS
+from ..common.errors import UsageError
+from ..common.files import write_atomically
+from ..common.text import printable
 from ..plan import Plan
 from ..report.diff import diff
 from ..report.progress import progress
-from ..report.terminal import printable
 from ..runner import Runner
+from ..workload.job import SCHEDULERS
 from . import sources
 from .options import add_assignments, add_workload_options, output_file, run_arguments
 

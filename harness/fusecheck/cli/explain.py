@@ -6,12 +6,13 @@ import json
 import sys
 from typing import Any
 
-from ..errors import UsageError
-from ..files import write_atomically
+from ..common.errors import UsageError
+from ..common.files import write_atomically
+from ..common.text import printable
 from ..plan import Plan
 from ..report.progress import progress
 from ..report.table import misses_as_csv
-from ..report.terminal import explanation, printable
+from ..report.terminal import explanation
 from ..runner import Mismatch, Runner
 from ..suggest import Suggestion, suggestions
 from . import sources

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -5,10 +5,10 @@ import ast
 from pathlib import Path
 from typing import Any
 
-from .. import settings
-from ..errors import UsageError
-from ..job import SCHEDULERS
-from ..settings import seconds
+from ..common import settings
+from ..common.errors import UsageError
+from ..common.settings import seconds
+from ..workload.job import SCHEDULERS
 
 SWITCHES = ("all_ranks", "compile_kernels", "interpret", "measure_memory")
 

@@ -7,12 +7,12 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from ..errors import FusecheckError, UsageError
+from ..common.errors import FusecheckError, UsageError
+from ..common.settings import refuse_in_ci
+from ..common.text import printable
 from ..golden.pending import Pending
 from ..golden.verdict import Proposal, tally
-from ..report.diff import VERDICTS
-from ..report.terminal import printable
-from ..settings import refuse_in_ci
+from ..plan.changes import VERDICTS
 
 _ANSWERS = ("accept", "reject", "skip", "quit")
 

@@ -4,13 +4,13 @@ import argparse
 import os
 import sys
 
-from ..errors import FusecheckError, UsageError
-from ..job import SCHEDULERS
+from ..common.errors import FusecheckError, UsageError
 from ..program import launch
 from ..program.request import Program
 from ..program.run import run_program
 from ..report.terminal import explanation
 from ..runner import Runner
+from ..workload.job import SCHEDULERS
 from .options import output_file
 
 

@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..errors import FusecheckError, UsageError
+from ..common.errors import FusecheckError, UsageError
+from ..common.files import open_text
 from ..outputcode.importer import import_plan
 from ..plan import Plan
 from ..report.progress import progress
@@ -24,9 +25,9 @@ def is_file(source: str) -> bool:
 def read_plan(source: str) -> Plan:
     path = Path(source)
     if path.is_file():
-        with open(path, "rb") as file:
-            start = file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-        if b'"workload":' in start or (start.startswith(b"{") and path.suffix == ".json"):
+        with open_text(path) as file:
+            start = file.read(4096).lstrip()
+        if '"workload":' in start or (start.startswith("{") and path.suffix == ".json"):
             return Plan.load(path)
     try:
         with progress(f"reading {source}"):

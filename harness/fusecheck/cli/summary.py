@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from .. import settings
-from ..errors import UsageError
+from ..common import settings
+from ..common.errors import UsageError
 from ..golden.history import changes_since
+from ..golden.markdown import summary
 from ..golden.pending import Pending
-from ..report.markdown import summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

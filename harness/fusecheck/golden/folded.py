@@ -9,7 +9,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
-from ..report.folding import runs
+from ..common.sequences import runs
 
 Numbered = tuple[int, str]
 """A line, after its number in the file."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..errors import FusecheckError
+from ..common.errors import FusecheckError
 from ..plan import Graph, Launch, RankPlan
 from ..scheduler.releases import release_of
 from .folded import Numbered, Unreadable, fold, unfold
@@ -32,7 +32,7 @@ class Golden:
     """The outline of the plan on each release, unfolded."""
 
     def nearest(self, release: str) -> str:
-        """`release` if listed. Of two that are equally near, the older: upgrades start there."""
+        """`release` if listed. On a tie the older wins, as the release being left."""
 
         def distance(other: str) -> tuple[int, int, tuple[int, int]]:
             ours, theirs = release_of(release), release_of(other)

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 from ..scheduler.releases import release_of
 from . import store
 from .format import Golden

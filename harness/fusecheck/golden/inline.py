@@ -14,13 +14,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import FusecheckError, UsageError
-from ..files import locked, write_atomically
+from ..common.errors import FusecheckError, UsageError
+from ..common.files import locked, write_atomically
 from .verdict import Proposal
 
 
 @dataclass(frozen=True)
-class Sighting:
+class InlineResult:
     """The text that one run of an `assert_inline` got, and the literal that is to hold it."""
 
     file: str
@@ -46,27 +46,27 @@ def normal(text: str) -> str:
     return textwrap.dedent(text).strip("\n").rstrip()
 
 
-def sight(file: str, line: int, expected: str, actual: str) -> Sighting:
+def locate(file: str, line: int, expected: str, actual: str) -> InlineResult:
     source, _ = _read(Path(file))
     literals = _literals(source)
     match [at for at, literal in enumerate(literals) if line in literal.lines]:
         case [at] if literals[at].value == expected:
             digest = _digest(source, literals)
-            return Sighting(file, digest, line, at, normal(expected), normal(actual))
+            return InlineResult(file, digest, line, at, normal(expected), normal(actual))
     raise UsageError(f"cannot update {file}:{line}: give assert_inline a string literal of its own")
 
 
 def accept(path: Path, proposal: Proposal) -> None:
     assert proposal.literal is not None
     texts = proposal.before or "", proposal.after
-    _rewrite(path, [Sighting(str(path), proposal.digest, 0, proposal.literal, *texts)])
+    _rewrite(path, [InlineResult(str(path), proposal.digest, 0, proposal.literal, *texts)])
 
 
-def apply(sightings: Iterable[Sighting]) -> tuple[int, list[str]]:
+def apply(results: Iterable[InlineResult]) -> tuple[int, list[str]]:
     """Rewrite the literals. Returns how many changed, and why any could not."""
-    files: dict[str, dict[int, list[Sighting]]] = {}
-    for sighting in sightings:
-        files.setdefault(sighting.file, {}).setdefault(sighting.literal, []).append(sighting)
+    files: dict[str, dict[int, list[InlineResult]]] = {}
+    for result in results:
+        files.setdefault(result.file, {}).setdefault(result.literal, []).append(result)
     changed, problems = 0, []
     for file, literals in files.items():
         edits = []
@@ -87,7 +87,7 @@ def apply(sightings: Iterable[Sighting]) -> tuple[int, list[str]]:
     return changed, problems
 
 
-def _rewrite(path: Path, edits: list[Sighting]) -> None:
+def _rewrite(path: Path, edits: list[InlineResult]) -> None:
     edited = FusecheckError(f"{path} was not updated: it was edited since the test ran")
     try:
         with locked(path.parent):

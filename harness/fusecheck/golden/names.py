@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..settings import Settings
+from ..common.settings import Settings
 
 _PART_LENGTH, _FILE_NAME_LENGTH = 120, 255
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?")

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..errors import FusecheckError
-from ..files import locked, write_atomically
+from ..common.errors import FusecheckError
+from ..common.files import locked, write_atomically
 from . import inline, store
 from .verdict import Proposal, in_order
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import FusecheckError
-from ..files import locked, remove_unfinished, write_atomically
-from ..outline import outline
+from ..common.errors import FusecheckError
+from ..common.files import locked, remove_unfinished, write_atomically
 from ..plan import Plan
+from ..plan.outline import outline
 from .format import Golden, has_calls
 from .names import Layout
 from .verdict import Proposal, judge_against

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import FusecheckError
+from ..common.errors import FusecheckError
 from . import store
 from .names import Layout, safe_name
 

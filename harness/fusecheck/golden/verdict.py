@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..outline import count, outline
+from ..common.files import from_plain_data
+from ..common.text import count, megabytes
 from ..plan import Plan, RankPlan
-from ..report.changes import short_diff
-from ..report.diff import VERDICTS, Change, changes_between, comparable_totals
-from ..report.words import megabytes
+from ..plan.changes import VERDICTS, Change, changes_between, comparable_totals
+from ..plan.outline import outline
+from ..plan.text_diff import short_diff
 from .format import Golden, ranks_of
 
 _CHANGES_SHOWN, _DETAILS_SHOWN = 4, 12
@@ -63,7 +64,7 @@ class Proposal:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Proposal":
-        return dataclasses.replace(cls(**data), verdict=Verdict(**data["verdict"]))
+        return from_plain_data(data, cls)
 
 
 def in_order(proposals: Iterable[Proposal]) -> list[Proposal]:

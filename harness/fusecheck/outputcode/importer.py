@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..categories import COLLECTIVE_NAME
 from ..plan import Graph, Launch, Op, Plan, RankPlan
+from ..plan.categories import COLLECTIVE_NAME
 from .logs import modules_in
 from .module import OutputModule
 from .walk import Call, item_size, walk
@@ -23,28 +23,11 @@ _POINTERS = re.compile(r"'(\w+)': '\*(\w+)'")
 _FINAL_REDUCTION = re.compile(r"workspace\w*\.view\.(sum|amax|amin|prod)\b")
 _LIBRARY_CALL = re.compile(r"(?:extern_kernels|aten|torch\.ops\.\w+|inductor_ops)\.(\w+)")
 _REDUCES = re.compile(r"^(mean|sum|var|amax|amin|max$|min$|argm|prod|any|all$)|softmax|_norm")
-_VIEWS = frozenset(
-    [
-        "view",
-        "_unsafe_view",
-        "reshape",
-        "slice",
-        "select",
-        "permute",
-        "t",
-        "transpose",
-        "expand",
-        "squeeze",
-        "unsqueeze",
-        "split",
-        "split_with_sizes",
-        "alias",
-        "detach",
-        "unbind",
-        "as_strided",
-        "wait_tensor",
-    ]
-)
+_VIEWS = {
+    *("view", "_unsafe_view", "reshape", "slice", "select", "permute", "t", "transpose", "expand"),
+    *("squeeze", "unsqueeze", "split", "split_with_sizes", "alias", "detach", "unbind"),
+    *("as_strided", "wait_tensor"),
+}
 _CALLS = re.compile(r"^(addmm|b?mm|_scaled_mm|convolution)|attention")
 
 

@@ -1,14 +1,13 @@
 """Cutting modules of output code out of logs, traces and pasted text."""
 
-import codecs
-import io
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import FusecheckError, UsageError
+from ..common.errors import FusecheckError, UsageError
+from ..common.files import open_text
 
 SIZE_LIMIT = 4 << 30
 _LONGEST_LINE = 1 << 22
@@ -71,14 +70,8 @@ def _files(path: Path) -> list[Path]:
 
 
 def _lines(file: Path) -> Iterator[str]:
-    with open(file, "rb") as raw:
-        start = raw.peek(4)[:4]
-        utf16 = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        bare = {(False, True): "utf-16-le", (True, False): "utf-16-be"}
-        encoding = (
-            "utf-16" if utf16 else bare.get((start[:1] == b"\0", start[1:2] == b"\0"), "utf-8-sig")
-        )
-        text, read = io.TextIOWrapper(raw, encoding, errors="replace"), 0
+    with open_text(file) as text:
+        read = 0
         while line := text.readline(_LONGEST_LINE):
             if (read := read + len(line)) > SIZE_LIMIT:  # A pipe has no size to check first.
                 raise UsageError(_too_large(file, "larger"))

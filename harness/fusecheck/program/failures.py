@@ -4,7 +4,7 @@ import re
 import signal
 from pathlib import Path
 
-from ..errors import FusecheckError, RankError, UsageError
+from ..common.errors import FusecheckError, RankError, UsageError
 from .journal import processes
 from .request import Program
 
@@ -44,6 +44,6 @@ def failure_of(program: Program, rank: int, folder: Path, status: int) -> Fusech
         lines = "".join(f"\n  {line}" for line in invented[-_INVENTED_LINES:])
         advice = (
             f"Before that, these lines read values that the described GPU had to invent:{lines}\n"
-            f"If the program went astray on one, {_SKIP}, or record it on a GPU."
+            f"If the program took a wrong branch on one, {_SKIP}, or record it on a GPU."
         )
     return RankError(rank, what, "\n".join(filter(None, (details, advice))))

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..job import Raised
-from ..plan import RankPlan, rank_from_json
+from ..plan import RankPlan
+from ..plan.plan import rank_from_json
+from ..targets.outcome import Raised
 
 _COUNT = struct.Struct("q")
 

@@ -8,11 +8,13 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..errors import FusecheckError
-from ..files import locked
+from ..common.errors import FusecheckError
+from ..common.files import locked
 from ..plan import Plan, RankPlan
 from .journal import processes
 from .request import Program
+
+NOT_COMPARED = "not compared with eager"
 
 
 def record(program: Program) -> tuple[int, Plan | None]:
@@ -32,7 +34,11 @@ def record(program: Program) -> tuple[int, Plan | None]:
         return status if status >= 0 else 128 - status, assembled(program, [folder])
 
 
-def assembled(program: Program, folders: Iterable[Path]) -> Plan | None:
+def assembled(
+    program: Program,
+    folders: Iterable[Path],
+    why_not_compared: str = "the program was only recorded",
+) -> Plan | None:
     """A program that starts ranks of its own does so in each launch, and the first one counts."""
     ranks: dict[int, RankPlan] = {}
     facts, notes = [], []
@@ -59,7 +65,7 @@ def assembled(program: Program, folders: Iterable[Path]) -> Plan | None:
         scheduler=program.scheduler,
         world_size=max(fact["world_size"] for fact in facts),
         ranks=[ranks[number] for number in sorted(ranks)],
-        notes=["not compared with eager: the program was only recorded", *dict.fromkeys(notes)],
+        notes=[f"{NOT_COMPARED}: {why_not_compared}", *dict.fromkeys(notes)],
     )
 
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import RankError
-from ..ranks.keeper import die_with_parent
+from ..common.errors import RankError
+from ..ranks.supervisor import die_with_parent
 from .failures import failure_of
 from .journal import has_stopped
 from .request import RANK_0_ENDED, Program
@@ -19,7 +19,7 @@ _EXIT_SECONDS = 10.0
 """How long a program may take to clear up once it has made its steps."""
 
 
-class Launch:
+class RankProcess:
     """One rank's process. All that it starts is in its process group."""
 
     def __init__(
@@ -64,13 +64,13 @@ def run_ranks(
 ) -> Sequence[Path]:
     """Each rank's folder of journals. `timeout` is for each rank."""
     waiting = list(variables)
-    launches: list[Launch] = []
-    running: dict[Launch, float] = {}
+    launches: list[RankProcess] = []
+    running: dict[RankProcess, float] = {}
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
                 rank = waiting.pop(0)
-                launches.append(Launch(program, rank, variables[rank], shared))
+                launches.append(RankProcess(program, rank, variables[rank], shared))
                 running[launches[-1]] = time.monotonic()
             time.sleep(0.05)
             for launch, started in list(running.items()):

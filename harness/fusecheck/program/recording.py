@@ -5,7 +5,6 @@ import dataclasses
 import os
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,13 +15,12 @@ import torch.distributed as dist
 from ..plan import Graph
 from ..scheduler import fixed_scheduler
 from ..scheduler.patches import Patches
-from ..targets.failures import describe_failure
+from ..targets.execution.failures import describe_failure
 from ..targets.gpus import device_model
 from .journal import Journal
 from .request import FOLDER_VARIABLE, SCHEDULER_VARIABLE, STEPS_VARIABLE, TARGET_VARIABLE
 from .steps import Steps
-
-WhenImported = Callable[[str, Callable[[ModuleType], None]], None]
+from .targets import WhenImported, set_up_target
 
 
 class Recording:
@@ -36,9 +34,7 @@ class Recording:
         self._exiting = False
         atexit.register(self._at_exit)
         if target := os.environ.get(TARGET_VARIABLE):
-            from . import targets
-
-            targets.become(target, self._patches, self._journal, self._folder, when_imported)
+            set_up_target(target, self._patches, self._journal, self._folder, when_imported)
             sys.excepthook = self._write_failure
         # Only then, so that Inductor is imported under the program's own settings.
         when_imported("torch._inductor.compile_fx", self._record)

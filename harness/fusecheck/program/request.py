@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import UsageError
-from ..job import check_scheduler
+from ..common.errors import UsageError
+from ..workload.job import check_scheduler
 
 FOLDER_VARIABLE = "FUSECHECK_RUN_FOLDER"
 SCHEDULER_VARIABLE = "FUSECHECK_RUN_SCHEDULER"

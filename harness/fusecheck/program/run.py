@@ -5,22 +5,21 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import collectives
-from ..errors import FusecheckError
-from ..job import check_world_size
-from ..outline import count
-from ..plan import Plan
+from ..common.errors import FusecheckError
+from ..common.text import count, short_source
+from ..plan import Plan, collectives
 from ..ranks import environment
-from ..report.words import short_source
 from ..runner import Runner
 from ..scheduler.releases import warn_if_unsupported
 from ..targets.description import ranks_per_node
 from ..targets.gpus import for_sharing_a_gpu
-from .launch import assembled
+from ..workload.job import check_world_size
+from .launch import NOT_COMPARED, assembled
 from .ranks import run_ranks
 from .request import TARGET_VARIABLE, Program
 
-ROUTINE_NOTES = _NOT_COMPARED, _INVENTED = "not compared with eager", "read an invented value"
+_INVENTED = "read an invented value"
+ROUTINE_NOTES = NOT_COMPARED, _INVENTED
 """How the notes begin that nearly every program's plan has."""
 
 
@@ -49,7 +48,9 @@ def _run(
         ranks = range(world_size) if all_ranks or not gpu else sorted({0, world_size - 1})
         at_once = min(len(ranks), len(os.sched_getaffinity(0))) if gpu else world_size
         variables = variables_of_ranks(runner, ranks, world_size, gpus, at_once)
-        plan = assembled(program, run_ranks(program, variables, Path(shared), at_once, timeout))
+        folders = run_ranks(program, variables, Path(shared), at_once, timeout)
+        reason = ["this target runs nothing"] if gpu else []
+        plan = assembled(program, folders, *reason)
     if plan is None:
         raise FusecheckError(f"nothing was compiled: no graph of {program.name} reached Inductor")
     if idle := sorted(set(ranks) - {rank.rank for rank in plan.ranks}):
@@ -58,7 +59,6 @@ def _run(
     plan.params = program.params
     if gpu:
         plan.target = gpu.model
-        plan.notes[0] = f"{_NOT_COMPARED}: this target runs nothing"
         plan.notes += [f"{_INVENTED}: {short_source(x)}" for x in plan.invented]
         collectives.check_plans(plan.ranks)
     elif 0 < len(gpus) < world_size:

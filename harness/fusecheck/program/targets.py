@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,27 +15,26 @@ from ..scheduler.patches import Patches
 from .journal import Journal
 from .request import RANK_0_ENDED, SCHEDULER_VARIABLE
 
-if TYPE_CHECKING:
-    from .recording import WhenImported
+WhenImported = Callable[[str, Callable[[ModuleType], None]], None]
 
 
-def become(
-    target: str, patches: Patches, journal: Journal, folder: Path, when_imported: "WhenImported"
+def set_up_target(
+    target: str, patches: Patches, journal: Journal, folder: Path, when_imported: WhenImported
 ) -> None:
     """`folder` is this rank's, and the one around it is shared by all ranks."""
     if target == "described":
-        _become_described(patches, journal, folder.parent, when_imported)
+        _set_up_described(patches, journal, folder.parent, when_imported)
         return
 
-    def meet_in_file(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
+    def file_store(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
         """torch's own store would listen on every interface."""
         return dist.FileStore(str(folder.parent / f"store-{port}"), -1)
 
-    patches.replace(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", meet_in_file)
+    patches.replace(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", file_store)
 
 
-def _become_described(
-    patches: Patches, journal: Journal, shared: Path, when_imported: "WhenImported"
+def _set_up_described(
+    patches: Patches, journal: Journal, shared: Path, when_imported: WhenImported
 ) -> None:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -44,7 +43,9 @@ def _become_described(
     from ..targets.description import Description
 
     libraries.load_empty_driver()
-    driver.pretend(Description.of_this_rank(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    driver.install_fake_driver(
+        Description.of_this_rank(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    )
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     tensors.fake_cuda_tensors(patches, mode, Values(partial(journal.write, "invented")))
     runtime.fake_cuda_runtime(patches)

@@ -17,12 +17,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from ..errors import FusecheckError, RankError
-from ..job import Done, Job, Raised
+from ..common.errors import FusecheckError, RankError
 from ..targets import DESCRIBED
-from . import blame, environment
-from .keeper import INSPECT
+from ..targets.outcome import Done, Raised
+from ..workload.job import Job
+from . import environment, faults
 from .status import Died, Snapshot, Status
+from .supervisor import INSPECT
 
 _START_SECONDS = 600
 _GRACE_SECONDS = 1.0
@@ -44,8 +45,8 @@ class RankGroup:
         """The seconds spent on jobs, which leaves out starting."""
         self._variables = {**environment.for_ranks(size), **(variables or {})}
         self._inherited = environment.inherited()
-        self._links: dict[int, Connection] = {}
-        self._keepers: list[int] = []
+        self._connections: dict[int, Connection] = {}
+        self._supervisors: list[int] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._folder: Path | None = None
 
@@ -56,15 +57,15 @@ class RankGroup:
         try:
             self.start()
             started, self._jobs = time.monotonic(), self._jobs + 1
-            self._tell_all(pickle.dumps(job))
+            self._broadcast(pickle.dumps(job))
             statuses = self._collect(seconds, job.rank)
             self.worked += time.monotonic() - started
             states = [status.state for status in statuses.values()]
-            flood = blame.flood(statuses)
+            excess = faults.excess_output(statuses)
             healthy = (
-                len(states) == self.size and all(map(self._leaves_healthy, states)) and not flood
+                len(states) == self.size and all(map(self._leaves_healthy, states)) and not excess
             )
-            if error := blame.failure(statuses) or flood:
+            if error := faults.failure(statuses) or excess:
                 raise error
         finally:
             if not healthy:
@@ -81,7 +82,7 @@ class RankGroup:
     def is_usable(self) -> bool:
         """False also if a rank died while idle, which is no fault of the next test."""
         fresh = self._jobs < _JOBS_PER_GROUP
-        return fresh and not self.closed and not wait(list(self._links.values()), 0)
+        return fresh and not self.closed and not wait(list(self._connections.values()), 0)
 
     def start(self) -> None:
         if self._process is not None:
@@ -104,24 +105,24 @@ class RankGroup:
                 log.seek(0)
                 said = log.read().decode(errors="replace")[-2000:]
                 raise FusecheckError(f"the ranks did not start:\n{said}")
-        if error := blame.failure(self._collect(_START_SECONDS)):
+        if error := faults.failure(self._collect(_START_SECONDS)):
             raise error
 
     def _command(self, address: str, folder: Path) -> list[str]:
-        keeper = ["-m", f"{__package__}.keeper", self.target, address, str(folder)]
+        supervisor = ["-m", f"{__package__}.supervisor", self.target, address, str(folder)]
         if self.target in DESCRIBED:
-            return [sys.executable, *keeper]
-        # Meeting in a file, because torchrun's own store would listen on every interface.
+            return [sys.executable, *supervisor]
+        # A file rendezvous, because torchrun's own store would listen on every interface.
         return [
             *(sys.executable, "-m", f"{__package__}.launcher", f"--nproc-per-node={self.size}"),
             *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-id=fusecheck"),
             *(f"--rdzv-endpoint={folder}/rendezvous", "--local-addr=127.0.0.1"),
-            *(f"--log-dir={folder}/torchrun", *keeper),
+            *(f"--log-dir={folder}/torchrun", *supervisor),
         ]
 
     def _accept_all(self, listener: socket.socket) -> bool:
         deadline = time.monotonic() + _START_SECONDS
-        while len(self._links) < self.size:
+        while len(self._connections) < self.size:
             if not wait([listener], 0.1):
                 if self._process is None or self._process.poll() is not None:
                     return False
@@ -135,28 +136,28 @@ class RankGroup:
             if user != os.geteuid():  # We unpickle what arrives.
                 link.close()
                 continue
-            self._keepers.append(pid)
+            self._supervisors.append(pid)
             link.setblocking(True)
             connection = Connection(link.detach())
-            self._links[connection.recv()] = connection
+            self._connections[connection.recv()] = connection
         return True
 
-    def _tell_all(self, message: bytes) -> None:
-        for link in self._links.values():
+    def _broadcast(self, message: bytes) -> None:
+        for link in self._connections.values():
             with suppress(OSError):  # Reading will report it.
                 link.send_bytes(message)
 
     def _collect(self, seconds: float, first_rank: int = 0) -> dict[int, Status]:
         """Wait for all to answer, or for a little while after the first has failed."""
-        pending = {link: first_rank + rank for rank, link in self._links.items()}
+        pending = {link: first_rank + rank for rank, link in self._connections.items()}
         statuses: dict[int, Status] = {}
         self._receive(pending, statuses, seconds)
-        if pending and blame.failure(statuses) is None:
-            self._tell_all(INSPECT)
+        if pending and faults.failure(statuses) is None:
+            self._broadcast(INSPECT)
             self._receive(pending, statuses, _INSPECT_SECONDS)
             statuses.update({rank: Status(Snapshot()) for rank in pending.values()})
             if any(isinstance(status.state, Snapshot) for status in statuses.values()):
-                raise blame.failure(statuses) or blame.hang(statuses, seconds)
+                raise faults.failure(statuses) or faults.hang(statuses, seconds)
             # All finished at the last moment, but their snapshots are still to come.
             raise RankError(first_rank, f"timed out after {seconds:g} s")
         return statuses
@@ -179,7 +180,7 @@ class RankGroup:
     def kill(self) -> None:
         """Safe from any thread. SIGKILL at once: a rank has nothing to save."""
         self.closed = True
-        for pid in self._keepers:
+        for pid in self._supervisors:
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
         if self._process is not None:
@@ -188,14 +189,14 @@ class RankGroup:
     def close(self) -> None:
         """Returns when the processes are gone, and their GPU memory with them."""
         self.kill()
-        for link in self._links.values():
+        for link in self._connections.values():
             link.close()
         if self._process is not None:
             self._process.wait()
         deadline = time.monotonic() + _EXIT_SECONDS
-        while _any_alive(self._keepers) and time.monotonic() < deadline:
+        while _any_alive(self._supervisors) and time.monotonic() < deadline:
             time.sleep(0.02)
-        self._links, self._keepers = {}, []
+        self._connections, self._supervisors = {}, []
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
 

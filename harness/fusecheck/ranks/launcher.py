@@ -3,7 +3,7 @@
 import gc
 import sys
 
-from .keeper import die_with_parent
+from .supervisor import die_with_parent
 
 if __name__ == "__main__":
     die_with_parent()

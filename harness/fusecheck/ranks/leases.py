@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import FusecheckError
-from ..files import locked
+from ..common.errors import FusecheckError
+from ..common.files import locked
 
 _POLL_SECONDS = 0.05
 

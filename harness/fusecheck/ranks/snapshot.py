@@ -5,8 +5,8 @@ import sys
 import threading
 import traceback
 
-from ..targets.execute import Executor
-from ..targets.failures import short_stack
+from ..targets.execution.executor import Executor
+from ..targets.execution.failures import short_stack
 from ..targets.peers import collectives_issued
 from .status import Snapshot
 
@@ -21,5 +21,5 @@ def take_snapshot(executor: Executor) -> Snapshot:
     stack = short_stack(frames)
     if frames[-1].name == "_exchange":
         stack = f"{stack}\n  in fusecheck, waiting for the other ranks".lstrip("\n")
-    meetings = executor.peers.meetings if executor.peers else 0
-    return Snapshot(stack, True, collectives_issued(), meetings, waiting)
+    barriers = executor.peers.barriers if executor.peers else 0
+    return Snapshot(stack, True, collectives_issued(), barriers, waiting)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..job import Done, Raised
+from ..targets.outcome import Done, Raised
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Snapshot:
     responsive: bool = False
     issued: dict[tuple[int, ...], int] = field(default_factory=dict)
     """How many collectives it has begun, for each group."""
-    meetings: int = 0
+    barriers: int = 0
     waiting: bool = False
     """Whether the stack shows it waiting for other ranks."""
 

@@ -9,7 +9,7 @@ from .group import RankGroup
 from .leases import GpuPool, Lease
 
 MAX_RANKS = 16
-"""Idle groups are closed beyond this many processes."""
+"""NoOp groups are closed beyond this many processes."""
 IDLE_SECONDS = 1.0
 """Longer than pytest takes between two tests, so that a run of tests keeps its ranks."""
 TURN_SECONDS = 60.0
@@ -36,7 +36,7 @@ class WarmRanks:
             try:
                 yield group
             finally:
-                # A fault counts as a whole turn: its ranks have to start again anyway.
+                # After a fault the ranks must restart anyway, so hand the GPUs on.
                 self._turn_used += TURN_SECONDS if group.closed else group.worked - before
                 self._last_used = time.monotonic()
 
@@ -58,10 +58,12 @@ class WarmRanks:
                 self.close()
         if self._lease is None:
             self._lease, self._turn_used = pool.acquire(needed), 0.0
-            threading.Thread(target=self._give_way, args=(pool, self._lease), daemon=True).start()
+            threading.Thread(
+                target=self._release_when_wanted, args=(pool, self._lease), daemon=True
+            ).start()
         return {"CUDA_VISIBLE_DEVICES": ",".join(self._lease.devices[:needed])}
 
-    def _give_way(self, pool: GpuPool, lease: Lease) -> None:
+    def _release_when_wanted(self, pool: GpuPool, lease: Lease) -> None:
         while self._lease is lease:
             time.sleep(0.1)
             with self._busy:

@@ -10,38 +10,38 @@ from multiprocessing.connection import Connection
 from typing import IO, TYPE_CHECKING
 
 from ..targets import DESCRIBED
-from .garbage import Collector
+from .gc_tuning import GcTuner
 
 if TYPE_CHECKING:
-    from ..targets.execute import Executor
+    from ..targets.execution.executor import Executor
 
 
 def serve(
-    target: str, folder: str, jobs: Connection, questions: Connection, stacks: IO[bytes]
+    target: str, folder: str, jobs: Connection, inspections: Connection, stacks: IO[bytes]
 ) -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
-    collector = Collector()
-    from ..targets.failures import describe_failure
+    tuner = GcTuner()
+    from ..targets.execution.failures import describe_failure
 
     try:
         executor = _start(target, folder)
     except Exception as error:
         jobs.send(describe_failure(error, time.time()))
         signal.pause()
-    threading.Thread(target=_answer, args=(questions, executor), daemon=True).start()
+    threading.Thread(target=_serve_snapshots, args=(inspections, executor), daemon=True).start()
     jobs.send(None)
     while True:
         jobs.send(executor.run(jobs.recv()))
-        with collector.after_job():
-            executor.target.tidy()
+        with tuner.after_job():
+            executor.target.clean_up()
 
 
 def _start(target: str, folder: str) -> "Executor":
     import torch.distributed as dist
 
-    from ..targets.execute import Executor
+    from ..targets.execution.executor import Executor
 
     if target in DESCRIBED:
         from ..targets.described.target import DescribedGpu
@@ -55,9 +55,9 @@ def _start(target: str, folder: str) -> "Executor":
     return Executor(real)
 
 
-def _answer(questions: Connection, executor: "Executor") -> None:
+def _serve_snapshots(inspections: Connection, executor: "Executor") -> None:
     from .snapshot import take_snapshot
 
     while True:
-        questions.recv()
-        questions.send(take_snapshot(executor))
+        inspections.recv()
+        inspections.send(take_snapshot(executor))

@@ -4,29 +4,18 @@ import csv
 import io
 
 from ..plan import Plan
-from .words import access_text
+from .phrases import access_text
 
-_COLUMNS = [
-    "rank",
-    "graph",
-    "phase",
-    "category",
-    "fixable",
-    "shared",
-    "bytes",
-    "buffer",
-    "launches",
-    "reason",
-]
-_ACCESS_COLUMNS = [
-    f"{side}_{part}" for side in ("first", "second") for part in ("access", "source")
-]
+_COLUMNS = (
+    *("rank", "graph", "phase", "category", "fixable", "shared", "bytes", "buffer", "launches"),
+    *("reason", "first_access", "first_source", "second_access", "second_source", "calls"),
+)
 
 
 def misses_as_csv(plan: Plan) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_COLUMNS, *_ACCESS_COLUMNS, "calls"])
+    writer.writerow(_COLUMNS)
     for rank in plan.ranks:
         for number, graph in enumerate(rank.graphs, 1):
             for miss in graph.missed:

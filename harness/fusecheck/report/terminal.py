@@ -1,24 +1,22 @@
 """A Plan, and stock beside fixed, for a terminal."""
 
 import dataclasses
-import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from ..outline import count, name_ranks, rank_groups
+from ..common.sequences import runs
+from ..common.text import count, megabytes, name_ranks, printable, short_source
 from ..plan import Graph, Launch, Plan
-from .folding import Entry, fixable_misses, runs
-from .words import access_text, graph_heading, megabytes, remarks, short_source, title, unavoidable
+from .misses import Entry, fixable_misses
+from .phrases import access_text, distinct_ranks, graph_heading, remarks, title, unavoidable
 
 _LAUNCHES_SHOWN, _MISSES_SHOWN, _NAME_WIDTH = 40, 6, 100
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def explanation(plan: Plan, everything: bool = False) -> str:
     """With `everything`, nothing is folded or left out."""
-    lines, groups = [title(plan)], rank_groups(plan.ranks).values()
-    for ranks in groups:
-        graphs = next(rank.graphs for rank in plan.ranks if rank.rank == ranks[0])
+    lines, groups = [title(plan)], distinct_ranks(plan)
+    for ranks, graphs in groups:
         lines += ["", f"{name_ranks(ranks)}:"] if len(groups) > 1 else [""]
         for graph in graphs:
             lines += [graph_heading(graph), *_launches(graph, everything)]
@@ -27,19 +25,13 @@ def explanation(plan: Plan, everything: bool = False) -> str:
     return printable("\n".join([*lines, "", *remarks(plan)]).rstrip())
 
 
-def printable(text: str) -> str:
-    """Text from a log or a source file must not steer the terminal."""
-    return _CONTROL.sub("?", text)
-
-
 def _launch(launch: Launch) -> str:
     facts = [megabytes(launch.bytes)] if launch.bytes else []
     if launch.registers is not None:
         facts.append(f"{launch.registers} registers, {count(launch.spills or 0, 'spill')}")
     size = f"[{launch.size}] " if launch.size != "?" else ""
-    return f"{launch.kind:<10} {size}{', '.join(launch.ops)}" + f" ({', '.join(facts)})" * bool(
-        facts
-    )
+    line = f"{launch.kind:<10} {size}{', '.join(launch.ops)}"
+    return f"{line} ({', '.join(facts)})" if facts else line
 
 
 def _launches(graph: Graph, everything: bool) -> Iterator[str]:
@@ -54,9 +46,8 @@ def _launches(graph: Graph, everything: bool) -> Iterator[str]:
             yield f"      {run.times} times, to {run.start + run.length * run.times}:"
             yield from (f"{at + 1:>5} | {lines[at]}" for at in block)
         else:
-            yield f"{run.start + 1:>5} {lines[run.start]}" + f", {run.times} times" * (
-                run.times > 1
-            )
+            often = f", {run.times} times" * (run.times > 1)
+            yield f"{run.start + 1:>5} {lines[run.start]}{often}"
 
 
 def _distinct_launches(graph: Graph) -> Iterator[str]:

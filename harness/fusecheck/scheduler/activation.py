@@ -136,8 +136,8 @@ def turned_on(fixes: Fixes, *, here: bool, everywhere: bool) -> Iterator[None]:
     from . import frames, precompile
 
     releases.warn_if_unsupported(torch.__version__)
-    precompile.keep_apart(switch.key)
-    with frames.tied_to(switch.key), switch.to(fixes, here=here, everywhere=everywhere):
+    precompile.separate_cache_entries(switch.key)
+    with frames.guarded_by(switch.key), switch.to(fixes, here=here, everywhere=everywhere):
         yield
 
 

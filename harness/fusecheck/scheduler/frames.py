@@ -18,24 +18,24 @@ _lock, _patches, _blocks = threading.Lock(), Patches(), list[object]()
 
 
 @contextmanager
-def tied_to(key: Callable[[], str]) -> Iterator[None]:
+def guarded_by(key: Callable[[], str]) -> Iterator[None]:
     """`key` tells the calling thread's scheduler."""
 
-    def tie_new(stock: Callable[..., None], guards: Any, *args: Any, **kwargs: Any) -> None:
+    def guard_new(stock: Callable[..., None], guards: Any, *args: Any, **kwargs: Any) -> None:
         stock(guards, *args, **kwargs)
-        _tie(guards, key(), key)
+        _add_guard(guards, key(), key)
 
     with _lock:
         if not _blocks:
             for entry in _entries():
-                _tie(entry, "", key)
-            _patches.wrap(CheckFunctionManager, "__init__", tie_new)
-        _blocks.append(tie_new)
+                _add_guard(entry, "", key)
+            _patches.wrap(CheckFunctionManager, "__init__", guard_new)
+        _blocks.append(guard_new)
     try:
         yield
     finally:
         with _lock:
-            _blocks.remove(tie_new)
+            _blocks.remove(guard_new)
             if not _blocks:
                 _patches.close()
 
@@ -52,7 +52,7 @@ def _entries() -> Iterator[Any]:
                 yield from eval_frame._debug_get_precompile_entries(code)
 
 
-def _tie(entry: Any, made_under: str, key: Callable[[], str]) -> None:
+def _add_guard(entry: Any, made_under: str, key: Callable[[], str]) -> None:
     manager = entry.guard_manager
     if manager.root is not None and not hasattr(manager, "fusecheck_guarded"):
         manager.fusecheck_guarded = True

@@ -59,8 +59,8 @@ def returns(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def argument(
-    name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """One argument of a call, wherever this release of torch takes it."""
-    return inspect.signature(function).bind(*args, **kwargs).arguments[name]
+def arguments_of(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, defaults included, wherever this release of torch takes them."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments

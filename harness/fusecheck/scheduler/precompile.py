@@ -24,7 +24,7 @@ _labels = ExactWeakKeyDictionary()
 _for_good = Patches()  # A package is saved after the block that it was made in has ended.
 
 
-def keep_apart(key: Callable[[], str]) -> None:
+def separate_cache_entries(key: Callable[[], str]) -> None:
     """`key` tells the calling thread's scheduler."""
     if getattr(torch._dynamo.config, "caching_precompile", False):
         _install(key)

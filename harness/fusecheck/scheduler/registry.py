@@ -1,8 +1,10 @@
-"""The list of fixes, and choosing among them."""
+"""The list of fixes with the torch releases that each applies to, and choosing among them."""
 
+import ast
 import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from . import releases
 from .patches import DryRun, Patches
@@ -14,11 +16,21 @@ class Fix:
     """Also the name of the module that implements it."""
     purpose: str
     """`correctness`, `memory` or `speed`."""
-    defect: str
     first: tuple[int, int] | None = None
     """The release that brought the defect, unless it is older than all that we support."""
     last: tuple[int, int] | None = None
     """The last release with the defect, unless the newest still has it."""
+
+    @property
+    def explanation(self) -> str:
+        """The module's docstring. Read, not imported: another torch may lack what it imports."""
+        source = (Path(__file__).with_name("fixes") / f"{self.name}.py").read_bytes()
+        return ast.get_docstring(ast.parse(source)) or ""
+
+    @property
+    def defect(self) -> str:
+        summary = self.explanation.partition(".\n")[0]
+        return summary[0].lower() + summary[1:]
 
     def is_needed(self) -> bool:
         release = releases.running()
@@ -32,163 +44,35 @@ class Fix:
 
 Fixes = tuple[Fix, ...]
 FIXES = (
-    Fix(
-        "symbolic_rows",
-        "speed",
-        "a reduction and its pointwise consumer stay apart over rows such as `tokens // 4`",
-    ),
-    Fix(
-        "cancelled_sizes",
-        "speed",
-        "a view of gathered rows gets a size such as `64*(n//4) // n`, which keeps its users apart",
-    ),
-    Fix(
-        "async_tp_gathers",
-        "speed",
-        "async TP misses an all-gather that reaches its matmuls through a view, as at batch 1",
-    ),
-    Fix(
-        "async_tp_groups",
-        "speed",
-        "async TP does nothing unless the deprecated `enable_symm_mem_for_group` was called",
-        first=(2, 11),
-        last=(2, 14),
-    ),
-    Fix(
-        "buffer_reuse",
-        "memory",
-        "an op that mutates several inputs keeps all of them from being reused",
-        last=(2, 8),
-    ),
-    Fix(
-        "combo_devices",
-        "correctness",
-        "combo kernels fail to compile with ops on the CPU or on several devices",
-        last=(2, 9),
-    ),
-    Fix(
-        "combo_constants",
-        "correctness",
-        "Triton rejects a combo kernel with an argument that equals 1",
-        last=(2, 9),
-    ),
-    Fix(
-        "combo_bounded_reductions",
-        "correctness",
-        "a combo kernel fails to compile with a reduction of dynamic but bounded width",
-        last=(2, 13),
-    ),
-    Fix(
-        "foreach_loop_order",
-        "correctness",
-        "foreach ops with reductions between them fail to compile",
-        last=(2, 11),
-    ),
-    Fix(
-        "mix_order_results",
-        "correctness",
-        "a mix-order reduction's column results are misread, misshapen or never stored",
-        first=(2, 10),
-    ),
-    Fix(
-        "mix_order_tail_rows",
-        "correctness",
-        "a mix-order reduction adds rows beyond the last one to its column results",
-        first=(2, 10),
-        last=(2, 14),
-    ),
-    Fix(
-        "dropped_copies",
-        "correctness",
-        "a copy is dropped, so that an in-place op reads the memory that it overwrites",
-    ),
-    Fix(
-        "updated_inputs",
-        "correctness",
-        "a write to a copy of an input, after a custom op has updated it, lands in the input",
-        first=(2, 16),
-    ),
-    Fix(
-        "retyped_scatters",
-        "correctness",
-        "a write through a view in another dtype converts the values instead of storing their bits",
-        first=(2, 13),
-    ),
-    Fix(
-        "scatter_through_views",
-        "memory",
-        "a write through a view of an input copies the whole input out and back",
-    ),
-    Fix(
-        "running_sums",
-        "memory",
-        "a running sum is put off to one kernel, which keeps all its terms alive",
-    ),
-    Fix(
-        "copied_slices",
-        "correctness",
-        "a mutating custom op gets a copy of a tensor's start, not of the slice that was cloned",
-    ),
-    Fix(
-        "foreach_stale_reads",
-        "correctness",
-        "a value computed from a tensor sees a later in-place foreach op's write",
-    ),
-    Fix(
-        "permuted_overwrites",
-        "correctness",
-        "a kernel overwrites a tensor while it reads it through another index",
-    ),
-    Fix(
-        "aliased_results",
-        "correctness",
-        "a result is built in an input's memory, and changes with that input",
-    ),
-    Fix(
-        "narrow_indices",
-        "correctness",
-        "index arithmetic overflows 32 bits where the program's does not",
-    ),
-    Fix(
-        "custom_collectives",
-        "correctness",
-        "a collective overtakes a custom op that communicates",
-    ),
-    Fix(
-        "self_copies",
-        "correctness",
-        "a custom op that fills new buffers of dynamic size fails to compile",
-    ),
-    Fix(
-        "equal_sizes",
-        "correctness",
-        "a norm over `batch * (length + 1)` rows fails to compile",
-    ),
-    Fix(
-        "nested_divisions",
-        "correctness",
-        "a kernel whose index has a division within a division fails to compile",
-    ),
-    Fix(
-        "chunked_writes",
-        "memory",
-        "writes into a buffer's slices are put off to one kernel, which keeps all chunks alive",
-    ),
-    Fix(
-        "nested_reductions",
-        "speed",
-        "a norm or pointwise op and the group quantisation or rotation after it stay apart",
-    ),
-    Fix(
-        "mix_order_shapes",
-        "speed",
-        "a norm's backward reads its inputs twice unless it has many more rows than columns",
-    ),
-    Fix(
-        "rows_in_registers",
-        "speed",
-        "a row that would fit in registers is read again after each reduction",
-    ),
+    Fix("symbolic_rows", "speed"),
+    Fix("cancelled_sizes", "speed"),
+    Fix("async_tp_gathers", "speed"),
+    Fix("async_tp_groups", "speed", first=(2, 11), last=(2, 14)),
+    Fix("buffer_reuse", "memory", last=(2, 8)),
+    Fix("combo_devices", "correctness", last=(2, 9)),
+    Fix("combo_constants", "correctness", last=(2, 9)),
+    Fix("combo_bounded_reductions", "correctness", last=(2, 13)),
+    Fix("foreach_loop_order", "correctness", last=(2, 11)),
+    Fix("mix_order_results", "correctness", first=(2, 10)),
+    Fix("mix_order_tail_rows", "correctness", first=(2, 10), last=(2, 14)),
+    Fix("dropped_copies", "correctness"),
+    Fix("updated_inputs", "correctness", first=(2, 16)),
+    Fix("retyped_scatters", "correctness", first=(2, 13)),
+    Fix("scatter_through_views", "memory"),
+    Fix("running_sums", "memory"),
+    Fix("copied_slices", "correctness"),
+    Fix("foreach_stale_reads", "correctness"),
+    Fix("permuted_overwrites", "correctness"),
+    Fix("aliased_results", "correctness"),
+    Fix("narrow_indices", "correctness"),
+    Fix("custom_collectives", "correctness"),
+    Fix("self_copies", "correctness"),
+    Fix("equal_sizes", "correctness"),
+    Fix("nested_divisions", "correctness"),
+    Fix("chunked_writes", "memory"),
+    Fix("nested_reductions", "speed"),
+    Fix("mix_order_shapes", "speed"),
+    Fix("rows_in_registers", "speed"),
 )
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from ..errors import UsageError, suggest
+from ..common.errors import UsageError, suggest
 from .description import BUILT_IN, Description
 
 

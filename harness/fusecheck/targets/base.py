@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..job import Job
 from ..workload import Env
+from ..workload.job import Job
 from .peers import Peers
 
 
@@ -40,13 +40,13 @@ class Target(ABC):
         return value
 
     def races(self) -> list[str]:
-        """Those that the job's kernels were seen to have, whatever results they gave."""
+        """The data races that the interpreter saw in the job's kernels."""
         return []
 
     @abstractmethod
     def peak_of(self, run: Callable[[], None]) -> int:
         """The most bytes that `run` holds at once on the device."""
 
-    def tidy(self) -> None:
-        """Give back what the last job held, while the caller reads its answer."""
+    def clean_up(self) -> None:
+        """Free the last job's memory, while the caller reads its answer."""
         gc.collect()

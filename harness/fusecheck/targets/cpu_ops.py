@@ -1,8 +1,8 @@
 """What gloo and the CPU lack: moving fp8, row-wise scaled matmuls and the fused async-TP ops."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +11,10 @@ import torch.distributed._symmetric_memory  # Declares the fused ops.
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
+from .overrides import overridden
+
 _MOVERS = ("all_gather_into_tensor", "all_to_all_single", "broadcast")
-_libraries: list[Any] = []
+_installed = ExitStack()
 
 
 @functools.cache
@@ -26,12 +28,7 @@ def install() -> None:
         "aten::_scaled_mm.out": scaled_mm,
         **{f"_c10d_functional::{name}": _moving_fp8_as_bytes(name) for name in _MOVERS},
     }
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Overriding torch's kernel is the point.
-        for name, kernel in kernels.items():
-            namespace, _, op = name.partition("::")
-            _libraries.append(torch.library.Library(namespace, "IMPL"))
-            _libraries[-1].impl(op, kernel, "CPU")
+    _installed.enter_context(overridden("CPU", kernels))
 
 
 def _is_fp8(tensor: Tensor) -> bool:

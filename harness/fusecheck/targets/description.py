@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import UsageError, suggest
+from ..common.errors import UsageError, suggest
 from .gpus import PROPERTIES, device_model
 
 FORMAT = 1
@@ -36,7 +36,7 @@ class Description:
         return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=2) + "\n"
 
     def variables(self) -> dict[str, str]:
-        """Hands it to a rank by value, so that one run sees one GPU whatever befalls the file."""
+        """Passed by value, so that editing the file does not change the GPU during a run."""
         return {_VARIABLE: str(self)}
 
     @classmethod

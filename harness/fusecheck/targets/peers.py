@@ -1,4 +1,4 @@
-"""Agreeing with the other ranks through a store, since the workload's collectives may be astray."""
+"""Exchanging values through a store, since the workload's own collectives may be mismatched."""
 
 import pickle
 import time
@@ -7,8 +7,7 @@ from typing import Any
 
 from torch.distributed import distributed_c10d
 
-from .. import collectives
-from ..plan import Graph
+from ..plan import Graph, collectives
 from ..workload import Env
 
 _PATIENCE = 10.0
@@ -18,12 +17,12 @@ _PATIENCE = 10.0
 class Peers:
     def __init__(self, store: Any, env: Env) -> None:
         self._store, self._rank, self._size = store, env.rank, env.world_size
-        self.meetings = 0
+        self.barriers = 0
 
     def gather(self, value: Any) -> list[Any]:
         """Wait for every rank's `value`."""
-        self.meetings += 1
-        everyone = self._exchange(f"meeting{self.meetings}", value, range(self._size), None)
+        self.barriers += 1
+        everyone = self._exchange(f"barrier{self.barriers}", value, range(self._size), None)
         return list(everyone.values())
 
     def check_order(self, graph: Graph) -> None:
@@ -48,11 +47,11 @@ class Peers:
         return {rank: pickle.loads(self._store.get(f"{key}/{rank}")) for rank in arrived}
 
 
-class Alone(Peers):
-    """For a rank whose peers are only pretended."""
+class NoPeers(Peers):
+    """For a rank of a fake process group."""
 
     def __init__(self) -> None:
-        self.meetings = 0
+        self.barriers = 0
 
     def gather(self, value: Any) -> list[Any]:
         return [value]

@@ -15,10 +15,10 @@ from torch._inductor.codecache import PyCodeCache
 from torch.distributed import _symmetric_memory, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..errors import UsageError
-from ..job import Job
+from ..common.errors import UsageError
 from ..scheduler.patches import Patches
 from ..workload import Env
+from ..workload.job import Job
 from . import cpu_ops
 from .base import Target
 from .gpus import device_model, for_sharing_a_gpu
@@ -132,9 +132,9 @@ class RealRank(Target):
         run()
         return int(torch.cuda.memory_stats(self.device)["requested_bytes.all.peak"] - before)
 
-    def tidy(self) -> None:
+    def clean_up(self) -> None:
         PyCodeCache.cache_clear()
-        super().tidy()
+        super().clean_up()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # Other ranks may be sharing the GPU.
 

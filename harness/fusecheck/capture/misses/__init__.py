@@ -1,6 +1,6 @@
 """Why launches were not fused. It only reads the scheduler's final state and what it has said."""
 
 from .finder import find_misses
-from .refusals import Refusals
+from .refusals import RefusalLog
 
-__all__ = ["Refusals", "find_misses"]
+__all__ = ["RefusalLog", "find_misses"]

@@ -9,39 +9,39 @@ from torch._inductor.virtualized import V
 
 from ...plan import Access, Graph, Missed
 from ..provenance import source_line
-from ..schedule import Step
+from ..schedule import ScheduledLaunch
 from ..sizes import Sizes
 from ..traffic import access_bytes
-from .links import Links, Use
-from .refusals import Refusals
-from .verdicts import Judge, Verdict
+from .dependencies import Dependencies, Use
+from .refusals import RefusalLog
+from .verdicts import Classifier, Verdict
 
 _NO_TENSOR = "object"
 """Such as the result of `item()`, which its users do not read from memory."""
 
 
 def find_misses(
-    graph: Graph, steps: Sequence[Step], sizes: Sizes, refusals: Refusals
+    graph: Graph, steps: Sequence[ScheduledLaunch], sizes: Sizes, refusals: RefusalLog
 ) -> list[Missed]:
     return list(_Finder(graph, steps, sizes, refusals).misses())
 
 
 class _Finder:
     def __init__(
-        self, graph: Graph, steps: Sequence[Step], sizes: Sizes, refusals: Refusals
+        self, graph: Graph, steps: Sequence[ScheduledLaunch], sizes: Sizes, refusals: RefusalLog
     ) -> None:
         self._graph, self._steps, self._sizes = graph, steps, sizes
-        self._links = Links(steps)
-        self._judge = Judge(graph, self._links, sizes, refusals)
+        self._dependencies = Dependencies(steps)
+        self._classifier = Classifier(graph, self._dependencies, sizes, refusals)
         self._verdicts: dict[tuple[int, int], Verdict] = {}
         self._returned = {g: set(g.get_output_names()) for g in {step.graph for step in steps}}
 
     def misses(self) -> Iterator[Missed]:
-        for pair, uses in self._links.pairs.items():
+        for pair, uses in self._dependencies.pairs.items():
             with V.set_graph_handler(self._steps[pair[1]].graph):
-                verdict = self._verdicts[pair] = self._judge.verdict(uses)
-                yield self._record(verdict, verdict.uses, self._handed_over(uses), list(pair))
-        for readers in self._links.readers.values():
+                verdict = self._verdicts[pair] = self._classifier.verdict(uses)
+                yield self._record(verdict, verdict.uses, self._bytes_passed(uses), list(pair))
+        for readers in self._dependencies.readers.values():
             if len(readers) > 1:
                 with V.set_graph_handler(self._steps[next(iter(readers))].graph):
                     if (miss := self._shared(readers)).buffer != _NO_TENSOR:
@@ -50,24 +50,24 @@ class _Finder:
     def _bytes(self, use: Use) -> int:
         return access_bytes(use.dep, use.node, self._sizes) if use.dep is not None else 0
 
-    def _handed_over(self, uses: Sequence[tuple[Use, Use]]) -> int:
+    def _bytes_passed(self, uses: Sequence[tuple[Use, Use]]) -> int:
         """The consumer's reads, and the producer's writes that nothing else needs."""
         saved: Counter[str] = Counter()
         for write, read in uses:
             size = min(self._bytes(read), self._bytes(write) or self._bytes(read))
-            readers = self._links.readers[read.node.scheduler, read.dep.name]
+            readers = self._dependencies.readers[read.node.scheduler, read.dep.name]
             kept = len(readers) > 1 or read.dep.name in self._returned[V.graph]
             name = getattr(write.dep, "name", read.dep.name)
             saved[name] = max(saved[name], size if kept else 2 * size)
         return sum(saved.values())
 
     def _shared(self, readers: dict[int, list[Use]]) -> Missed:
-        """Judges neighbouring readers only, to keep the work linear, and tells the best case."""
-        kernels = [launch for launch in readers if not self._links.is_call(launch)]
+        """Compares consecutive readers only, to stay linear, and reports the most fusible pair."""
+        kernels = [launch for launch in readers if not self._dependencies.is_call(launch)]
         cases = []
         for first, second in pairwise(kernels if len(kernels) > 1 else readers):
             uses = [(one, other) for one in readers[first][:8] for other in readers[second][:8]]
-            verdict = self._judge.verdict(uses, self._verdicts.get((first, second)))
+            verdict = self._classifier.verdict(uses, self._verdicts.get((first, second)))
             shown = verdict.uses if verdict.uses in uses else uses[0]
             cases.append((verdict, shown, self._read_twice(*shown)))
         verdict, shown, _ = max(cases, key=lambda case: (case[0].fixable, case[2]))
@@ -77,7 +77,7 @@ class _Finder:
 
     def _read_twice(self, first: Use, second: Use) -> int:
         size = min(self._bytes(first), self._bytes(second))
-        one, other = self._judge.pattern(first), self._judge.pattern(second)
+        one, other = self._classifier.pattern(first), self._classifier.pattern(second)
         if one and other and one != other:
             smaller, larger = sorted((one, other), key=lambda pattern: pattern.elements)
             return round(size * smaller.share_within(larger))
@@ -93,16 +93,9 @@ class _Finder:
     ) -> Missed:
         first, second = uses
         accesses = [self._access(first, second), self._access(second, first)]
-        buffer = self._buffer(second)
+        why = verdict.category, verdict.reason
         return Missed(
-            verdict.category,
-            verdict.reason,
-            saved,
-            verdict.fixable,
-            shared,
-            launches,
-            buffer,
-            accesses,
+            *why, saved, verdict.fixable, shared, launches, self._buffer(second), accesses
         )
 
     def _buffer(self, use: Use) -> str:

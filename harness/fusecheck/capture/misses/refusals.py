@@ -1,4 +1,4 @@
-"""The scheduler's last word on each pair that it turned down. Asking again could reorder loops."""
+"""The last reason from `WhyNoFuse` for each pair. Asking `can_fuse` again can reorder loops."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +8,7 @@ from torch._inductor.scheduler import WhyNoFuse
 from ...scheduler.patches import Patches
 
 
-class Refusals:
+class RefusalLog:
     def __init__(self, patches: Patches) -> None:
         self._last: dict[frozenset[str], tuple[str, tuple[Any, ...]]] = {}
         patches.wrap(WhyNoFuse, "__init__", self._asked)
@@ -20,7 +20,7 @@ class Refusals:
 
     def _refused(self, stock: Callable[..., None], why: Any, reason: str, *args: Any) -> None:
         stock(why, reason, *args)
-        if "must go before" not in reason:  # Only says that it asked in the wrong order.
+        if "must go before" not in reason:  # `can_fuse` was called with the pair reversed.
             self._last[_pair(why)] = reason, args
 
     def between(self, first: Any, second: Any) -> str | None:

@@ -10,13 +10,13 @@ from torch._inductor import config, ir
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.virtualized import V
 
-from ...categories import CATEGORIES
 from ...plan import Graph
+from ...plan.categories import CATEGORIES
 from ..sizes import Sizes
 from . import async_tp
-from .links import Links, Use
+from .dependencies import Dependencies, Use
 from .patterns import Pattern, pattern_of
-from .refusals import Refusals
+from .refusals import RefusalLog
 
 Uses = Sequence[tuple[Use, Use]]
 _ORDER = list(CATEGORIES)
@@ -42,9 +42,16 @@ class Verdict:
     fixable: bool
 
 
-class Judge:
-    def __init__(self, graph: Graph, links: Links, sizes: Sizes, refusals: Refusals) -> None:
-        self._graph, self._links, self._sizes, self._refusals = graph, links, sizes, refusals
+class Classifier:
+    def __init__(
+        self, graph: Graph, dependencies: Dependencies, sizes: Sizes, refusals: RefusalLog
+    ) -> None:
+        self._graph, self._dependencies, self._sizes, self._refusals = (
+            graph,
+            dependencies,
+            sizes,
+            refusals,
+        )
 
     def verdict(self, uses: Uses, as_consumer: Verdict | None = None) -> Verdict:
         """`uses` pair the accesses of two launches to the buffers in question.
@@ -76,7 +83,7 @@ class Judge:
     def _structure(self, uses: tuple[Use, Use]) -> Verdict | None:
         first, last = (use.launch for use in uses)
         launches = self._graph.launches
-        creators = [self._links.steps[use.launch].creators.get(use.node) for use in uses]
+        creators = [self._dependencies.steps[use.launch].creators.get(use.node) for use in uses]
         if launches[first].kind == "collective" and (reason := async_tp.obstacle(*creators)):
             return _verdict("async_tp", reason, uses)
         for kind, what in (
@@ -88,12 +95,11 @@ class Judge:
                     return _verdict(kind, f"{self._name(launch)} is {what}", uses)
         here, there = (use.node.get_device() for use in uses)
         if here != there:
-            return _verdict(
-                "device", f"one runs on {here.type} and the other on {there.type}", uses
-            )
-        if (middle := self._links.between(first, last)) is not None:
+            reason = f"one runs on {here.type} and the other on {there.type}"
+            return _verdict("device", reason, uses)
+        if (middle := self._dependencies.between(first, last)) is not None:
             reason = f"{self._name(middle)} has to run between them"
-            return Verdict("in_between", reason, uses, not self._links.is_call(middle))
+            return Verdict("in_between", reason, uses, not self._dependencies.is_call(middle))
         same_op = creators[0] is not None and creators[0] is creators[1]
         if same_op and uses[0].writes and all(use.node.is_reduction() for use in uses):
             reason = f"a long reduction is split into {self._rows(uses[1])[1]} parts to fill the "
@@ -104,33 +110,29 @@ class Judge:
     def _mismatch(self, first: Use, second: Use) -> Verdict | None:
         uses = first, second
         if isinstance(V.graph.try_get_buffer(second.dep.name), ir.RandomSeeds):
-            return _verdict(
-                "rand_seed", "each random op reads its own seed, so they share no data", uses
-            )
+            reason = "each random op reads its own seed, so they share no data"
+            return _verdict("rand_seed", reason, uses)
         if any(
             isinstance(use.dep, MemoryDep) and use.dep.is_indirect() and not use.writes
             for use in uses
         ):
-            return _verdict(
-                "gather", "the elements to read come from data, so any may be needed", uses
-            )
+            reason = "the elements to read come from data, so any may be needed"
+            return _verdict("gather", reason, uses)
         if any(_scatters(use) for use in uses):
-            return _verdict(
-                "scatter", "the elements to write come from data, so any may change", uses
-            )
+            reason = "the elements to write come from data, so any may change"
+            return _verdict("scatter", reason, uses)
         is_template = [self._graph.launches[use.launch].kind == "template" for use in uses]
         if not any(is_template) and not all(isinstance(use.dep, MemoryDep) for use in uses):
             if _overwrites(second):
                 return self._mutation(uses) if not _reads_elements(second) else None
-            return _verdict(
-                "gather", "it searches the whole buffer, so any element may be needed", uses
-            )
+            reason = "it searches the whole buffer, so any element may be needed"
+            return _verdict("gather", reason, uses)
         if any(is_template):
             said = self._refusals.between(first.node, second.node)
             reason = f"{self._name(uses[is_template.index(True)].launch)} is a template"
             return _verdict("template", reason + (f": {said}" if said else ""), uses)
         found = self._compare(uses)
-        if found and (first.launch, second.launch) in self._links.ordered:
+        if found and (first.launch, second.launch) in self._dependencies.ordered:
             return self._mutation(uses)
         return found
 
@@ -167,17 +169,15 @@ class Judge:
         ):
             return self._broadcast(uses, a.elements, a.steps, b.steps)
         if a.offset != b.offset:
-            return _verdict(
-                "offset", f"one starts at element {a.offset:,} and the other at {b.offset:,}", uses
-            )
+            reason = f"one starts at element {a.offset:,} and the other at {b.offset:,}"
+            return _verdict("offset", reason, uses)
         if a.footprint == b.footprint:
             inner = [p.loops[0][1] if p.loops else 0 for p in (a, b)]
             detail = (
                 f": innermost stride {inner[0]} against {inner[1]}" if inner[0] != inner[1] else ""
             )
-            return _verdict(
-                "loop_order", f"they visit the same elements in different orders{detail}", uses
-            )
+            reason = f"they visit the same elements in different orders{detail}"
+            return _verdict("loop_order", reason, uses)
         strides = (", ".join(str(stride) for _, stride in reversed(p.moving)) for p in (a, b))
         return _verdict(
             "strides", "one has the strides ({}) and the other ({})".format(*strides), uses
@@ -192,7 +192,7 @@ class Judge:
 
     def _group(self, use: Use) -> list[Any]:
         """The rows and the reduced length of the kernel that holds `use`."""
-        step = self._links.steps[use.launch]
+        step = self._dependencies.steps[use.launch]
         node = step.fused if step.kind == "reduction" and not step.fused.is_foreach() else use.node
         return [sympy.prod(x) if isinstance(x, Sequence) else x for x in node.group[1][:2]]
 
@@ -222,7 +222,7 @@ class Judge:
         if "intermediate nodes" in said or "cycle" in said:
             reason = "a subgraph, or a launch that another fusion put there, runs between them"
             return Verdict("in_between", reason, uses, False)
-        ordered = (uses[0].launch, uses[1].launch) in self._links.ordered
+        ordered = (uses[0].launch, uses[1].launch) in self._dependencies.ordered
         if no_match and (ordered or "overwrites" in said):
             return self._mutation(uses)
         if (no_match or "numel" in said) and (doubt := self._unprovable(uses, no_match)):
@@ -252,9 +252,8 @@ class Judge:
         if asked is None:
             window = getattr(config, "max_fusion_buffer_group_pairwise_attempts", 64)
             reason = "the scheduler never considered the pair: one was formed in its last round, "
-            return _verdict(
-                "limit", f"{reason}or over {window} users of the buffer lie between", uses
-            )
+            reason = f"{reason}or over {window} users of the buffer lie between"
+            return _verdict("limit", reason, uses)
         return _verdict("unknown", f"Inductor says: {said or 'nothing about this pair'}", uses)
 
     def _unprovable(self, uses: tuple[Use, Use], no_match: bool) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ...workload import Case, Env
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
-from ...errors import UsageError, suggest
+from ...common.errors import UsageError, suggest
 
 _LAYER_LISTS = ("layer_types", "mlp_layer_types")
 

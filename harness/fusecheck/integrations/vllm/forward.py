@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ...scheduler.patches import Patches
 from ...targets.described import values
 from ...targets.described.runtime import fake_cuda_runtime

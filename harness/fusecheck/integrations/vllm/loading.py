@@ -8,11 +8,11 @@ import warnings
 from importlib import import_module, metadata
 from typing import Any
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ...scheduler.patches import returns
 from ...scheduler.releases import release_name
-from ...targets import settings
 from ...targets.described.libraries import load_empty_driver
+from ...targets.execution import torch_settings
 from . import plugin
 
 RELEASES = ("0.11", "0.26", "0.35")
@@ -41,15 +41,15 @@ def import_vllm() -> None:
         )
     os.environ.update(_VARIABLES)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    settings.apply(_effects_of_import())
+    torch_settings.apply(_effects_of_import())
     if os.environ.get(plugin.VARIABLE):
         warnings.warn(f"{plugin.VARIABLE} turns fixes on in vLLM, also under stock", stacklevel=2)
     plugin.register()  # vLLM does so only once, and this rank serves many jobs.
 
 
 @functools.cache
-def _effects_of_import() -> settings.Settings:
-    before = settings.current()
+def _effects_of_import() -> torch_settings.Settings:
+    before = torch_settings.current()
     load_empty_driver()
     platforms: Any = import_module("vllm.platforms")
     # vLLM detects CUDA through NVML. This platform asks torch instead.
@@ -61,7 +61,7 @@ def _effects_of_import() -> settings.Settings:
     # Both are about our own doing: the bypassed cache, and fake tensors.
     logging.getLogger("torch._inductor.standalone_compile").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
-    return settings.changes(before, settings.current())
+    return torch_settings.changes(before, torch_settings.current())
 
 
 def _grant_all_reduce_workspace() -> None:

@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import ExitStack
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 
 VARIABLE = "FUSECHECK_FIXES"
 _until_exit = ExitStack()

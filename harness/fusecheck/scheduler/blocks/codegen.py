@@ -10,25 +10,10 @@ from torch._inductor.utils import IndentedBuffer, triton_type
 from torch._inductor.virtualized import V
 
 from ..failures import is_strict
+from . import ir
 from .dims import Dim, Role
-from .ir import (
-    Apply,
-    Bitcast,
-    Cast,
-    Constant,
-    Indexed,
-    Load,
-    Lookup,
-    Position,
-    Reduce,
-    Store,
-    Value,
-    Where,
-    lookup_symbol,
-    needed_for,
-    symbol,
-)
-from .program import SLOT, TABLE
+from .ir import Value, lookup_symbol, needed_for, symbol
+from .program import SPLIT, WORKSPACE
 from .tiling import Tiling
 
 _IDENTITY = {"sum": 0.0, "max": -math.inf, "min": math.inf}
@@ -40,8 +25,8 @@ _COMBINE = "@triton.jit\ndef {name}(a, b):\n    return {result}\n"
 class Source:
     """Fills the body of `kernel`, which must be the current one."""
 
-    def __init__(self, kernel: Any, tiling: Tiling, table_pointer: str | None) -> None:
-        self._kernel, self._tiling, self._table_pointer = kernel, tiling, table_pointer
+    def __init__(self, kernel: Any, tiling: Tiling, workspace_pointer: str | None) -> None:
+        self._kernel, self._tiling, self._workspace_pointer = kernel, tiling, workspace_pointer
         self._program = tiling.program
         self._names: dict[Value, Any] = {}
         self._masks: dict[Dim, str] = {}
@@ -69,20 +54,20 @@ class Source:
         return self._kernel.new_variable(text, dtype, self._shape(axes))
 
     def _place_program(self) -> None:
-        """Find this program's block. Neighbours in memory go to neighbouring programs."""
+        """Decode `program_id` into block offsets, the most contiguous dimension fastest."""
         tiling = self._tiling
         self._line(f"program = tl.program_id(0).to({self._kernel.index_dtype})")
-        shared = [dim for dim in tiling.dims if dim.role is Role.SHARED]
-        for dim in reversed(shared):
-            if dim is shared[0] and not self._program.swept:
+        grid = [dim for dim in tiling.dims if dim.role is Role.GRID]
+        for dim in reversed(grid):
+            if dim is grid[0] and not self._program.grid_strided:
                 self._enter(dim, f"program * {dim.block}")
             else:
                 self._enter(dim, f"program % ({self._text(dim.blocks)}) * {dim.block}")
                 self._line(f"program = program // ({self._text(dim.blocks)})")
-        if self._program.swept:
-            self._line(f"{SLOT} = program")
+        if self._program.grid_strided:
+            self._line(f"{SPLIT} = program")
         for dim in tiling.dims:
-            if dim.role is Role.HELD:
+            if dim.role is Role.PERSISTENT:
                 self._enter(dim, "0")
 
     def _enter(self, dim: Dim, start: str) -> None:
@@ -108,11 +93,11 @@ class Source:
             x for x in needed if x in roots or not x.axes.isdisjoint(loop.axes) or not tiling.hoists
         ]
         self._compute([x for x in needed if x not in inside])
-        totals = {x: self._accumulator(x) for x in roots if isinstance(x, Reduce)}
+        totals = {x: self._accumulator(x) for x in roots if isinstance(x, ir.Reduce)}
         first, step = "0", loop.block
-        if loop.role is Role.SWEPT:
-            first, step = f"{SLOT} * {loop.block}", loop.block * tiling.most_slots
-        ahead = ", num_stages=3" if tiling.loads_ahead else ""
+        if loop.role is Role.GRID_STRIDED:
+            first, step = f"{SPLIT} * {loop.block}", loop.block * tiling.max_splits
+        ahead = ", num_stages=3" if tiling.is_pipelined else ""
         self._line(f"for start in tl.range({first}, {self._text(loop.size)}, {step}{ahead}):")
         body, outer = IndentedBuffer(), dict(self._names)
         with kernel.swap_buffers(body):
@@ -122,20 +107,20 @@ class Source:
             kernel.compute.splice(body)
         self._names = outer | dict.fromkeys(roots)
         for value, total in totals.items():
-            self._names[value] = self._fold(value, total)
+            self._names[value] = self._reduce(value, total)
 
-    def _accumulator(self, value: Reduce) -> str:
+    def _accumulator(self, value: ir.Reduce) -> str:
         name = f"total{self._program.values.index(value)}"
         shape, start = self._shape(value.axes | value.reduced), _literal(_IDENTITY[value.kind])
         self._line(f"{name} = tl.full({shape}, {start}, {triton_type(value.dtype)})")
         return name
 
-    def _compute(self, values: list[Value], totals: dict[Reduce, str] | None = None) -> None:
+    def _compute(self, values: list[Value], totals: dict[ir.Reduce, str] | None = None) -> None:
         """Loads come first, so that all of them are in flight at once and precede every store."""
-        loads = (x for x in values if isinstance(x, Load))
+        loads = (x for x in values if isinstance(x, ir.Load))
         early = needed_for(loads, values, self._names.__contains__)
         for value in (*early, *(x for x in values if x not in early)):
-            if totals and isinstance(value, Reduce) and value in totals:
+            if totals and isinstance(value, ir.Reduce) and value in totals:
                 kind, total, term = value.kind, totals[value], self._term(value)
                 merged = (
                     f"{total} + {term}" if kind == "sum" else _EXTREMUM.format(kind, total, term)
@@ -143,38 +128,38 @@ class Source:
                 self._line(f"{total} = {merged}")
                 continue
             self._names[value] = name = self._write(value)
-            if is_strict() and not isinstance(value, Store | Lookup | Constant):
+            if is_strict() and not isinstance(value, ir.Store | ir.Lookup | ir.Constant):
                 self._line(f"tl.static_assert({name}.dtype == {triton_type(value.dtype)})")
 
     def _write(self, value: Value) -> Any:
         operands = [self._names[x] for x in value.inputs]
         match value:
-            case Apply(op="maximum" | "minimum") if value.dtype == torch.float32:
+            case ir.Apply(op="maximum" | "minimum") if value.dtype == torch.float32:
                 text = _EXTREMUM.format(value.op[:3], *operands)
                 return self._assign(text, value.dtype, value.axes)
-            case Apply():
+            case ir.Apply():
                 return getattr(V.ops, value.op)(*operands)
-            case Constant():
+            case ir.Constant():
                 return V.ops.constant(value.number, value.of)
-            case Cast():
+            case ir.Cast():
                 options = {"src_dtype": value.source, "use_compute_types": not value.rounds}
                 return V.ops.to_dtype(*operands, value.to, **options)
-            case Bitcast():
+            case ir.Bitcast():
                 return V.ops.to_dtype_bitcast(*operands, value.to, value.source)
-            case Where():
+            case ir.Where():
                 return self._assign(
                     "tl.where({}, {}, {})".format(*operands), value.dtype, value.axes
                 )
-            case Reduce():
-                return self._fold(value, self._term(value))
-            case Position():
+            case ir.Reduce():
+                return self._reduce(value, self._term(value))
+            case ir.Position():
                 text = f"{self._index(value, value.axes)}.to({triton_type(value.dtype)})"
                 return self._assign(text, value.dtype, value.axes)
-            case Lookup():
+            case ir.Lookup():
                 return self._lookup(value)
-            case Load():
+            case ir.Load():
                 return self._load(value)
-            case Store():
+            case ir.Store():
                 return self._store(value)
         raise NotImplementedError(type(value).__name__)
 
@@ -184,7 +169,7 @@ class Source:
             masks.append(str(self._names[guard]))
         return " & ".join(masks) or None
 
-    def _index(self, access: Indexed, axes: Collection[sympy.Symbol]) -> str:
+    def _index(self, access: ir.Indexed, axes: Collection[sympy.Symbol]) -> str:
         """The access's index, as a block that spans `axes`."""
         names = {
             lookup_symbol(i): symbol(str(self._names[x])) for i, x in enumerate(access.lookups)
@@ -195,28 +180,28 @@ class Source:
             return f"({text})"
         return f"({text} + tl.zeros({self._shape(axes)}, {self._kernel.index_dtype}))"
 
-    def _load(self, load: Load) -> Any:
+    def _load(self, load: ir.Load) -> Any:
         name = load.buffer
-        pointer = self._table_pointer if name == TABLE else self._kernel.args.input(name)
+        pointer = self._workspace_pointer if name == WORKSPACE else self._kernel.args.input(name)
         options = f", {mask}, other=0.0" if (mask := self._mask(load.axes, load.guard)) else ""
         if not self._program.parallel <= load.axes:
             options += ", eviction_policy='evict_last'"  # Other programs read it too.
-        elif self._tiling.streams:
+        elif self._tiling.evicts_first:
             options += ", eviction_policy='evict_first'"
         text = f"tl.load({pointer} + {self._index(load, load.axes)}{options})"
         if load.stored_as != load.dtype or load.dtype == torch.bool:
             text += f".to({triton_type(load.dtype)})"
         return self._assign(text, load.dtype, load.axes)
 
-    def _store(self, store: Store) -> None:
+    def _store(self, store: ir.Store) -> None:
         name, axes = store.buffer, self._program.stores[store]
-        pointer = self._table_pointer if name == TABLE else self._kernel.args.output(name)
+        pointer = self._workspace_pointer if name == WORKSPACE else self._kernel.args.output(name)
         if store in self._program.mutations:
-            self._line("tl.debug_barrier()")  # Another thread may hold the same element.
+            self._line("tl.debug_barrier()")  # Another warp may still have to load it.
         value = self._names[store.value]
         self._line(f"tl.store({pointer} + {self._index(store, axes)}, {value}, {self._mask(axes)})")
 
-    def _lookup(self, value: Lookup) -> Any:
+    def _lookup(self, value: ir.Lookup) -> Any:
         """Negative numbers count from the end, and a wrong one stops the kernel."""
         index, end, axes = self._names[value.operand], self._text(value.size), value.operand.axes
         dtype = torch.int64 if self._kernel.index_dtype == "tl.int64" else value.dtype
@@ -231,14 +216,14 @@ class Source:
             self._line(f'tl.device_assert({valid}, "index out of bounds: 0 <= {index} < {end}")')
         return index
 
-    def _term(self, value: Reduce) -> str:
+    def _term(self, value: ir.Reduce) -> str:
         """A reduction's operand, with the identity in the padding."""
         term = f"{self._names[value.operand]}.to({triton_type(value.dtype)})"
         if mask := self._mask(value.reduced):
             term = f"tl.where({mask}, {term}, {_literal(_IDENTITY[value.kind])})"
         return f"tl.broadcast_to({term}, {self._shape(value.axes | value.reduced)})"
 
-    def _fold(self, value: Reduce, block: str) -> Any:
+    def _reduce(self, value: ir.Reduce, block: str) -> Any:
         """One dimension at a time: Triton 3.6 miscompiles some reductions of a reshaped block."""
         kind, dtype = value.kind, value.dtype
         for dim in reversed(self._tiling.dims_of(value.reduced)):

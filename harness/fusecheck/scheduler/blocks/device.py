@@ -10,9 +10,9 @@ WARP = 32
 
 @dataclass(frozen=True)
 class Device:
-    processors: int
+    sm_count: int
     registers: int
-    """Of one processor."""
+    """Of one SM."""
     cache_bytes: int
     shared_bytes: int
     """The shared memory that one thread block may use."""

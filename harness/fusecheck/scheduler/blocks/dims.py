@@ -13,10 +13,10 @@ from .program import Program, estimate
 
 
 class Role(Enum):
-    SHARED = "each program takes one block"
-    HELD = "each program holds all of it in one block"
+    GRID = "each program takes one block"
+    PERSISTENT = "each program holds all of it in one block"
     LOOPED = "each program goes through all of it, block by block"
-    SWEPT = "the programs take blocks in turn, and each keeps partial sums over its own"
+    GRID_STRIDED = "a grid-stride loop, in which each program keeps partial sums"
 
 
 @dataclass(eq=False)
@@ -51,19 +51,21 @@ def dims_for(program: Program) -> list[Dim]:
     def dim(axes: Iterable[sympy.Symbol], role: Role) -> Dim:
         axes = tuple(axes)
         size = sympy.prod(sizes[axis] for axis in axes)
-        if role is Role.HELD and (limit := _limit(size)):
+        if role is Role.PERSISTENT and (limit := _limit(size)):
             return Dim(axes, size, role, 1 << (limit - 1).bit_length())
-        return Dim(axes, size, Role.LOOPED if role is Role.HELD else role, 1)
+        return Dim(axes, size, Role.LOOPED if role is Role.PERSISTENT else role, 1)
 
     order = sorted((axis for axis in sizes if axis in used), key=slowness, reverse=True)
-    shared = [axis for axis in order if axis in program.parallel - program.swept]
-    contiguous = [axis for axis in shared if any(each.get(axis) == 1 for each in strides)]
-    dims = [dim([axis], Role.SHARED) for axis in contiguous]
-    dims += [dim([axis], Role.HELD) for axis in order if axis not in program.parallel]
-    if rows := [axis for axis in shared if axis not in contiguous]:
-        dims.append(dim(rows, Role.SHARED))
-    if program.swept:
-        dims.append(dim((axis for axis in order if axis in program.swept), Role.SWEPT))
+    grid = [axis for axis in order if axis in program.parallel - program.grid_strided]
+    contiguous = [axis for axis in grid if any(each.get(axis) == 1 for each in strides)]
+    dims = [dim([axis], Role.GRID) for axis in contiguous]
+    dims += [dim([axis], Role.PERSISTENT) for axis in order if axis not in program.parallel]
+    if rows := [axis for axis in grid if axis not in contiguous]:
+        dims.append(dim(rows, Role.GRID))
+    if program.grid_strided:
+        dims.append(
+            dim((axis for axis in order if axis in program.grid_strided), Role.GRID_STRIDED)
+        )
     if not dims:
         raise Unsupported("nothing but scalars")
     return sorted(dims, key=lambda dim: order.index(dim.axes[-1]))

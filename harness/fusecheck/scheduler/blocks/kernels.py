@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from .device import Device
 from .dtypes import Unsupported
 from .ir import Load, Reduce, Store, Values, symbol
-from .program import SLOT, TABLE, Program, Space, dtype_of, estimate
+from .program import SPLIT, WORKSPACE, Program, Space, dtype_of, estimate
 from .tiling import Tiling
 from .trace import Nest, nests_of
 
@@ -24,7 +24,7 @@ class Kernels:
     main: Tiling
     finish: Tiling | None = None
     """Adds up the main kernel's partial column sums, and computes what follows from them."""
-    table_width: sympy.Expr = sympy.S.Zero
+    workspace_width: sympy.Expr = sympy.S.Zero
 
     @property
     def all(self) -> list[Tiling]:
@@ -56,9 +56,9 @@ def plan(nodes: Sequence[Any], with_column_sums: bool) -> Kernels:
     for nest in sums:
         place, count = _flat_index(nest)
         places[nest], width = width + place, width + count
-    slots = {nest: SLOT * width + place for nest, place in places.items()}
-    main = Tiling(Program(earlier, stored, Space(earlier), slots), device)
-    finishing = [*(_finish(nest, places[nest], width, main.slots) for nest in sums), *later]
+    splits = {nest: SPLIT * width + place for nest, place in places.items()}
+    main = Tiling(Program(earlier, stored, Space(earlier), splits), device)
+    finishing = [*(_finish(nest, places[nest], width, main.splits) for nest in sums), *later]
     return Kernels(main, Tiling(Program(finishing, stored, Space(finishing)), device), width)
 
 
@@ -98,14 +98,14 @@ def _flat_index(nest: Nest) -> tuple[sympy.Expr, sympy.Expr]:
     return index, count
 
 
-def _finish(nest: Nest, place: sympy.Expr, width: sympy.Expr, slots: sympy.Expr) -> Nest:
+def _finish(nest: Nest, place: sympy.Expr, width: sympy.Expr, splits: sympy.Expr) -> Nest:
     """The nest that reduces a column sum's partial results into its buffer."""
-    slot = symbol(f"i{len(nest.sizes)}")
-    sizes = {**{loop: nest.sizes[loop] for loop in nest.kept}, slot: slots}
+    split = symbol(f"i{len(nest.sizes)}")
+    sizes = {**{loop: nest.sizes[loop] for loop in nest.kept}, split: splits}
     values = Values(sizes)
     store = nest.store
     assert isinstance(store.value, Reduce)
-    partial = values.add(Load(slot * width + place, (), TABLE, dtype_of(TABLE)))
-    total = values.add(Reduce(store.value.kind, partial, (slot,)))
+    partial = values.add(Load(split * width + place, (), WORKSPACE, dtype_of(WORKSPACE)))
+    total = values.add(Reduce(store.value.kind, partial, (split,)))
     values.add(Store(store.index, (), store.buffer, store.stored_as, total))
     return Nest(nest.nodes[-1:], sizes, values.all())

@@ -12,25 +12,25 @@ from ..ranges import guard_int32
 from .device import WARP
 from .kernels import stored_by
 from .node import BlockNode
-from .program import TABLE
-from .render import Kernel, table_of
+from .program import WORKSPACE
+from .render import Kernel, workspace_of
 from .tiling import Tiling
 
 
 def launch(backend: Any, node: BlockNode) -> None:
     kernels, wrapper = node.kernels, V.graph.wrapper_code
     V.graph.removed_buffers |= set(node.get_buffer_names()) - stored_by(node.get_nodes())
-    table = table_of(node, WorkspaceArg.unique_name()) if kernels.finish else None
+    workspace = workspace_of(node, WorkspaceArg.unique_name()) if kernels.finish else None
     later = kernels.finish.program.nodes if kernels.finish else []
     for tiling in kernels.all:
         is_main = tiling is kernels.main
         nodes = tiling.program.nodes
         owned = [x for x in nodes if x not in later] if is_main else nodes
         with Patches() as patches:
-            if table:  # It lives from the first launch to the second.
+            if workspace:  # It lives from the first launch to the second.
                 skipped = "deallocation" if is_main else "allocation"
-                patches.replace(wrapper, f"generate_workspace_{skipped}", lambda table: None)
-            _launch_one(backend, tiling, nodes, owned, table)
+                patches.replace(wrapper, f"generate_workspace_{skipped}", lambda workspace: None)
+            _launch_one(backend, tiling, nodes, owned, workspace)
     backend.scheduler.free_buffers()
 
 
@@ -40,9 +40,9 @@ def category(stock: Callable[[str], str], source: str) -> str:
 
 
 def _launch_one(
-    backend: Any, tiling: Tiling, nodes: list[Any], owned: list[Any], table: Any
+    backend: Any, tiling: Tiling, nodes: list[Any], owned: list[Any], workspace: Any
 ) -> None:
-    kernel = Kernel(tiling, table)
+    kernel = Kernel(tiling, workspace)
     guard_int32(kernel.int32_guards or ())
     source = kernel.render(partial(_reuse_inputs, tiling=tiling))
     with V.set_kernel_handler(kernel):
@@ -56,7 +56,7 @@ def _launch_one(
 def _reuse_inputs(kernel: Any, tiling: Tiling) -> None:
     """Write over the dying inputs that Inductor would, where each thread reads what it writes."""
     program, arguments, mutations = tiling.program, kernel.args, kernel.mutations
-    stores = {store.buffer: store for store in program.stores if store.buffer != TABLE}
+    stores = {store.buffer: store for store in program.stores if store.buffer != WORKSPACE}
     loaded = {load.buffer for load in program.loads}
     for nest in program.nests:
         store = stores.get(nest.store.buffer)
@@ -64,7 +64,7 @@ def _reuse_inputs(kernel: Any, tiling: Tiling) -> None:
             tiling.block, WARP * tiling.warps
         ):
             continue
-        # Inductor decides and acts in one step, so let it act on copies.
+        # `decide_inplace_update` also registers the reuse, so give it scratch arguments.
         kernel.args, kernel.mutations = KernelArgs(), mutations.copy()
         nest.nodes[-1].decide_inplace_update()
         kernel.args, kernel.mutations = arguments, mutations

@@ -28,6 +28,6 @@ class BlockNode(FusedSchedulerNode):
         return {value.kind for value in values if isinstance(value, Reduce)}
 
     @property
-    def table_shape(self) -> tuple[sympy.Expr, sympy.Expr] | None:
+    def workspace_shape(self) -> tuple[sympy.Expr, sympy.Expr] | None:
         kernels = self.kernels
-        return (kernels.main.slots, kernels.table_width) if kernels.finish else None
+        return (kernels.main.splits, kernels.workspace_width) if kernels.finish else None

@@ -12,34 +12,23 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from ..releases import size_estimate
+from . import ir
 from .axes import Axes
 from .dtypes import Unsupported
-from .ir import (
-    Access,
-    Indexed,
-    Load,
-    Lookup,
-    Reduce,
-    Store,
-    Value,
-    Values,
-    is_expensive,
-    needed_for,
-    symbol,
-)
+from .ir import Access, Indexed, Load, Lookup, Reduce, Store, Value, Values
 from .multiples import Multiples
 from .trace import Nest
 
-TABLE = "<partial results>"
-"""The name under which a kernel reads or writes the table between a column sum's two kernels."""
-SLOT = symbol("table_row")
-"""The row of that table that a program writes."""
+WORKSPACE = "<partial results>"
+"""The name under which a kernel reads or writes the partial results of column sums."""
+SPLIT = ir.symbol("split_id")
+"""The row of that workspace that a program writes."""
 
 Coordinates = Mapping[sympy.Symbol, sympy.Expr]
 
 
 def dtype_of(buffer: str) -> torch.dtype:
-    return torch.float32 if buffer == TABLE else V.graph.get_dtype(buffer)
+    return torch.float32 if buffer == WORKSPACE else V.graph.get_dtype(buffer)
 
 
 def estimate(size: sympy.Expr) -> int:
@@ -63,7 +52,7 @@ class Space:
                 reads[load.buffer][load.index.xreplace(fresh[nest])] = None
         for index in itertools.chain(*reads.values()):
             axes.straighten(index)
-        # What is passed on must line up. What is only read twice had better.
+        # A producer's axes must match its consumers'. Matching two readers' only saves a load.
         for name in filter(writes.__contains__, reads):
             for index in reads[name]:
                 axes.align(writes[name], index)
@@ -81,8 +70,8 @@ class Space:
 class Program:
     """`stored` names the buffers that anything else reads.
 
-    `column_sums` are nests that reduce across programs. Each stores a partial result in TABLE, at
-    the index given for it.
+    `column_sums` are nests that reduce across programs. Each stores a partial result in
+    WORKSPACE, at the index given for it.
     """
 
     def __init__(
@@ -103,7 +92,9 @@ class Program:
             store = self._evaluate(nest, space.places[nest], None)
             if nest in column_sums:
                 index = self.axes.resolve(column_sums[nest].xreplace(space.places[nest]))
-                store = self._values.add(Store(index, (), TABLE, dtype_of(TABLE), store.value))
+                store = self._values.add(
+                    Store(index, (), WORKSPACE, dtype_of(WORKSPACE), store.value)
+                )
             else:
                 self._writers[store.buffer] = nest, store
             if nest in column_sums or store.buffer in stored:
@@ -130,7 +121,7 @@ class Program:
         )
 
     @cached_property
-    def swept(self) -> frozenset[sympy.Symbol]:
+    def grid_strided(self) -> frozenset[sympy.Symbol]:
         """The axes that the column sums reduce."""
         found = {self._space.axes_of(nest, nest.reduced) for nest in self._column_sums}
         if len(found) > 1 or not all(axes <= self.parallel for axes in found):
@@ -151,9 +142,11 @@ class Program:
         return sorted((x for x in elements if elements[x] * 4 > most), key=lambda x: -elements[x])
 
     @cached_property
-    def is_light(self) -> bool:
+    def is_cheap(self) -> bool:
         """Whether it does no expensive op for each element of a row."""
-        return not any(is_expensive(value) and value.axes - self.parallel for value in self.values)
+        return not any(
+            ir.is_expensive(value) and value.axes - self.parallel for value in self.values
+        )
 
     @cached_property
     def is_aligned(self) -> bool:
@@ -194,14 +187,14 @@ class Program:
 
     def _in_order(self) -> list[Value]:
         """Column sums and plain stores first, which frees registers before rows are reduced."""
-        order = needed_for(self.stores, self._values.all())
+        order = ir.needed_for(self.stores, self._values.all())
         waits: set[Value] = set()
         for value in order:
             if value.reduced or not waits.isdisjoint(value.inputs):
                 waits.add(value)
-        sums = (store.value for store in self.stores if store.buffer == TABLE)
+        sums = (store.value for store in self.stores if store.buffer == WORKSPACE)
         first = [*sums, *(store for store in self.stores if store not in waits)]
-        return list(dict.fromkeys([*needed_for(first, order), *order]))
+        return list(dict.fromkeys([*ir.needed_for(first, order), *order]))
 
     def _mutates(self, nest: Nest) -> bool:
         """Raises unless every read of what `nest` overwrites can come before the write."""
@@ -219,7 +212,7 @@ class Program:
             reads = (dep.name for node in other.nodes for dep in node.read_writes.reads)
             if other is not nest and name in reads:
                 raise Unsupported("a read of a buffer after it is overwritten")
-        for buffer in {load.buffer for load in self.loads} - {TABLE}:
+        for buffer in {load.buffer for load in self.loads} - {WORKSPACE}:
             is_target = real_name.get(buffer, buffer) == target
             if is_target and not self.reads_only_where_it_writes(buffer, store):
                 raise Unsupported("a buffer that is overwritten is read elsewhere")

@@ -19,7 +19,7 @@ from .codegen import Source
 from .dims import Role
 from .ir import Indexed
 from .node import BlockNode
-from .program import SLOT, estimate
+from .program import SPLIT, estimate
 from .tiling import Tiling
 from .traffic import traffic
 from .verify import verify
@@ -32,8 +32,8 @@ _NO_NODE = SimpleNamespace(current_node=SimpleNamespace(target=""))
 class Kernel(TritonKernel):
     """To Inductor, a pointwise kernel with one program for each element."""
 
-    def __init__(self, tiling: Tiling, table: Any) -> None:
-        self._tiling, self._table = tiling, table
+    def __init__(self, tiling: Tiling, workspace: Any) -> None:
+        self._tiling, self._workspace = tiling, workspace
         self.int32_guards = guards_for_int32(_index_bounds(tiling))
         """What must be guarded when the kernel is launched. None if it indexes in 64 bits."""
         features = SIMDKernelFeatures(tiling.program.nodes, tiling.programs)
@@ -46,14 +46,14 @@ class Kernel(TritonKernel):
             override_persistent_reduction=False,
             override_cooperative_reduction=False,
         )
-        if table:
-            self.args.workspace_args.append(table)
+        if workspace:
+            self.args.workspace_args.append(workspace)
 
     def render(self, prepare: Callable[["Kernel"], None] = lambda kernel: None) -> str:
         verify(self._tiling)
         with self, V.set_interpreter_handler(_NO_NODE):
             prepare(self)
-            Source(self, self._tiling, self._table and self._table.inner_name).write()
+            Source(self, self._tiling, self._workspace and self._workspace.inner_name).write()
         with V.set_kernel_handler(self):
             return str(self.codegen_kernel())
 
@@ -61,7 +61,7 @@ class Kernel(TritonKernel):
         """For TORCHINDUCTOR_PROFILE, which would count one element for each program."""
         program = self._tiling.program
         moved = traffic(program.nests, {store.buffer for store in program.stores})
-        return sum(moved.values()) + (4 * estimate(self._table.count) if self._table else 0)
+        return sum(moved.values()) + (4 * estimate(self._workspace.count) if self._workspace else 0)
 
     def want_no_x_dim(self) -> bool:
         return True
@@ -75,10 +75,10 @@ class Kernel(TritonKernel):
     def inductor_meta_common(self) -> dict[str, Any]:
         """With what a reader of the output code cannot tell from the grid."""
         tiling = self._tiling
-        covered = (x.block if x.role is Role.SHARED else estimate(x.size) for x in tiling.dims)
+        covered = (x.block if x.role is Role.GRID else estimate(x.size) for x in tiling.dims)
         return {
             **super().inductor_meta_common(),
-            "fusecheck_kind": "mix_order" if tiling.program.swept else "reduction",
+            "fusecheck_kind": "mix_order" if tiling.program.grid_strided else "reduction",
             "fusecheck_elements": math.prod(covered),
         }
 
@@ -87,9 +87,9 @@ class Kernel(TritonKernel):
         return self.cse.generate(self.compute, text, dtype=dtype, **known)
 
 
-def table_of(node: BlockNode, name: str) -> Any:
+def workspace_of(node: BlockNode, name: str) -> Any:
     """The workspace between a column sum's two kernels."""
-    if not (shape := node.table_shape):
+    if not (shape := node.workspace_shape):
         return None
     return WorkspaceArg(
         count=shape[0] * shape[1],
@@ -105,15 +105,15 @@ def draft(node: BlockNode) -> list[str]:
     counted = metrics.generated_kernel_count
     try:
         with V.graph.set_current_device(node.get_device()):
-            return [Kernel(x, table_of(node, "table")).render() for x in node.kernels.all]
+            return [Kernel(x, workspace_of(node, "workspace")).render() for x in node.kernels.all]
     finally:
         metrics.generated_kernel_count = counted
 
 
 def _index_bounds(tiling: Tiling) -> set[sympy.Expr]:
     program = tiling.program
-    sizes = {**program.axes.sizes, SLOT: sympy.Integer(tiling.most_slots)}
+    sizes = {**program.axes.sizes, SPLIT: sympy.Integer(tiling.max_splits)}
     indexed = (value for value in program.values if isinstance(value, Indexed))
     # A dimension's last block, and a loop's last step, reach past its end.
-    ends = (dim.size + dim.block * (tiling.most_slots + 1) for dim in tiling.dims)
+    ends = (dim.size + dim.block * (tiling.max_splits + 1) for dim in tiling.dims)
     return {tiling.programs, *ends}.union(*(value.range(sizes).bounds for value in indexed))

@@ -1,6 +1,5 @@
 """Remembering what a reduction was before Inductor split it into a chain of kernels."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from ..patches import Patches
+from ..patches import Patches, arguments_of
 
 
 @dataclass(eq=False)
@@ -31,7 +30,7 @@ def _create(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     levels, last = V.graph.operations[known:], getattr(getattr(result, "data", None), "data", None)
     # A last level of a few terms is unrolled, and may be inlined into its consumers.
     if levels and type(last) is ir.Reduction:
-        given = inspect.signature(stock).bind(*args, **kwargs).arguments
+        given = arguments_of(stock, args, kwargs)
         splits = vars(V.graph).setdefault("fusecheck_splits", {})
         first = levels[0]
         splits[first.get_name()] = Split(given["inner_fn"], given["reduction_ranges"], first, last)

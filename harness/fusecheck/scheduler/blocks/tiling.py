@@ -14,40 +14,40 @@ from .device import WARP, Device
 from .dims import Dim, Role, dims_for, stride_along
 from .dtypes import Unsupported
 from .ir import Access
-from .liveness import held_at_once
-from .program import TABLE, Program, estimate
+from .liveness import live_values
+from .program import WORKSPACE, Program, estimate
 
 SECTOR_BYTES = 32
 _LINE_BYTES = 128
 _ONE_WARP_BLOCK = 256
 _SMALL_BLOCK = 1024
-_LONE_WARPS = 8
-"""What it takes to keep a processor busy that has one program to run."""
+_WARPS_TO_FILL_AN_SM = 8
+"""The warps that hide memory latency on an SM with one resident program."""
 _BANK_PADDING = 1.125
 _STEP = 8192
-"""The elements that a processor should work on in one step of a loop."""
+"""The elements that an SM should work on in one step of a loop."""
 
 
 class Tiling:
     def __init__(self, program: Program, device: Device) -> None:
         self.program, self.device, self.dims = program, device, dims_for(program)
-        self._held = held_at_once(program)
-        self.most_slots = 1
-        """The most programs that sweep the same columns."""
+        self._live = live_values(program)
+        self.max_splits = 1
+        """The most programs that share the rows of one column sum."""
         self.hoists = True
         """Whether what is the same in each step of the loop stays in registers."""
-        self.loads_ahead = False
-        loops = [dim for dim in self.dims if dim.role in (Role.LOOPED, Role.SWEPT)]
+        self.is_pipelined = False
+        loops = [dim for dim in self.dims if dim.role in (Role.LOOPED, Role.GRID_STRIDED)]
         self.loop = loops[0] if loops else None
         self._widen_contiguous_dims()
-        if not loops and not self._fits(self.words):
+        if not loops and not self._fits(self.live_registers):
             self.loop = self._slowest_dim_to_loop_over()
-        if len(loops) > 1 or not self._fits(self.words):
+        if len(loops) > 1 or not self._fits(self.live_registers):
             raise Unsupported("a row does not fit in registers")
         if self.loop is None:
-            self._widen_shared_dims()
-        elif self.loop.role is Role.SWEPT:
-            self._plan_sweep(self.loop)
+            self._widen_grid_dims()
+        elif self.loop.role is Role.GRID_STRIDED:
+            self._plan_grid_stride_loop(self.loop)
         else:
             self._plan_loop(self.loop)
         # Triton may spread its threads along one dimension and leave each thread all of another.
@@ -68,9 +68,9 @@ class Tiling:
         return max(map(self.block_of, self.program.shapes))
 
     @property
-    def words(self) -> float:
+    def live_registers(self) -> float:
         """The registers that a thread block needs for its data, at the worst moment."""
-        return max(sum(self.block_of(axes) * width for axes, width in x) for x in self._held)
+        return max(sum(self.block_of(axes) * width for axes, width in x) for x in self._live)
 
     @property
     def exchange_bytes(self) -> int:
@@ -80,30 +80,32 @@ class Tiling:
     @property
     def is_within_budget(self) -> bool:
         device = self.device
-        return self.words <= device.registers and self.exchange_bytes <= device.shared_bytes
+        return (
+            self.live_registers <= device.registers and self.exchange_bytes <= device.shared_bytes
+        )
 
     @property
-    def slots(self) -> sympy.Expr:
-        if self.loop and self.loop.role is Role.SWEPT:
-            return Min(self.most_slots, self.loop.blocks)
+    def splits(self) -> sympy.Expr:
+        if self.loop and self.loop.role is Role.GRID_STRIDED:
+            return Min(self.max_splits, self.loop.blocks)
         return sympy.S.One
 
     @property
     def programs(self) -> sympy.Expr:
-        return self.slots * sympy.prod(x.blocks for x in self.dims if x.role is Role.SHARED)
+        return self.splits * sympy.prod(x.blocks for x in self.dims if x.role is Role.GRID)
 
     @property
     def warps(self) -> int:
-        if self.loop or any(load.buffer == TABLE for load in self.program.loads):
+        if self.loop or any(load.buffer == WORKSPACE for load in self.program.loads):
             return max(1, min(self._block_words // (WARP * 32), 16))
         per_thread = 32
         if self._reduces_across_rows():
             per_thread = 64  # Each further warp adds a row of partial results to exchange.
-            if estimate(self.programs) <= self.device.processors:
-                per_thread = max(4, min(per_thread, self.block // (WARP * _LONE_WARPS)))
-        elif self.block <= _SMALL_BLOCK or estimate(self.programs) < 2 * self.device.processors:
+            if estimate(self.programs) <= self.device.sm_count:
+                per_thread = max(4, min(per_thread, self.block // (WARP * _WARPS_TO_FILL_AN_SM)))
+        elif self.block <= _SMALL_BLOCK or estimate(self.programs) < 2 * self.device.sm_count:
             per_thread = 8  # Latency counts, and not throughput.
-        elif self.program.is_light and self._filled_share() < 2 / 3:
+        elif self.program.is_cheap and self._filled_share() < 2 / 3:
             per_thread = 64  # Padding loads nothing, so a thread needs more of it.
         return max(1, min(self._block_words // (WARP * per_thread), 32))
 
@@ -112,8 +114,8 @@ class Tiling:
         return self.block * self.program.element_words
 
     @property
-    def streams(self) -> bool:
-        """Whether inputs should leave the cache first, which helps while the outputs can stay."""
+    def evicts_first(self) -> bool:
+        """Whether loads get `evict_first`, which helps if the outputs can then stay in L2."""
         program = self.program
         moved = (program.elements(x.axes) * x.stored_as.itemsize for x in program.large_accesses)
         return self.loop is None and sum(moved) <= 2 * self.device.cache_bytes
@@ -129,7 +131,7 @@ class Tiling:
     def _fits(self, words: float) -> bool:
         """Without vector loads, each element needs an address and a mask of its own."""
         most = self.device.registers // (2 if self.program.is_aligned else 8)
-        most //= self.program.element_words**2  # Its functions are long routines, too.
+        most //= self.program.element_words**2  # libdevice's float64 routines take registers too.
         has_room = words <= self.device.data_registers and self.block <= most
         return has_room and self.exchange_bytes <= self.device.shared_bytes
 
@@ -137,27 +139,27 @@ class Tiling:
         """Whether a reduction combines elements that lie apart in memory."""
         firsts = (self.dims_of(x.reduced)[0] for x in self.program.values if x.reduced)
         faster = (dim for first in firsts for dim in self.dims[self.dims.index(first) :])
-        skips_a_dim = any(dim.role is Role.SHARED for dim in faster)
+        skips_a_dim = any(dim.role is Role.GRID for dim in faster)
         return skips_a_dim or any(
             self.dims[-1] not in self.dims_of(x.reduced) for x in self.program.values if x.reduced
         )
 
     def _filled_share(self) -> float:
-        held = (dim for dim in self.dims if dim.role is Role.HELD)
-        return math.prod(estimate(dim.size) / dim.block for dim in held)
+        persistent = (dim for dim in self.dims if dim.role is Role.PERSISTENT)
+        return math.prod(estimate(dim.size) / dim.block for dim in persistent)
 
     def _has_room(self) -> bool:
-        """Whether a larger block would leave work for every processor, and fit several on each."""
-        enough = estimate(self.programs) >= 4 * self.device.processors
-        return enough and 8 * self.words <= self.device.registers
+        """Whether a larger block would leave work for every SM, and fit several on each."""
+        enough = estimate(self.programs) >= 4 * self.device.sm_count
+        return enough and 8 * self.live_registers <= self.device.registers
 
     def _widen_contiguous_dims(self) -> None:
-        """Memory is read in whole sectors, and at its best in whole lines."""
+        """Coalescing: DRAM is read in 32-byte sectors, and fastest in 128-byte cache lines."""
         wanted = [
             (access, dim)
             for access in self.program.large_accesses
             for dim in self.dims
-            if dim.role is Role.SHARED
+            if dim.role is Role.GRID
             and self.program.axes.strides(access.index).get(dim.axes[-1]) == 1
         ]
         for access, dim in wanted:
@@ -167,9 +169,9 @@ class Tiling:
             while self.run_of(access) < _LINE_BYTES and self._has_room() and dim.grow():
                 pass
 
-    def _widen_shared_dims(self) -> None:
+    def _widen_grid_dims(self) -> None:
         """Short rows go several to a block, so that each thread has whole vectors to load."""
-        for dim in reversed([dim for dim in self.dims if dim.role is Role.SHARED]):
+        for dim in reversed([dim for dim in self.dims if dim.role is Role.GRID]):
             while (
                 self.block < (_SMALL_BLOCK if self._has_room() else _ONE_WARP_BLOCK) and dim.grow()
             ):
@@ -177,47 +179,49 @@ class Tiling:
 
     def _slowest_dim_to_loop_over(self) -> Dim | None:
         """What does not fit in registers is read again, from the cache, for each pass."""
-        for dim in (dim for dim in self.dims if dim.role is Role.HELD):
+        for dim in (dim for dim in self.dims if dim.role is Role.PERSISTENT):
             whole, dim.block = dim.block, 1
-            if self._fits(self.words + self.block):
+            if self._fits(self.live_registers + self.block):
                 dim.role = Role.LOOPED
                 return dim
             dim.block = whole
         return None
 
     def _plan_loop(self, loop: Dim) -> None:
-        is_alone = estimate(self.programs) <= self.device.processors
+        is_alone = estimate(self.programs) <= self.device.sm_count
         while (
             self._block_words < (2 * _STEP if is_alone else _STEP)
             and 2 * self.exchange_bytes <= self.device.shared_bytes
-            and 2 * (self.words + self.block) <= self.device.data_registers
+            and 2 * (self.live_registers + self.block) <= self.device.data_registers
             and (self.program.is_aligned or self.block < _STEP)
             and loop.grow()
         ):
             pass
-        self.loads_ahead = is_alone and self._can_load_ahead(loop, resident=1)
+        self.is_pipelined = is_alone and self._can_pipeline(loop, resident=1)
 
-    def _plan_sweep(self, loop: Dim) -> None:
-        """Few programs keep the table small, and loading rows ahead keeps the memory busy."""
+    def _plan_grid_stride_loop(self, loop: Dim) -> None:
+        """Few programs keep the workspace small, and software pipelining keeps DRAM busy."""
         device = self.device
         step = min(max(4 * self.block, _STEP // 4), _STEP)
         while self.block < (
-            step if estimate(loop.blocks) >= 4 * device.processors else _ONE_WARP_BLOCK
+            step if estimate(loop.blocks) >= 4 * device.sm_count else _ONE_WARP_BLOCK
         ):
             loop.block *= 2
         fixed = (load for load in self.program.loads if load.axes.isdisjoint(loop.axes))
         self.hoists = (
-            self.words + sum(self.block_of(x.axes) for x in fixed) <= device.data_registers
+            self.live_registers + sum(self.block_of(x.axes) for x in fixed) <= device.data_registers
         )
-        resident = max(1, min(_STEP // self.block, 8, int(device.registers // (2 * self.words))))
-        self.loads_ahead = self._can_load_ahead(loop, resident)
-        if not self.loads_ahead and 4 * resident * self.words <= device.registers:
+        resident = max(
+            1, min(_STEP // self.block, 8, int(device.registers // (2 * self.live_registers)))
+        )
+        self.is_pipelined = self._can_pipeline(loop, resident)
+        if not self.is_pipelined and 4 * resident * self.live_registers <= device.registers:
             resident *= 2
-        others = estimate(sympy.prod(x.blocks for x in self.dims if x.role is Role.SHARED))
-        self.most_slots = max(1, resident * device.processors // max(others, 1))
+        others = estimate(sympy.prod(x.blocks for x in self.dims if x.role is Role.GRID))
+        self.max_splits = max(1, resident * device.sm_count // max(others, 1))
 
-    def _can_load_ahead(self, loop: Dim, resident: int) -> bool:
-        """Two steps must fit in shared memory: one is slower than none."""
+    def _can_pipeline(self, loop: Dim, resident: int) -> bool:
+        """`num_stages=3` buffers two steps in shared memory. Buffering one is slower than none."""
         step_bytes = sum(
             self.block_of(load.axes) * load.stored_as.itemsize
             for load in self.program.loads

@@ -7,30 +7,14 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir
+from torch._inductor.ir import Pointwise, Reduction
 from torch._inductor.virtualized import OpsWrapper, V
 from torch.utils._sympy.functions import Identity
 
 from ..ranges import INT64_MAX, Range
-from . import dtypes, splits
+from . import dtypes, ir, splits
 from .dtypes import Unsupported
-from .ir import (
-    Bitcast,
-    Cast,
-    Constant,
-    Indexed,
-    Load,
-    Lookup,
-    Position,
-    Reduce,
-    Store,
-    Value,
-    Values,
-    Where,
-    lookup_symbol,
-    needed_for,
-    symbol,
-)
+from .ir import Value, Values, lookup_symbol, needed_for, symbol
 
 _MOST_VALUES = 400
 
@@ -45,13 +29,13 @@ class Nest:
     """In order of computation. The last is the store."""
 
     @property
-    def store(self) -> Store:
-        assert isinstance(self.values[-1], Store)
+    def store(self) -> ir.Store:
+        assert isinstance(self.values[-1], ir.Store)
         return self.values[-1]
 
     @cached_property
-    def loads(self) -> list[Load]:
-        return [value for value in self.values if isinstance(value, Load)]
+    def loads(self) -> list[ir.Load]:
+        return [value for value in self.values if isinstance(value, ir.Load)]
 
     @cached_property
     def reduced(self) -> frozenset[sympy.Symbol]:
@@ -97,7 +81,7 @@ def _cached(chain: list[Any], split: splits.Split | None) -> Nest:
 def _trace(chain: list[Any], split: splits.Split | None) -> Nest:
     buffer = chain[-1].node
     data = buffer.data
-    if not isinstance(data, ir.Pointwise | ir.Reduction):
+    if not isinstance(data, Pointwise | Reduction):
         raise Unsupported(f"a {type(data).__name__}")
     sizes: dict[sympy.Symbol, sympy.Expr] = {}
 
@@ -119,7 +103,7 @@ def _trace(chain: list[Any], split: splits.Split | None) -> Nest:
             operand = OpsWrapper._unwrap(split.inner_fn(outer, inner))
             result = tracer.reduction(data.dtype, data.dtype, data.reduction_type, operand)
             tracer.store(buffer.get_name(), buffer.get_layout().make_indexer()(outer), result)
-        elif isinstance(data, ir.Reduction):
+        elif isinstance(data, Reduction):
             buffer.get_store_function()(outer, inner)
         else:
             buffer.get_store_function()(outer)
@@ -129,7 +113,7 @@ def _trace(chain: list[Any], split: splits.Split | None) -> Nest:
     if not any(value.reduced for value in values):  # Such as the count of a variance.
         sizes = {loop: size for loop, size in sizes.items() if loop not in inner}
     for value in values:
-        if isinstance(value, Indexed):
+        if isinstance(value, ir.Indexed):
             _check_fits_int64(value.range(sizes))
     return Nest(chain, sizes, values)
 
@@ -145,9 +129,9 @@ class _Tracer:
     def __init__(self, sizes: dict[sympy.Symbol, sympy.Expr], reduced: tuple[Any, ...]) -> None:
         self.values = Values(sizes)
         self._add, self._sizes, self._reduced = self.values.add, sizes, reduced
-        self.stored: Store
+        self.stored: ir.Store
         self._guard: Value | None = None
-        self._lookups: dict[sympy.Symbol, Lookup] = {}
+        self._lookups: dict[sympy.Symbol, ir.Lookup] = {}
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
         if op.startswith("_"):
@@ -184,7 +168,7 @@ class _Tracer:
     def constant(self, number: Any, dtype: torch.dtype) -> Value:
         if isinstance(number, sympy.Number):
             number = int(number) if number.is_Integer else float(number)
-        return self._add(Constant(number, dtype))
+        return self._add(ir.Constant(number, dtype))
 
     def identity(self, value: Value) -> Value:
         return value
@@ -192,15 +176,17 @@ class _Tracer:
     def to_dtype(
         self, value: Value, dtype: Any, src_dtype: Any = None, use_compute_types: bool = True
     ) -> Value:
-        return self._add(Cast(value, dtype, src_dtype, rounds=not use_compute_types))
+        return self._add(ir.Cast(value, dtype, src_dtype, rounds=not use_compute_types))
 
     def to_dtype_bitcast(self, value: Value, dtype: Any, src_dtype: Any) -> Value:
-        return self._add(Bitcast(value, dtype, src_dtype))
+        return self._add(ir.Bitcast(value, dtype, src_dtype))
 
     def where(self, condition: Value, *choices: Any) -> Value:
-        return self._add(Where(self.values.cast(condition, torch.bool), *self._promoted(choices)))
+        return self._add(
+            ir.Where(self.values.cast(condition, torch.bool), *self._promoted(choices))
+        )
 
-    def _indexed(self, index: Any) -> tuple[sympy.Expr, tuple[Lookup, ...]]:
+    def _indexed(self, index: Any) -> tuple[sympy.Expr, tuple[ir.Lookup, ...]]:
         index = sympy.sympify(index).replace(Identity, lambda inner: inner)
         if not isinstance(index, sympy.Expr):
             raise Unsupported(f"the index {index}")
@@ -211,10 +197,10 @@ class _Tracer:
     def load(self, name: str, index: Any) -> Value:
         if V.graph.is_unspec_arg(name):
             raise Unsupported("a scalar that is passed from the CPU")
-        return self._add(Load(*self._indexed(index), name, V.graph.get_dtype(name), self._guard))
+        return self._add(ir.Load(*self._indexed(index), name, V.graph.get_dtype(name), self._guard))
 
     def index_expr(self, index: Any, dtype: torch.dtype) -> Value:
-        return self._add(Position(*self._indexed(index), dtype))
+        return self._add(ir.Position(*self._indexed(index), dtype))
 
     value_expr = index_expr
 
@@ -223,7 +209,7 @@ class _Tracer:
             raise Unsupported("an atomic store")
         dtype = V.graph.get_dtype(name)
         value = self.values.cast(value, dtypes.in_registers(dtype))
-        self.stored = self._add(Store(*self._indexed(index), name, dtype, value))
+        self.stored = self._add(ir.Store(*self._indexed(index), name, dtype, value))
         return self.stored
 
     store_reduction = store
@@ -231,7 +217,7 @@ class _Tracer:
     def indirect_indexing(self, value: Value, size: Any, check: bool, wrap: bool) -> sympy.Symbol:
         name = symbol(f"tmp{len(self._lookups)}")
         self._lookups[name] = self._add(
-            Lookup(value, sympy.sympify(size), self._guard, check, wrap)
+            ir.Lookup(value, sympy.sympify(size), self._guard, check, wrap)
         )
         return name
 
@@ -249,11 +235,11 @@ class _Tracer:
         operand = self.values.cast(operand, wide) if isinstance(operand, Value) else None
 
         def reduce(kind: str, value: Value) -> Value:
-            return self._add(Reduce(kind, value, self._reduced))
+            return self._add(ir.Reduce(kind, value, self._reduced))
 
         if operand and kind in ("sum", "max", "min"):
             return reduce(kind, operand)
-        # These two save a looped kernel a pass, which costs nothing over registers.
+        # Welford and online softmax save a looped kernel a pass. A persistent one needs neither.
         if operand and kind == "welford_reduce":
             count = self.index_expr(sympy.prod(self._sizes[x] for x in self._reduced), wide)
             mean = apply("truediv", reduce("sum", operand), count)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import sympy
 from torch._inductor.virtualized import V
 
-from .program import TABLE, dtype_of, estimate
+from .program import WORKSPACE, dtype_of, estimate
 from .trace import Nest
 
 
@@ -21,7 +21,7 @@ def traffic(nests: Sequence[Nest], stored: Collection[str]) -> Counter[str]:
         )
         for nest in nests
         for access in (*nest.loads, nest.store)
-        if access.buffer in stored or access.buffer not in produced | {TABLE}
+        if access.buffer in stored or access.buffer not in produced | {WORKSPACE}
     }
     elements: Counter[str] = Counter()
     for buffer, _, count in parts:

@@ -9,7 +9,7 @@ from .dims import Role
 from .dtypes import Unsupported
 from .ir import Access, Indexed, Load, Reduce, Store, Value, lookup_symbol
 from .printer import text_of
-from .program import SLOT, TABLE, dtype_of
+from .program import SPLIT, WORKSPACE, dtype_of
 from .tiling import Tiling
 
 _TRITON_MAX_BLOCK = 2**20
@@ -40,14 +40,14 @@ def _of_values(tiling: Tiling) -> Iterator[str]:
         if value.axes != value.infer_axes(sizes):
             yield f"%{number} has another shape than its operands give"
         if isinstance(value, Indexed):
-            known = {*sizes, SLOT, *map(lookup_symbol, range(len(value.lookups)))}
+            known = {*sizes, SPLIT, *map(lookup_symbol, range(len(value.lookups)))}
             if value.index.free_symbols - known - V.graph.sizevars.shape_env.var_to_range.keys():
                 yield f"the index of %{number} has an unknown variable"
 
 
 def _of_memory(tiling: Tiling) -> Iterator[str]:
     program = tiling.program
-    written = Counter(store.buffer for store in program.stores if store.buffer != TABLE)
+    written = Counter(store.buffer for store in program.stores if store.buffer != WORKSPACE)
     yield from (f"{name} is stored twice" for name, times in written.items() if times > 1)
     for value in program.values:
         if isinstance(value, Access) and value.stored_as != dtype_of(value.buffer):
@@ -65,10 +65,10 @@ def _of_blocks(tiling: Tiling) -> Iterator[str]:
     yield from (f"{axis} is in {placed[axis]} dimensions" for axis in used if placed[axis] != 1)
     if any(dim.block & (dim.block - 1) for dim in tiling.dims) or tiling.block > _TRITON_MAX_BLOCK:
         yield "Triton has no block of this size"
-    partial_sums = {store.value for store in program.stores if store.buffer == TABLE}
+    partial_sums = {store.value for store in program.stores if store.buffer == WORKSPACE}
     for value in program.values:
         if isinstance(value, Reduce):
-            allowed = {Role.HELD, Role.LOOPED, *[Role.SWEPT] * (value in partial_sums)}
+            allowed = {Role.PERSISTENT, Role.LOOPED, *[Role.GRID_STRIDED] * (value in partial_sums)}
             dims = tiling.dims_of(value.reduced)
             if any(dim.role not in allowed or set(dim.axes) - value.reduced for dim in dims):
                 yield "a reduction does not finish within one program"

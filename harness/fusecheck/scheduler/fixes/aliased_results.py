@@ -1,14 +1,18 @@
-"""Give a result memory of its own when Inductor has built it in an input's.
+"""A result is built in an input's memory, and changes with that input.
 
 Defect: `following = state.slice_scatter(...); state.copy_(following); return following` returns
-`state` itself, so that a later write to either changes both (pytorch#195451). If the function goes
-on to clear `state`, the result is silently all zeros (pytorch#198094). Torch 2.8 to 2.16.
+`state` itself, so that a later write to either changes both. If the function goes on to clear
+`state`, the result is silently all zeros.
 
 Cause: a scatter into an input that is updated anyway is made in place. The pass looks for readers
 of the input, but not at where the scatter's own result goes.
 
+Fix: give a result memory of its own when Inductor has built it in an input's.
+
 Safe because: it only adds a copy, which the program had, and only once the result is known to lie
 in an input. A result that is a view of an input in eager too is left as it is.
+
+Upstream: pytorch#195451, pytorch#198094.
 """
 
 import operator
@@ -25,6 +29,7 @@ from ..fx import insert_before, viewed
 from ..patches import Patches
 
 aten = torch.ops.aten
+_WAIT = torch.ops._c10d_functional.wait_tensor.default
 
 
 def install(patches: Patches) -> None:
@@ -43,7 +48,7 @@ def _separate_results(stock: Callable[..., None], graph: Graph, *args: Any, **kw
 
     def copy_of(value: Node, before: Node) -> Node:
         if value not in copies:
-            _raise_views(value, before)
+            _hoist_views(value, before)
             copies[value] = insert_before(before, aten.clone.default, value)
         return copies[value]
 
@@ -74,23 +79,27 @@ def _is_new(node: Node) -> bool:
 
 def _owner(node: Any) -> Node:
     """The node whose memory holds `node`, once ops run in place."""
-    in_place = {op.inplace_op for op in reinplace.inplaceable_ops.values()}
-    foreach = {op.inplace_op for op in reinplace.inplaceable_foreach_ops.values()}
     while True:
         node = viewed(node)
-        if node.target in in_place or node.target is torch.ops._c10d_functional.wait_tensor.default:
+        if _is_in_place(node, reinplace.inplaceable_ops) or node.target is _WAIT:
             node = node.args[0]
-        elif node.target is operator.getitem and node.args[0].target in foreach:
+        elif node.target is operator.getitem and _is_in_place(
+            node.args[0], reinplace.inplaceable_foreach_ops
+        ):
             node = node.args[0].args[0][node.args[1]]
         else:
             return node
 
 
-def _raise_views(value: Any, before: Node) -> None:
+def _is_in_place(node: Any, table: Any) -> bool:
+    return any(node.target == op.inplace_op for op in table.values())
+
+
+def _hoist_views(value: Any, before: Node) -> None:
     """Views of a result may be taken after the inputs' updates."""
     if before < value:
         for operand in value.all_input_nodes:
-            _raise_views(operand, before)
+            _hoist_views(operand, before)
         before.prepend(value)
 
 

@@ -1,14 +1,18 @@
-"""Let async tensor parallelism fuse an all-gather with matmuls that it reaches through views.
+"""Async TP misses an all-gather that reaches its matmuls through a view, as at batch 1.
 
-Defect: with `_micro_pipeline_tp`, a batch of one sequence has none of its all-gathers overlapped
-(from torch 2.11). Nor has any program that reshapes what it gathered (all releases).
+Defect: with `_micro_pipeline_tp`, a batch of one sequence has none of its all-gathers overlapped.
+Nor has any program that reshapes what it gathered.
 
-Cause: the pass knows a gather along dimension 0, and one followed by `chunk` and `cat`. For a
-batch of one, `all_gather_tensor` spells the latter as a view, which hides the matmul.
+Cause: the pass knows a gather along dimension 0, and one followed by `chunk` and `cat`. For a batch
+of one, `all_gather_tensor` spells the latter as a view, which hides the matmul.
+
+Fix: let async tensor parallelism fuse an all-gather with matmuls that it reaches through views.
 
 Safe because: a gather along dimension 0 joins the ranks' elements end to end, so gathering the
 shard's rows as a matrix gives the same elements in the same order. Every user keeps its shape. The
 fusion is then stock's own, under stock's conditions.
+
+Limit: what the overlap gains was not timed, which takes several GPUs.
 """
 
 import math

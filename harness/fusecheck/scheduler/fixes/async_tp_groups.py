@@ -1,13 +1,14 @@
-"""Let async tensor parallelism work without the deprecated `enable_symm_mem_for_group`.
+"""Async TP does nothing unless the deprecated `enable_symm_mem_for_group` was called.
 
 Defect: with `_micro_pipeline_tp`, nothing is fused and nothing is said unless the program has
-called that function (torch 2.11 to 2.14). Its deprecation says that there is no need to, and
-torchtitan 0.2 does not.
+called that function. Its deprecation says that there is no need to, and torchtitan 0.2 does not.
 
 Cause: symmetric memory has stopped needing the call, but the pass still asks whether it was made.
 
-Safe because: the fused ops are stock's and set up their own memory. Only a group within one node
-is accepted. A program that enables any group has chosen for itself, and is left alone.
+Fix: let async tensor parallelism work without the deprecated `enable_symm_mem_for_group`.
+
+Safe because: the fused ops are stock's and set up their own memory. Only a group within one node is
+accepted. A program that enables any group has chosen for itself, and is left alone.
 """
 
 import os

@@ -1,10 +1,12 @@
-"""Reuse the buffers of an op that mutates several inputs and returns nothing.
+"""An op that mutates several inputs keeps all of them from being reused.
 
 Defect: with an in-place `add_rms_norm_(x, residual)` in every layer, each layer allocates a new
-buffer and none is freed before the last layer (torch 2.8).
+buffer and none is freed before the last layer.
 
 Cause: the op's missing result counts as an alias of every mutated input. Aliases share one list of
 users, so each layer's `x` inherits the users of `residual`, which lives to the end.
+
+Fix: reuse the buffers of an op that mutates several inputs and returns nothing.
 
 Safe because: a result that does not exist has no memory to share. Each mutation is still ordered by
 its own record, and inputs that do alias each other are joined by the op that made them so.

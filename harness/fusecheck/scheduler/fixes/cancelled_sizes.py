@@ -1,10 +1,12 @@
-"""Cancel a size such as `64*(n//4) // n`, which is 16 once `n` is known to be a multiple of 4.
+"""A view of gathered rows gets a size such as `64*(n//4) // n`, which keeps its users apart.
 
 Defect: after an all-gather of `n // 4` rows, `view(n, -1, 128)` gets a head count that depends on
 `n`. The rotation that uses it and the quantisation after it then seem to loop over different
-elements, and stay two kernels (torch 2.8 to 2.16; vLLM under sequence parallelism).
+elements, and stay two kernels, as in vLLM under sequence parallelism.
 
 Cause: `n % 4 == 0` is among the guards, but no simplification uses it to turn `4*(n//4)` into `n`.
+
+Fix: cancel a size such as `64*(n//4) // n`, which is 16 once `n` is known to be a multiple of 4.
 
 Safe because: a quotient is replaced only by the constant that it equals wherever the guards that
 the graph already has hold. No guard is added. Other sizes keep their spelling, so that a shard's

@@ -1,14 +1,17 @@
-"""Write each chunk of a result into its buffer as soon as it is computed.
+"""Writes into a buffer's slices are put off to one kernel, which keeps all chunks alive.
 
 Defect: in `for part in parts: out[part] = f(x[part] @ weight)`, which is written so to save memory,
-all writes become one kernel at the end, and every chunk lives until then (pytorch#195631; torch 2.8
-to 2.16).
+all writes become one kernel at the end, and every chunk lives until then.
 
 Cause: a write into a slice is made in place only if the buffers before and after it are needed in
 memory anyway, which within a chain of writes neither is.
 
+Fix: write each chunk of a result into its buffer as soon as it is computed.
+
 Safe because: we only say that they are needed there. Whether a write may go in place is still
 stock's decision. The price is a launch for each chunk, so small chunks are left to stock.
+
+Upstream: pytorch#195631.
 """
 
 from collections.abc import Callable

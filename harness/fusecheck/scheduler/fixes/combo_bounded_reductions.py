@@ -1,13 +1,17 @@
-"""Let a combo kernel hold a reduction whose width is dynamic but bounded.
+"""A combo kernel fails to compile with a reduction of dynamic but bounded width.
 
 Defect: with `combo_kernels=True`, two such reductions fail to compile with "Dynamic shape on
-reduction dimension is not supported" (torch 2.8 to 2.13).
+reduction dimension is not supported".
 
 Cause: the bound makes the reduction persistent, so one block must hold a whole row. An ordinary
 kernel sizes that block by the bound; a combo kernel knows only how to size it by a constant width.
 
+Fix: let a combo kernel hold a reduction whose width is dynamic but bounded.
+
 Safe because: the block is the one that the reduction gets in a kernel of its own, and the true
 width still arrives as an argument and masks the block. Stock raises wherever this applies.
+
+Upstream: pytorch#187269.
 """
 
 from collections.abc import Callable

@@ -1,9 +1,11 @@
-"""Declare a combo kernel's arguments that equal 1 as constants, as other kernels do.
+"""A combo kernel with an argument that equals 1 fails in Triton.
 
 Defect: a combo kernel with such an argument, like the seed offset of a second dropout, fails in
-Triton's compiler (torch 2.8, 2.9).
+Triton's compiler.
 
 Cause: the kernel's signature calls the argument a `constexpr`, but its table of constants is empty.
+
+Fix: declare a combo kernel's arguments that equal 1 as constants, as other kernels do.
 
 Safe because: the value is known to be 1 at compile time, by the same test that ordinary kernels
 use. A kernel without such an argument is unchanged.
@@ -16,7 +18,7 @@ from torch._inductor.codegen.triton_combo_kernel import ComboKernel
 from torch._inductor.codegen.triton_utils import equal_1_arg_indices
 
 from .. import failures
-from ..patches import Patches, argument
+from ..patches import Patches, arguments_of
 
 _EMPTY = "'constants': {}"
 
@@ -26,7 +28,7 @@ def install(patches: Patches) -> None:
 
 
 def _with_constants(stock: Callable[..., str], *args: Any, **kwargs: Any) -> str:
-    signature = argument("signature", stock, args, kwargs)
+    signature = arguments_of(stock, args, kwargs)["signature"]
     ones = {signature[index].name: 1 for index in equal_1_arg_indices(signature)}
     line = stock(*args, **kwargs)
     if ones and _EMPTY not in line:

@@ -1,10 +1,12 @@
-"""Build combo kernels per device, and only where the backend has them.
+"""Combo kernels fail to compile with ops on the CPU or on several devices.
 
 Defect: with `combo_kernels=True`, a graph that has independent ops on the CPU, or on two devices,
-fails to compile (torch 2.8, 2.9).
+fails to compile.
 
 Cause: nodes are grouped by their depth in the graph alone. The C++ backend has no combo kernels,
 and no kernel can span devices.
+
+Fix: build combo kernels per device, and only where the backend has them.
 
 Safe because: it only takes nodes out of groups, and such a node is compiled as it is with the
 option off. Nodes that are all on one GPU are grouped as stock groups them.

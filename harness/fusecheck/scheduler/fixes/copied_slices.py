@@ -1,9 +1,11 @@
-"""Keep the copy of a slice that a mutating custom op receives.
+"""A mutating custom op gets a copy of a tensor's start, not of the slice that was cloned.
 
-Defect: `op_(x[5:6].clone())` silently gets a copy of `x[0:1]` (torch 2.8 to 2.16).
+Defect: `op_(x[5:6].clone())` silently gets a copy of `x[0:1]`.
 
 Cause: the copy is removed as a no-op, since sizes and strides are equal. But the op has recorded
 where its argument lies in the copy's storage, and now applies that offset to the storage of `x`.
+
+Fix: keep the copy of a slice that a mutating custom op receives.
 
 Safe because: it only keeps a copy that the program makes, and only where the offsets differ.
 """

@@ -1,13 +1,19 @@
-"""Issue custom ops and collectives in the program's order.
+"""A collective overtakes a custom op that communicates.
 
-Defect: an all-reduce is started before a library's own all-gather that precedes it in the program
-(pytorch#189454; torch 2.8 to 2.16). Ranks that reorder differently hang, or mix up their data.
+Defect: an all-reduce is started before a library's own all-gather that precedes it in the program.
+Ranks that reorder differently hang, or mix up their data.
 
 Cause: Inductor chains its own collectives, and takes a custom op for a call like any other.
+
+Fix: issue custom ops and collectives in the program's order.
 
 Safe because: it only adds order that the program had. Any custom op may communicate, so among
 several ranks all count. If the user has asked for collectives to be moved, only those count whose
 names say that they communicate.
+
+Price: the peak memory can rise to eager's.
+
+Upstream: pytorch#189454.
 """
 
 import dataclasses
@@ -28,17 +34,7 @@ from ..patches import Patches
 _COMMUNICATES = re.compile(
     r"all_?(gather|reduce|to_?all)|reduce_?scatter|broadcast|send|recv", re.I
 )
-_TORCH = (
-    "aten",
-    "prims",
-    "inductor",
-    "quantized",
-    "higher_order",
-    "fsdp",
-    "streams",
-    "onednn",
-    "mkldnn",
-)
+_TORCH = re.compile("aten|prims|inductor|quantized|higher_order|fsdp|streams|onednn|mkldnn")
 _ORDER_ONLY = (
     {"is_fake": True} if "is_fake" in {x.name for x in dataclasses.fields(WeakDep)} else {}
 )
@@ -50,7 +46,8 @@ def install(patches: Patches) -> None:
 
 
 def _may_communicate(op: Any) -> bool:
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace in _TORCH or "wait" in op.name():
+    is_custom = isinstance(op, torch._ops.OpOverload) and not _TORCH.fullmatch(op.namespace)
+    if not is_custom or "wait" in op.name():
         return False
     return not config.reorder_for_compute_comm_overlap or bool(_COMMUNICATES.search(op.name()))
 

@@ -1,16 +1,20 @@
-"""Put back a copy that kept an in-place op from reading the memory that it overwrites.
+"""A copy is dropped, so that an in-place op reads the memory that it overwrites.
 
 Defect: in `exchange(send=state.clone(), recv=state)` the op gets the same memory twice, and its
-result is silently wrong (torch 2.8 to 2.14). So is that of `x[1:] = x[:-1].clone()`, and of
-swapping two inputs through a copy.
+result is silently wrong. So is that of `x[1:] = x[:-1].clone()`, and of swapping two inputs through
+a copy.
 
 Cause: tracing makes every op pure, and in a pure graph a copy does nothing, so it is removed. The
 pass that later makes ops in place again looks for readers after the op, but not at the op's own
 arguments.
 
+Fix: put back a copy that kept an in-place op from reading the memory that it overwrites.
+
 Safe because: it only adds a copy, which the program had, of a value that is read. It does so once
 the op is known to run in place and its arguments to share memory. Arguments that share memory in
 eager too are left to share it.
+
+Upstream: pytorch#198031.
 """
 
 from collections.abc import Callable, Iterator

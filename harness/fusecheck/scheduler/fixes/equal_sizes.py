@@ -1,12 +1,16 @@
-"""Take `batch * (length + 1)` and `batch * length + batch` rows for the same.
+"""A norm over `batch * (length + 1)` rows fails to compile.
 
 Defect: a norm after a token is put in front, with batch and length dynamic, fails to compile with
-an assertion or CantSplit (pytorch#186426; torch 2.11).
+an assertion or CantSplit.
 
 Cause: the scheduler multiplies sizes out before it compares them, and fuses. The analysis of
 coalescing and the code generator then compare them as they are written.
 
+Fix: take `batch * (length + 1)` and `batch * length + batch` rows for the same.
+
 Safe because: two sizes are taken as equal only if they are the same polynomial.
+
+Upstream: pytorch#186426.
 """
 
 from collections.abc import Callable

@@ -1,14 +1,18 @@
-"""Do not try to reorder the loops of a foreach node whose members are themselves fused.
+"""Foreach ops with reductions between them fail to compile.
 
 Defect: foreach ops with reductions between them, as in an optimizer step that takes a norm per
-tensor, fail to compile with a bare AssertionError (torch 2.10 and 2.11, and before that with
-`loop_ordering_after_fusion=True`).
+tensor, fail to compile with a bare AssertionError. Older releases need
+`loop_ordering_after_fusion=True` to show it.
 
 Cause: to find shared data, the scheduler reorders the loops of a fused node member by member, and
 asserts that each is a single node. A foreach node's members may be fused nodes.
 
+Fix: do not try to reorder the loops of a foreach node whose members are themselves fused.
+
 Safe because: reordering is optional, and we give the answer that stock gives for any node that it
 cannot reorder. Stock either gives that answer too or raises.
+
+Upstream: pytorch#176591.
 """
 
 from collections.abc import Callable

@@ -1,10 +1,12 @@
-"""Compute what needs a tensor's old value before an in-place foreach op overwrites it.
+"""A value computed from a tensor sees a later in-place foreach op's write.
 
 Defect: after `y = f(x); torch._foreach_add_([x], ...)`, a later use of `y` is silently computed
-from the new `x` (torch 2.8 to 2.16).
+from the new `x`.
 
 Cause: `y` is put off until it is needed. An in-place op first makes such readers compute, but a
 foreach op does so only after it has scheduled its own write.
+
+Fix: compute what needs a tensor's old value before an in-place foreach op overwrites it.
 
 Safe because: stock computes the same values anyway, one step too late. Only the order changes, and
 only for values that are used after the op.

@@ -1,15 +1,19 @@
-"""Deliver a mix-order reduction's column results to the buffer that the graph planned for them.
+"""A mix-order reduction's column results are misread, misshapen or never stored.
 
-Defects: the backward of a norm fails at run time if its row count is a sum of terms (torch 2.10,
-2.11), and returns a gradient of the wrong shape (2.10 to 2.12) or dtype (2.10). A gradient that is
-part of a concatenation is silently never written (2.10 to 2.14).
+Defects: the backward of a norm fails at run time if its row count is a sum of terms, and returns a
+gradient of the wrong shape or dtype. A gradient that is part of a concatenation is silently never
+written.
 
 Cause: the kernel leaves partial sums in a workspace, and one line of Python finishes them. It
 pastes sizes into a slice without parentheses, and binds the buffer's name to a new flat tensor,
 whatever shape, dtype, strides or place in another buffer was planned for it.
 
+Fix: deliver a mix-order reduction's column results to the buffer that the graph planned for them.
+
 Safe because: the kernel and the sum are stock's. We rewrite the line only where it disagrees with
 the plan in a way that some reader can see, and then give that reader just what was planned.
+
+Upstream: pytorch#174379, pytorch#178080, pytorch#193061.
 """
 
 import re

@@ -1,14 +1,18 @@
-"""Compute a row reduction and a column reduction of one tensor in one pass, whatever its shape.
+"""A norm's backward reads its inputs twice unless it has many more rows than columns.
 
 Defect: the backward of a norm reads its inputs twice unless it has at least 4096 rows and (before
 2.16) twice as many rows as columns, which a sequence shard never has. Where Inductor does fuse the
 two, it leaves thousands of rows of partial sums to an eager sum and a cast.
 
-Cause: stock gives each program a fixed number of rows, so few rows mean few programs, and many
-rows a large table. Here a fixed number of programs take rows in turn, and load them ahead.
+Cause: stock gives each program a fixed number of rows, so few rows mean few programs, and many rows
+a large table. Here a fixed number of programs take rows in turn, and load them ahead.
+
+Fix: compute a row reduction and a column reduction of one tensor in one pass, whatever its shape.
 
 Safe because: each program adds up its own rows in float32, and a second kernel adds up the
 programs, in a fixed order. There are no atomics, and no guards on the row count.
+
+Limit: it obeys `triton.mix_order_reduction=False`, and ignores stock's split size.
 """
 
 from collections import defaultdict
@@ -18,23 +22,15 @@ from typing import Any
 
 from torch._inductor import scheduler
 
-from ..blocks.cost import pays
+from ..blocks import rules
 from ..blocks.dtypes import Unsupported
 from ..blocks.kernels import is_column_sum, plan
-from ..blocks.merging import (
-    Graph,
-    add_rule,
-    has_failed,
-    is_allowed,
-    is_candidate,
-    leave_to_stock,
-    option,
-    unfused,
-)
 from ..blocks.node import BlockNode
 from ..blocks.render import draft
+from ..blocks.rules import Graph, is_candidate, unfused
 from ..blocks.splits import chain_from
 from ..blocks.trace import nests_of
+from ..cost.merges import is_profitable
 from ..patches import Patches
 
 _FARTHEST = 64
@@ -42,7 +38,7 @@ _FARTHEST = 64
 
 
 def install(patches: Patches) -> None:
-    add_rule(patches, _merge_column_sums)
+    rules.add_rule(patches, _merge_column_sums)
     if hasattr(scheduler, "MixOrderReduction"):  # From 2.10.
         patches.wrap(scheduler.MixOrderReduction, "can_fuse", _unless_ours)
 
@@ -64,20 +60,20 @@ def _would_merge(*pair: Any) -> bool:
         chains = filter(None, map(chain_from, node.get_nodes()))
         units.append([node, *(level for _, chain in chains for level in chain[1:])])
     nodes, owner = unfused(part for unit in units for part in unit), pair[0].scheduler
-    if not is_allowed(owner) or has_failed(nodes):
+    if not rules.is_allowed(owner) or rules.has_failed(nodes):
         return False
     try:
         kernels = plan(nodes, with_column_sums=True)
-        return pays(kernels, units) and bool(draft(BlockNode(owner, nodes, kernels)))
+        return is_profitable(kernels, units) and bool(draft(BlockNode(owner, nodes, kernels)))
     except Unsupported:
         return False
     except Exception as error:
-        leave_to_stock(nodes, error)
+        rules.leave_to_stock(nodes, error)
         return False
 
 
 def _merge_column_sums(graph: Graph) -> None:
-    if not option("triton.mix_order_reduction", True):
+    if not rules.option("triton.mix_order_reduction", True):
         return
     reductions = [node for node in graph.candidates() if node.is_reduction()]
     users: dict[str, list[Any]] = defaultdict(list)
@@ -97,7 +93,9 @@ def _merge_column_sums(graph: Graph) -> None:
                 continue
             rows = graph.with_all_levels(other)
             parts = graph.in_order([*rows, *sums])
-            if graph.merge_if(parts, partial(pays, units=[rows, sums]), with_column_sums=True):
+            if graph.merge_if(
+                parts, partial(is_profitable, units=[rows, sums]), with_column_sums=True
+            ):
                 break
 
 

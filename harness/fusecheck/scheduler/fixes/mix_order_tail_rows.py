@@ -1,9 +1,11 @@
-"""Keep rows beyond the last one out of a mix-order reduction's column results.
+"""A mix-order reduction adds rows beyond the last one to its column results.
 
 Defect: if the row count is not a multiple of the kernel's block, a column sum such as
-`x.exp().sum(0)` is silently too large (torch 2.10 to 2.14).
+`x.exp().sum(0)` is silently too large.
 
 Cause: the last block's spare rows are loaded as zeros, computed like any other, and added in.
+
+Fix: keep rows beyond the last one out of a mix-order reduction's column results.
 
 Safe because: it replaces only the spare rows' terms, by the reduction's identity. A kernel is left
 alone if it has no spare rows or their terms are 0 anyway, as in a norm's backward.

@@ -1,15 +1,19 @@
-"""Compute indices as wide as the program does.
+"""Index arithmetic overflows 32 bits where the program's does not.
 
 Defect: `torch.arange(16) * 1_000_000_007 % 13` is silently wrong, and `out[rows] = x` with int32
-rows stores outside a buffer of over 2**31 elements (torchtitan#2430). Positions in int16
-are wrong the other way, and do not wrap around. Torch 2.8 to 2.16.
+rows stores outside a buffer of over 2**31 elements. Positions in int16 are wrong the other way, and
+do not wrap around.
 
 Cause: arithmetic on `arange` is folded into the kernel's index, whose width follows from the sizes
 of its buffers alone. And a loaded index keeps its own dtype when it is multiplied by a stride.
 
+Fix: compute indices as wide as the program does.
+
 Safe because: integers get the width that the program gives them. A kernel stays at 32 bits if a
 bound on each step of its arithmetic fits, which at dynamic sizes is guarded as stock guards its
 buffers' sizes.
+
+Upstream: torchtitan#2430.
 """
 
 from collections.abc import Callable, Iterator

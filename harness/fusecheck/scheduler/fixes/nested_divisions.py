@@ -1,9 +1,11 @@
-"""Compile a kernel whose index has a division within a division.
+"""A kernel whose index has a division within a division fails to compile.
 
 Defect: padding a regrouped tensor after a group quantiser can fail to compile with a bare
-AssertionError (torch 2.8 to 2.11).
+AssertionError.
 
 Cause: the search for a good tiling removes one level of divisions, and asserts that none is left.
+
+Fix: compile a kernel whose index has a division within a division.
 
 Safe because: the search is only advice, and we give the answer that it gives for any index that it
 cannot solve.

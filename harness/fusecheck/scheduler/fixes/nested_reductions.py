@@ -1,21 +1,27 @@
-"""Fuse reductions over different parts of a tensor with each other and with their consumers.
+"""A norm or pointwise op and the group quantisation or rotation after it stay apart.
 
 Defect: a norm or a pointwise op followed by quantisation in groups is two or three kernels, each of
-which reads the activations again (all releases; 2.16 fuses some forms, in a loop). So is a norm
-followed by a rotation, and anything whose scales are stored transposed.
+which reads the activations again. So is a norm followed by a rotation, and anything whose scales
+are stored transposed.
 
 Cause: Inductor fuses nodes only if their loops already agree, and a kernel has one reduction size.
 
+Fix: fuse reductions over different parts of a tensor with each other and with their consumers.
+
 Safe because: the nodes' own computations are kept. A result is passed on in registers only where
 the reader's index is identical to the writer's, and every reduction finishes within one program.
+
+Limit: as in any fusion, a value that is passed on skips its rounding to bf16.
+
+Upstream: pytorch#183542, pytorch#185295, vllm#26682.
 """
 
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ..blocks.cost import pays
-from ..blocks.merging import STOCK_NESTED, Graph, add_rule
+from ..blocks.rules import STOCK_NESTED, Graph, add_rule
+from ..cost.merges import is_profitable
 from ..patches import Patches
 
 
@@ -37,7 +43,7 @@ def _merge_one(graph: Graph, node: Any, refused: set[tuple[Any, ...]]) -> bool:
         parts = graph.in_order(part for unit in units for part in unit)
         if tuple(parts) in refused or not any(part.is_reduction() for part in parts):
             continue
-        if graph.merge_if(parts, partial(pays, units=units)):
+        if graph.merge_if(parts, partial(is_profitable, units=units)):
             return True
         refused.add(tuple(parts))
     return False

@@ -1,14 +1,18 @@
-"""Keep a kernel from overwriting what it still reads through another index.
+"""A kernel overwrites a tensor while it reads it through another index.
 
 Defect: `x.copy_(x.t().clone())` on an input is silently wrong: one kernel reads `x[j, i]` while it
-writes `x[i, j]` (torch 2.10 to 2.16). So is `x[rows] = y; x.copy_(x + x.flip(0))` (pytorch#198270),
-and any other shift, gather or broadcast in the flip's place.
+writes `x[i, j]`. So is `x[rows] = y; x.copy_(x + x.flip(0))`, and any other shift, gather or
+broadcast in the flip's place.
 
 Cause: the write's wait for the read is dropped as redundant, since it waits for the reader's result
 anyway, or is lost when the buffer is renamed by an earlier write. Nothing looks at the read again.
 
+Fix: keep a kernel from overwriting what it still reads through another index.
+
 Safe because: it only refuses a fusion, and only one in which a buffer would be overwritten while
 other elements of it are read.
+
+Upstream: pytorch#198270.
 """
 
 from collections.abc import Callable

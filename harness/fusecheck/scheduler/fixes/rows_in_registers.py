@@ -1,9 +1,11 @@
-"""Keep a row in registers if it fits, so that a norm reads its input once.
+"""A row that would fit in registers is read again after each reduction.
 
 Defect: for rows wider than 1024, a kernel that uses a reduction's result goes through the row once
 for each reduction and once more for the output. A norm with a per-token scale reads it three times.
 
 Cause: Inductor decides by a fixed width whether to hold a row, and not by what the device can hold.
+
+Fix: keep a row in registers if it fits, so that a norm reads its input once.
 
 Safe because: the nodes and their results are the same, and only the order of a sum's terms changes.
 """
@@ -14,19 +16,19 @@ from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
 from torch._inductor.scheduler import FusedSchedulerNode
 from torch._inductor.virtualized import V
 
-from ..blocks.cost import holding_pays
-from ..blocks.merging import Graph, add_late_rule
+from ..blocks.rules import Graph, add_late_rule
+from ..cost.merges import persistent_is_profitable
 from ..patches import Patches
 
 
 def install(patches: Patches) -> None:
-    add_late_rule(patches, _hold_rows)
+    add_late_rule(patches, _make_persistent)
 
 
-def _hold_rows(graph: Graph) -> None:
+def _make_persistent(graph: Graph) -> None:
     for node in graph.candidates():
         if type(node) is FusedSchedulerNode and node.is_reduction() and _stock_would_loop(node):
-            graph.merge_if([node], lambda kernels: holding_pays(kernels.main))
+            graph.merge_if([node], lambda kernels: persistent_is_profitable(kernels.main))
 
 
 def _stock_would_loop(node: Any) -> bool:

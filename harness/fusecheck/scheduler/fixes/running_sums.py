@@ -1,10 +1,12 @@
-"""Compute a running result as it goes when putting it off would hold more memory than eager.
+"""A running sum is put off to one kernel, which keeps all its terms alive.
 
 Defect: in `total = total + gate * (x @ weight)` over many experts, all additions become one kernel
-after the last matmul, so every matmul's result is alive at once (torch 2.8 to 2.16).
+after the last matmul, so every matmul's result is alive at once.
 
 Cause: a fusible op is computed only where its result is needed, and nothing weighs the buffers that
 it keeps alive meanwhile.
+
+Fix: compute a running result as it goes when putting it off would hold more memory than eager.
 
 Safe because: storing a value and not fusing its kernel changes no arithmetic, beyond rounding it to
 its own dtype as eager does. We estimate the peak for eager and for stock, and touch a graph only if

@@ -1,16 +1,24 @@
-"""Write into an input in place when the write goes through a view of it.
+"""A write through a view of an input copies the whole input out and back.
 
 Defect: `pool.view(torch.uint8)[slots] = keys` copies the whole pool out, updates the copy, and
-copies it back. So does a write through a reshape (both torch 2.8 to 2.12), and a write through a
-slice, or a second write, also to the input itself (2.8 to 2.16; pytorch#195285).
+copies it back. So does a write through a reshape, and a write through a slice, or a second write,
+also to the input itself.
 
 Cause: tracing turns the write into a pure scatter between a view and its inverse, with a final copy
 into the input. Inductor makes a scatter in place again only if it applies to the input itself.
+
+Fix: write into an input in place when the write goes through a view of it.
 
 Safe because: we first follow the whole chain from the input to that final copy, working out where
 each value would lie in the input's memory. Nothing changes unless the chain ends exactly on the
 input, holds every write, and no value is read after a later write has replaced it. The write is
 made in the input's own dtype, with the new values reinterpreted bit for bit.
+
+Left to stock: boolean masks, `scatter_`, accumulation through another dtype, views from `unbind`,
+and a function that returns the pool or a view of it. Through a dtype of another width, also:
+writing a Python scalar, indexing the last dimension, and reading before the write.
+
+Upstream: pytorch#173781, pytorch#195285.
 """
 
 import operator
@@ -39,15 +47,8 @@ aten = torch.ops.aten
 _INDEXED = (aten.index_put.default, aten._unsafe_index_put.default)
 # Views that mean the same whatever the strides are, and reach no element twice.
 _PLAIN_VIEWS = (
-    *(
-        aten.view,
-        aten._unsafe_view,
-        aten.reshape,
-        aten.alias,
-        aten.permute,
-        aten.squeeze,
-        aten.unsqueeze,
-    ),
+    *(aten.view, aten._unsafe_view, aten.reshape, aten.alias, aten.permute),
+    *(aten.squeeze, aten.unsqueeze),
     *(aten.select, aten.slice, aten.split, aten.split_with_sizes, aten.diagonal),
 )
 

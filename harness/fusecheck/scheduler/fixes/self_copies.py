@@ -1,12 +1,16 @@
-"""Do not copy a custom op's result back into the buffer that it is already in.
+"""A custom op that fills new buffers of dynamic size fails to compile.
 
 Defect: a custom op that fills new buffers of dynamic size fails to compile, with a KeyError in the
-scheduler (pytorch#189271; torch 2.8 to 2.11).
+scheduler.
 
 Cause: the op is given a view with the strides that it was traced with. Inductor takes that view for
 a copy and copies it back, which makes a node that reads its own result.
 
+Fix: do not copy a custom op's result back into the buffer that it is already in.
+
 Safe because: the copy is left out only if both sides are one buffer, where it would change nothing.
+
+Upstream: pytorch#189271.
 """
 
 from collections.abc import Callable
@@ -22,15 +26,8 @@ def install(patches: Patches) -> None:
     patches.wrap(GraphLowering, "propagate_mutation", _only_from_copies)
 
 
-def _only_from_copies(
-    stock: Callable[..., None],
-    graph: Any,
-    node: Any,
-    old_args: Any,
-    old_kwargs: dict[str, Any],
-    new_args: Any,
-    new_kwargs: dict[str, Any],
-) -> None:
+def _only_from_copies(stock: Callable[..., None], graph: Any, node: Any, *calls: Any) -> None:
+    old_args, old_kwargs, new_args, new_kwargs = calls
     new_args = _unless_same(old_args, new_args)
     stock(graph, node, old_args, old_kwargs, new_args, _unless_same(old_kwargs, new_kwargs))
 

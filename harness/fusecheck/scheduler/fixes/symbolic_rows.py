@@ -1,18 +1,23 @@
-"""Fuse a reduction with its pointwise consumer whatever expression counts the rows.
+"""A reduction and its pointwise consumer stay apart over rows such as `tokens // 4`.
 
-Defect: over `n = tokens // 4` rows, a norm and the quantisation after it become two kernels
-(torch 2.8, 2.9). If `tokens` is unbacked they become three (from 2.9) or fail to compile (2.8).
+Defect: over `n = tokens // 4` rows, a norm and the quantisation after it become two kernels. If
+`tokens` is unbacked they become three, or fail to compile.
 
 Causes: to fuse, Inductor must split the consumer's flat loop of `8192 * n` into `n` rows of 8192.
 It asks whether `8192 * n > n`, which is false for `n = 0`, and divides with a floor division that
 does not cancel `n // n`. It also scores memory of unbacked size as 0 bytes, so that nodes seem to
 share no data. 2.8 demands to know whether an unbacked `n` is 1, and so a broadcast.
 
+Fix: fuse a reduction with its pointwise consumer whatever expression counts the rows.
+
 Safe because: the split is tried only where stock gives up, and only accepted if the sizes multiply
 out as an identity of polynomials, which holds for every value, 0 included. The score ranks
 candidates and has no part in deciding what is legal. We answer "not 1" only to size-oblivious
 questions, whose askers must be right for sizes 0 and 1 under that answer; torch gives it for `u`
 and we extend it to `u // 4`.
+
+Limit: on torch 2.8 the unbacked case also needs the fix while Dynamo traces, so use `with
+fixed_scheduler()` there, and not the backend.
 """
 
 from collections.abc import Callable

@@ -1,10 +1,12 @@
-"""Keep a write to a copy of an input out of the input.
+"""A write to a copy of an input, after a custom op has updated it, lands in the input.
 
 Defect: after `op_(x); y = x.clone(); y[rows] = 0`, where `op_` is a custom op and `x` an input, `x`
-silently has the zeros too (torch 2.16).
+silently has the zeros too.
 
 Cause: once `op_` is in place, its result is replaced by `x` itself. The closing write of that
 result then copies `x` onto itself, but still counts as overwriting it, so `x` seems free for reuse.
+
+Fix: keep a write to a copy of an input out of the input.
 
 Safe because: it only turns that replacement off, as it is in earlier releases, and only in a graph
 in which an input's final value is what another op would overwrite.

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...scheduler.patches import Patches, argument
-from ..failures import users_frame
+from ...scheduler.patches import Patches, arguments_of
+from ..execution.failures import users_frame
 from .tensors import holds_invented_values
 
 SAVERS = {
@@ -48,7 +48,7 @@ def _is_invented(value: Any) -> bool:
 def load_through_host(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`torch.load` makes storages on the device, and a fake tensor cannot be built on one."""
     place = kwargs.pop("map_location", args[1] if len(args) > 1 else None)
-    file = argument("f", stock, args, kwargs)
+    file = arguments_of(stock, args, kwargs)["f"]
     kwargs.pop("f", None)
     loaded = stock(file, "cpu", *args[2:], **kwargs)
     if isinstance(place, str | torch.device):

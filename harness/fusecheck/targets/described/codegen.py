@@ -25,12 +25,12 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from ...scheduler.blocks import trial
 from ...scheduler.patches import Patches, returns
-from ..dry_run import without_kernels
+from ..checks.dry_run import without_kernels
+from ..checks.kernels import without_driver
 from ..interpreter.tensors import BackedMode
-from ..kernels import without_driver
 from . import values
 
 _DATA_DEPENDENT_SIZE = 8
@@ -49,7 +49,7 @@ def generating_code(mode: Any, compiles_kernels: bool = False) -> Iterator[None]
         if hasattr(ShapeEnv, "transfer_symbols_from_foreign_shape_env"):
             patches.wrap(MetaTensorDescriber, "describe_tensor", partial(_describe_as_real, mode))
         patches.wrap(GraphLowering, "compile_to_module", partial(_generate_only, mode))
-        # Triton's verdict takes a second for each block kernel, and the budget should imply it.
+        # The trial compilation takes a second a kernel, and the register budget should ensure it.
         patches.wrap(
             trial, "compile_with_triton", _without_driver if compiles_kernels else returns(None)
         )
@@ -111,7 +111,7 @@ def _generate_only(mode: Any, stock: Callable[..., Any], graph: Any) -> Any:
         }
         return [_example(value, sizes, mode) for value in outputs]
 
-    # An engine's wrappers for the partitions have nothing to wrap.
+    # vLLM calls `runner.recursively_apply_fns` to wrap each partition in a CUDA graph.
     runner = SimpleNamespace(partitions=[], recursively_apply_fns=returns(None))
     return SimpleNamespace(call=call, runner=runner)
 

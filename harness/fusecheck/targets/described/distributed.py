@@ -4,7 +4,6 @@ Collectives move nothing. Rank 0 is always captured, so what it broadcasts as ob
 barriers that it has passed, reach the other captured ranks through a folder.
 """
 
-import inspect
 import itertools
 import os
 import pickle
@@ -16,9 +15,9 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ...files import write_atomically
-from ...scheduler.patches import Patches, returns
-from .runtime import Idle
+from ...common.files import write_atomically
+from ...scheduler.patches import Patches, arguments_of, returns
+from .runtime import NoOp
 
 
 def fake_process_groups(patches: Patches, rank_0_ended: Path) -> None:
@@ -39,25 +38,16 @@ def fake_process_groups(patches: Patches, rank_0_ended: Path) -> None:
     patches.wrap(c10d, "_new_process_group_helper", _fake_group)
     # DDP's reducer works outside the compiled graphs, and asks the driver for events.
     for name in ("Reducer", "Logger"):
-        patches.replace(dist, name, Idle)
-    for name in (
-        "_verify_params_across_processes",
-        "_register_comm_hook",
-        "_register_builtin_comm_hook",
-    ):
+        patches.replace(dist, name, NoOp)
+    hooks = "_register_comm_hook", "_register_builtin_comm_hook"
+    for name in ("_verify_params_across_processes", *hooks):
         patches.replace(dist, name, returns(None))
-
-
-def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-    bound = inspect.signature(function).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return bound.arguments
 
 
 def _join(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    given = _arguments(stock, args, kwargs)
+    given = arguments_of(stock, args, kwargs)
     place = {
         name: given[name] if given[name] >= 0 else int(os.environ[name.upper()])
         for name in ("rank", "world_size")
@@ -67,11 +57,11 @@ def _join(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 def _fake_group(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     fake = {"backend": dist.Backend("fake"), "backend_options": None, "device_id": None}
-    return stock(**{**_arguments(stock, args, kwargs), **fake})
+    return stock(**{**arguments_of(stock, args, kwargs), **fake})
 
 
 def _gather_copies(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    given = _arguments(stock, args, kwargs)
+    given = arguments_of(stock, args, kwargs)
     gathered = given.get("object_list") or given.get("object_gather_list") or []
     gathered[:] = [given["obj"]] * len(gathered)
 
@@ -81,12 +71,12 @@ class _FromRank0:
         self._ended, self._numbers = ended, itertools.count()
 
     def barrier(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = _arguments(stock, args, kwargs)
+        given = arguments_of(stock, args, kwargs)
         self._share(given["group"], [])
-        return Idle() if given.get("async_op") else None
+        return NoOp() if given.get("async_op") else None
 
     def broadcast(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        given = _arguments(stock, args, kwargs)
+        given = arguments_of(stock, args, kwargs)
         if not given["src"] and not given.get("group_src"):
             self._share(given["group"], given["object_list"])
 

@@ -18,7 +18,7 @@ from ..description import Description
 from .libraries import built
 
 
-def pretend(description: Description, count: int = 1) -> None:
+def install_fake_driver(description: Description, count: int = 1) -> None:
     """The machine has `count` such GPUs."""
     name = description.name
     gpu = SimpleNamespace(name=name, gcnArchName=name, **description.properties)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from ...errors import FusecheckError
-from ...files import cache_folder, locked
+from ...common.errors import FusecheckError
+from ...common.files import cache_folder, locked
 
 _CUDA_ERROR_NO_DEVICE = 100
 _VARIANTS = ("", "_v2", "_v3", "_v4", "_ptds", "_ptsz", "_v2_ptds", "_v2_ptsz")

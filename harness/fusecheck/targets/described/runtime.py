@@ -19,7 +19,7 @@ _IDLE = (
 )
 
 
-class Idle:
+class NoOp:
     """Stands in for an object whose every method only tells the GPU to do something."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -57,7 +57,7 @@ def fake_cuda_runtime(patches: Patches) -> None:
     answers = {
         "Stream": Stream,
         "Event": Event,
-        "CUDAGraph": Idle,
+        "CUDAGraph": NoOp,
         "current_stream": lambda device=None: Stream(),
         "default_stream": lambda device=None: Stream(),
         "stream": returns(nullcontext()),

@@ -15,19 +15,19 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.runtime.jit import JITFunction
 
-from ...errors import UsageError
-from ...job import Job
+from ...common.errors import UsageError
 from ...scheduler.patches import Patches, returns
 from ...workload import Env
+from ...workload.job import Job
 from ..base import Target
+from ..checks.dry_run import Meter, MeteredMode
 from ..description import Description, ranks_per_node
-from ..dry_run import Meter, MeteredMode
 from ..interpreter import CannotInterpret
 from ..interpreter.host import no_collectives
 from ..interpreter.tensors import BackedMode, data_of
-from ..peers import Alone
+from ..peers import NoPeers
 from .codegen import generating_code
-from .driver import pretend
+from .driver import install_fake_driver
 from .tensors import allow_swapping
 
 
@@ -36,11 +36,11 @@ class DescribedGpu(Target):
 
     def __init__(self) -> None:
         description = Description.of_this_rank()
-        pretend(description)
+        install_fake_driver(description)
         self.device_model = description.model
 
-    def peers(self, job: Job) -> Alone | None:
-        return Alone() if job.interpret else None
+    def peers(self, job: Job) -> NoPeers | None:
+        return NoPeers() if job.interpret else None
 
     @contextmanager
     def world(self, job: Job) -> Iterator[Env]:
@@ -55,7 +55,7 @@ class DescribedGpu(Target):
                 stack.enter_context(Patches()).wrap(DeviceMesh, "__init__", _with_cuda_in_use)
                 stack.enter_context(mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=node_size))
                 mesh = DeviceMesh("cuda", list(range(job.world_size)))
-                # Part of its equality: DTensor's caches keep ranks apart.
+                # DeviceMesh.__eq__ compares this, so DTensor's sharding cache keeps ranks apart.
                 mesh._thread_id = job.rank
                 if isinstance(self._mode, BackedMode):
                     stack.enter_context(no_collectives())

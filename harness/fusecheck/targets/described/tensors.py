@@ -7,7 +7,6 @@ tensors, and the other factories, `.cuda()` and `.to()` all end in those two.
 import copy
 import sys
 import threading
-import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +24,7 @@ from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...scheduler.patches import Patches, returns
+from ..overrides import overridden
 from . import values
 
 aten = torch.ops.aten
@@ -95,7 +95,7 @@ class _Dispatch(threading.local):
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
             return None  # Invented gradients are finite.
         if func.name() == "_c10d_functional::_wrap_tensor_autograd":
-            # Its fake form waits at once. A graph whose input is still on its way is another graph.
+            # Its fake kernel returns a plain tensor, but Dynamo guards on AsyncCollectiveTensor.
             return sys.modules[_COLLECTIVES].AsyncCollectiveTensor(args[0])
         if func is aten.index.Tensor:
             args = (args[0], self._without_masks(args[1]))
@@ -174,12 +174,7 @@ def _allocate_in(patches: Patches, mode: Any) -> None:
 
         return allocate
 
-    library = torch.library.Library("aten", "IMPL")
-    patches.callback(library._destroy)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Warning only once for all operators")
-        for op in _ALLOCATORS:
-            library.impl(op, on_fake(op), "CUDA")
+    patches.enter_context(overridden("CUDA", {op.name(): on_fake(op) for op in _ALLOCATORS}))
 
 
 def _read_through(patches: Patches, mode: Any, tracked: values.Values) -> None:

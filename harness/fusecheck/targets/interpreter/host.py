@@ -1,9 +1,7 @@
 """Computing a GPU's library calls on the CPU."""
 
 import re
-import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ..cpu_ops import scaled_mm
+from ..overrides import overridden
 from . import CannotInterpret, attention
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "symm_mem")
@@ -50,22 +49,9 @@ def run_on_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def no_collectives() -> AbstractContextManager[None]:
-    """Also catch those inside custom ops. The pretended group would leave their results unset."""
+    """Also catch those inside custom ops. The fake process group leaves their results unset."""
     names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::"))
-    return overridden("c10d", "CPU", dict.fromkeys(names, _refuse_collective))
-
-
-@contextmanager
-def overridden(namespace: str, key: str, kernels: dict[str, Any]) -> Iterator[None]:
-    library = torch.library.Library(namespace, "IMPL")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Overriding torch's kernels is the point.
-            for name, kernel in kernels.items():
-                library.impl(name.removeprefix(f"{namespace}::"), kernel, key)
-        yield
-    finally:
-        library._destroy()
+    return overridden("CPU", dict.fromkeys(names, _refuse_collective))
 
 
 def _refuse_collective(*args: Any, **kwargs: Any) -> NoReturn:

@@ -22,7 +22,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from ...scheduler.patches import Patches
-from . import folds, numerics
+from . import numerics, reductions
 
 builder = interpreter.interpreter_builder
 
@@ -37,7 +37,7 @@ def interpreted() -> Iterator[None]:
             patches.callback(_put_back, owner, dict(vars(owner)))
         interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": core}))
         for language in (tl, core):
-            language.reduce, language.associative_scan = folds.reduce, folds.scan
+            language.reduce, language.associative_scan = reductions.reduce, reductions.scan
             language.inline_asm_elementwise = numerics.inline_assembly
         tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())
         JITFunction.__call__ = lambda fn, *args, **kwargs: _as_python(fn)(*args, **kwargs)

@@ -17,7 +17,7 @@ from torch._inductor.runtime.triton_heuristics import GridExpr
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.interpreter import TensorHandle
 
-from ...errors import FusecheckError
+from ...common.errors import FusecheckError
 from ...scheduler.patches import Patches
 from . import CannotInterpret, numerics
 from .language import builder, interpreted

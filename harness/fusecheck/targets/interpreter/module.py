@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from .. import output_code
+from ..checks import output_code
 from . import CannotInterpret
 from .host import OnHost
 from .launch import InterpretedKernel
-from .tensors import BackedMode, Crossing, data_of
+from .tensors import BackedMode, DataBridge, data_of
 
 
 class InterpretedModule:
@@ -25,15 +25,15 @@ class InterpretedModule:
         self._call: Callable[[list[Any]], Sequence[Any]] | None = None
 
     def call(self, inputs: list[Any]) -> list[Any]:
-        crossing = Crossing(self._mode)
+        bridge = DataBridge(self._mode)
         with unset_fake_temporarily():
             self._call = self._call or self._load()
-            data = [crossing.to_data(value) for value in inputs]
+            data = [bridge.to_data(value) for value in inputs]
             inputs.clear()
             with OnHost():
                 results = self._call(data)
         return [
-            crossing.to_fake(result, device or result.device) if torch.is_tensor(result) else result
+            bridge.to_fake(result, device or result.device) if torch.is_tensor(result) else result
             for result, device in zip(results, self._devices, strict=True)
         ]
 

@@ -14,9 +14,10 @@ from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ..dry_run import MeteredMode
+from ..checks.dry_run import MeteredMode
+from ..overrides import overridden
 from . import CannotInterpret
-from .host import overridden, run_on_cpu
+from .host import run_on_cpu
 
 _CPU = torch.device("cpu")
 _PLAIN = (FakeTensor, torch.Tensor, torch.nn.Parameter)
@@ -41,7 +42,7 @@ def _laid_out_as(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.T
     return view
 
 
-class Crossing:
+class DataBridge:
     """One trip from fake tensors to their data and back, which keeps aliases as they are."""
 
     def __init__(self, mode: FakeTensorMode) -> None:
@@ -83,7 +84,7 @@ class BackedMode(MeteredMode):
                 return op(*args, **kwargs)
 
         ops = torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default
-        return overridden("aten", "CUDA", {op.name(): partial(allocate, op) for op in ops})
+        return overridden("CUDA", {op.name(): partial(allocate, op) for op in ops})
 
     @torch.compiler.disable  # Ops between two graphs run while Dynamo is looking for frames.
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,10 +98,10 @@ class BackedMode(MeteredMode):
         device = _result_device(tree_leaves((args, kwargs)), kwargs.get("device"))
         if device.type == "meta":
             return super().dispatch(func, types, args, kwargs)
-        crossing, given = Crossing(self), {}
+        bridge, given = DataBridge(self), {}
 
         def to_data(tensor: torch.Tensor) -> torch.Tensor:
-            data = crossing.to_data(tensor)
+            data = bridge.to_data(tensor)
             if func._schema.is_mutable:
                 given[id(data)] = tensor
             return data
@@ -109,7 +110,7 @@ class BackedMode(MeteredMode):
             if not isinstance(data, torch.Tensor):
                 return data
             if (tensor := given.get(id(data))) is None:
-                return crossing.to_fake(data, device)
+                return bridge.to_fake(data, device)
             if tensor.shape != data.shape:  # An `out=` argument that the op has resized.
                 FakeTensorMode.dispatch(
                     self, torch.ops.aten.resize_.default, types, (tensor, data.shape), {}

@@ -1,0 +1,80 @@
+"""Recording calls as CUDA graphs, and timing their replays."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ..targets.checks.calls import autograd_leaves
+from .results import Timing
+
+Replays = dict[str, torch.cuda.CUDAGraph]
+"""A graph for each phase."""
+
+_FLUSH_BYTES = 256 << 20
+
+
+def record(fn: Callable[..., Any], args: Sequence[Any], kept: list[Any]) -> Replays:
+    """`kept` gets what must live as long as the graphs. The current stream is not the default."""
+    stream, graphs = torch.cuda.current_stream(), {"forward": torch.cuda.CUDAGraph()}
+    # A wait for the GPU inside a capture would leave the stream unusable.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That the mode may miss some waits.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(2):
+            tracked = _tracked(fn(*args))
+            gradients = [torch.randn_like(output) for output in tracked]
+            _backward(tracked, gradients)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graphs["forward"], stream=stream):
+        outputs = fn(*args)
+    if tracked := _tracked(outputs):
+        graphs["backward"] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graphs["backward"], graphs["forward"].pool(), stream=stream):
+            kept.append(_backward(tracked, gradients))
+    kept += [fn, args, outputs, gradients]
+    return graphs
+
+
+def record_copies(moved_bytes: int, kept: list[Any]) -> list[torch.cuda.CUDAGraph]:
+    """The driver's copy and a kernel's. At some sizes the driver's is a quarter slower."""
+    source = torch.ones(max(moved_bytes // 8, 1), dtype=torch.int32, device="cuda")
+    copies = (torch.empty_like(source).copy_, torch.bitwise_not)
+    return [record(copy, [source], kept)["forward"] for copy in copies]
+
+
+def time_replays(contenders: Mapping[str, Replays], phase: str, repeats: int) -> dict[str, Timing]:
+    """They take turns, so that a drifting clock slows all alike. Each starts from a cold cache."""
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    events: dict[str, list[Any]] = {name: [] for name in contenders}
+    for _ in range(repeats + 1):
+        for name, graphs in contenders.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            if phase == "backward" and "forward" in graphs:
+                graphs["forward"].replay()  # The backward may overwrite what the forward saved.
+            flush.zero_()
+            start.record()
+            graphs[phase].replay()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    return {
+        name: Timing.of([1000 * start.elapsed_time(end) for start, end in pairs[1:]])
+        for name, pairs in events.items()
+    }
+
+
+def _tracked(outputs: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(outputs) if isinstance(x, torch.Tensor) and x.requires_grad]
+
+
+def _backward(tracked: list[torch.Tensor], gradients: list[torch.Tensor]) -> Any:
+    if not tracked:
+        return None
+    with torch.autograd.set_multithreading_enabled(False):
+        leaves = list(autograd_leaves(tracked))
+        return torch.autograd.grad(tracked, leaves, gradients, allow_unused=True)

@@ -1,0 +1,46 @@
+"""What a benchmark is asked to time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..common.errors import UsageError
+from ..scheduler.registry import FIXES, choose
+from ..workload.job import Job
+from .results import Row
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One workload at one size."""
+
+    workload: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    also: Mapping[str, Any] = field(default_factory=dict)
+    """Inductor options. Stock with each is a further contender."""
+    phases: Sequence[str] = ("forward", "backward")
+    without: Sequence[str] = ()
+    """Fixes or purposes. The fixed scheduler without each is a further contender."""
+
+    def entries(self) -> dict[str, tuple[Job, list[str]]]:
+        """For each contender that Inductor compiles, its job and its fixes."""
+
+        def job(config: Mapping[str, Any]) -> Job:
+            return Job.of(self.workload, self.params, {**self.config, **config}, 1, "stock")
+
+        def fixes(left_out: Sequence[str]) -> list[str]:
+            try:
+                return [fix.name for fix in FIXES if fix not in choose(left_out)]
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+
+        return {
+            **{f"{name}={value}": (job({name: value}), []) for name, value in self.also.items()},
+            "stock": (job({}), []),
+            **{f"without {name}": (job({}), fixes([name])) for name in self.without},
+            "fixed": (job({}), fixes([])),
+        }
+
+    def row(self, phase: str) -> Row:
+        return Row(self.workload.rpartition(":")[2], dict(self.params), phase)

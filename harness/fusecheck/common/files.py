@@ -1,0 +1,65 @@
+"""Reading files, and writing them so that no crash or second writer leaves half of one."""
+
+import fcntl
+import io
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+Kind = TypeVar("Kind")
+
+
+def open_text(path: Path) -> io.TextIOWrapper:
+    """UTF-8, or the UTF-16 that PowerShell's redirection writes."""
+    raw = path.open("rb")
+    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="replace")
+
+
+def from_plain_data(data: Any, kind: type[Kind]) -> Kind:
+    """Parsed JSON as a dataclass. Raises ValueError with the path of a wrong field."""
+    import msgspec  # Not needed to write, so a borrowed environment (`--python`) may lack it.
+
+    return msgspec.convert(data, kind)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with unfinished.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut could keep the new name and lose the content.
+        if path.exists():
+            shutil.copymode(path, unfinished)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Clear up after writers that were killed. Only for a folder whose writers all lock it."""
+    for leftover in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
+        leftover.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold `folder` against other processes. Locking the folder itself leaves no file behind."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusecheck"

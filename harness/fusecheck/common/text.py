@@ -1,0 +1,38 @@
+"""Small pieces of messages and reports."""
+
+import os
+import re
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in ranks]
+    return f"rank{'' if len(numbers) == 1 else 's'} {', '.join(numbers)}"
+
+
+def megabytes(size: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(size) >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
+
+
+def short_source(source: str) -> str:
+    """`file:line: text` with the file as seen from here, or from its package's top."""
+    found = re.match(r"(.*?)(:\d+: .*)", source, re.DOTALL)
+    if not found:
+        return source
+    file = found[1].rpartition("site-packages/")[2]
+    return min(file, os.path.relpath(file) if os.path.isabs(file) else file, key=len) + found[2]
+
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a log or a source file must not steer the terminal."""
+    return _CONTROL.sub("?", text)

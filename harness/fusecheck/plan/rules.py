@@ -1,0 +1,61 @@
+"""What the rules about whole models need to know: where a layer is, and what hides a collective."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+from .dataflow import plain_name
+from .model import Graph, Launch
+
+_MATMUL = re.compile(r"(^|_)((b|add|baddb)?mm|matmul|gemm|linear)(_|$)")
+_GATHER = re.compile(r"all_?gather")
+_REDUCE = re.compile(r"reduce_?scatter|all_?reduce")
+_COPIES = ("cat", "clone", "copy", "constant_pad_nd", "inductor_force_stride_order")
+"""Put around a collective over a later dimension. They leave it next to its matmul."""
+
+
+def has_word(launch: Launch, word: str) -> bool:
+    """`attention` is in `_scaled_dot_product_flash_attention`, and `mm` is not in `bmm`."""
+    return any(f"_{plain_name(word)}_" in f"_{plain_name(op)}_" for op in launch.ops)
+
+
+def layers(graph: Graph, marker: str) -> list[list[Launch]]:
+    """The launches from each one with `marker` up to the next. A graph with one is one layer."""
+    marks = [at for at, launch in enumerate(graph.launches) if has_word(launch, marker)]
+    if len(marks) == 1:
+        return [graph.launches]
+    return [graph.launches[start:end] for start, end in pairwise(marks)]
+
+
+def is_matmul(launch: Launch) -> bool:
+    return any(_MATMUL.search(op) for op in launch.ops)
+
+
+def collectives_at_matmuls(graph: Graph) -> Iterator[tuple[Launch, Launch]]:
+    """Each gather with a matmul that it feeds, and each reduction with one that feeds it.
+
+    A fused op, which overlaps the two, is paired with itself.
+    """
+    homes = {op: launch for launch in graph.launches for op in launch.computes}
+
+    def producers(launch: Launch) -> Iterator[Launch]:
+        ops = [source for op in launch.computes for source in graph.dataflow[op].inputs]
+        seen = set(ops)
+        for op in ops:
+            if graph.dataflow[op].names[0] in _COPIES:
+                ops += (earlier for earlier in graph.dataflow[op].inputs if earlier not in seen)
+                seen.update(graph.dataflow[op].inputs)
+            elif homes[op] is not launch:
+                yield homes[op]
+
+    def is_bare(launch: Launch, name: re.Pattern[str]) -> bool:
+        named = launch.kind == "collective" and name.search(launch.ops[0])
+        return bool(named) and not is_matmul(launch)
+
+    for launch in graph.launches:
+        if is_matmul(launch):
+            if launch.kind == "collective":
+                yield launch, launch
+            yield from ((other, launch) for other in producers(launch) if is_bare(other, _GATHER))
+        elif is_bare(launch, _REDUCE):
+            yield from ((launch, other) for other in producers(launch) if is_matmul(other))

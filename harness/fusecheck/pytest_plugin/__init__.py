@@ -1,0 +1,1 @@
+"""The pytest plugin. `hooks` is where pytest enters it."""

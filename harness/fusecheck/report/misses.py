@@ -1,0 +1,40 @@
+"""The fixable misses of a step, with those of repeated layers told once."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from ..plan import Graph, Launch, Missed
+
+
+@dataclass
+class Entry:
+    """Misses that have one cause at one place in the source. `miss` stands for them all."""
+
+    miss: Missed
+    graph: Graph
+    bytes: int = 0
+    pairs: dict[tuple[int, ...], int] = field(default_factory=dict)
+    """How often each pair of launches runs in a step."""
+
+    @property
+    def times(self) -> int:
+        return sum(self.pairs.values())
+
+
+def fixable_misses(graphs: Sequence[Graph]) -> list[Entry]:
+    """The costliest in a step first."""
+    entries: dict[Hashable, Entry] = {}
+    for number, graph in enumerate(graphs):
+        places = [_place(graph, launch) for launch in graph.launches]
+        for miss in sorted(graph.missed, key=lambda miss: (miss.shared, -miss.bytes)):
+            if miss.fixable and graph.times:
+                pair = [access.launch for access in miss.accesses]
+                cause = graph.phase, miss.category, miss.reason, *(places[at] for at in pair)
+                entry = entries.setdefault(cause, Entry(miss, graph))
+                entry.bytes += miss.bytes * graph.times
+                entry.pairs[(number, *pair)] = graph.times
+    return sorted(entries.values(), key=lambda entry: -entry.bytes)
+
+
+def _place(graph: Graph, launch: Launch) -> Hashable:
+    return str(launch), frozenset(graph.dataflow[op].source for op in launch.computes)

@@ -1,0 +1,79 @@
+"""Phrases that the terminal and the HTML page share."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ..common.text import count, megabytes
+from ..plan import Access, Graph, Plan, RankPlan
+from ..plan.outline import rank_groups
+
+
+def case_name(plan: Plan) -> str:
+    settings = [f"{name}={value}" for name, value in {**plan.params, **plan.config}.items()]
+    return plan.workload + (f"({', '.join(settings)})" if settings else "")
+
+
+def title(plan: Plan) -> str:
+    if plan.is_imported:
+        return f"{plan.workload}: output code of {count(len(plan.ranks), 'rank')}"
+    facts = f"target {plan.target}, torch {plan.torch}, world size {plan.world_size}"
+    return f"{case_name(plan)}: {facts}, {plan.scheduler} scheduler"
+
+
+def distinct_ranks(plan: Plan) -> list[tuple[list[int], list[Graph]]]:
+    """Each set of ranks that have the same plan, with its graphs."""
+    graphs = {rank.rank: rank.graphs for rank in plan.ranks}
+    return [(ranks, graphs[ranks[0]]) for ranks in rank_groups(plan.ranks).values()]
+
+
+def graph_heading(graph: Graph) -> str:
+    facts = (
+        count(len(graph.launches), "launch", "launches"),
+        count(len(graph.kernels), "kernel"),
+        count(graph.allocations, "allocation"),
+        f"peak {megabytes(graph.peak_bytes)}",
+    )
+    often = f", {count(graph.times, 'call')}" * (graph.times != 1)
+    return f"{graph.phase} graph{', recompiled' * graph.recompiled}{often}: {', '.join(facts)}"
+
+
+def step_totals(rank: RankPlan) -> str | None:
+    """None where it would only repeat the graphs' headings."""
+    if not rank.steps and all(graph.times == 1 for graph in rank.graphs):
+        return None
+    totals = rank.totals()
+    launches = count(totals.launches, "launch", "launches")
+    return f"a step: {launches}, {count(totals.kernels, 'kernel')} moving {megabytes(totals.bytes)}"
+
+
+def access_text(access: Access) -> str:
+    if access.index is None:
+        return f"{access.mode}s all of it"
+    ranges = ", ".join(f"{name} < {length}" for name, length in access.ranges.items())
+    return f"{access.mode}s [{access.index}]" + (f" for {ranges}" if ranges else "")
+
+
+def unavoidable(graphs: Sequence[Graph]) -> str | None:
+    found: Counter[str] = Counter()
+    for graph in graphs:
+        for miss in graph.missed:
+            found[miss.category] += 0 if miss.fixable else graph.times
+    found = +found
+    listed = ", ".join(f"{times} {category}" for category, times in found.most_common())
+    return f"unavoidable: {listed}" if found else None
+
+
+def remarks(plan: Plan) -> Iterator[str]:
+    yield from filter(None, [step_totals(plan.ranks[0])])
+    yield from (f"graph break: {reason}" for reason in dict.fromkeys(plan.ranks[0].graph_breaks))
+    yield from (f"recompiled because: {reason}" for reason in plan.ranks[0].recompiles)
+    if len(plan.ranks) > 1:
+        some = " and ".join(str(rank.rank) for rank in plan.ranks)
+        which = "all ranks" if len(plan.ranks) == plan.world_size else f"ranks {some}"
+        yield f"{which} agree" if plan.ranks_agree else "the ranks' plans differ"
+    compiled, eager = plan.ranks[0].compiled_peak_bytes, plan.ranks[0].eager_peak_bytes
+    if compiled is not None and eager is not None:
+        yield f"peak memory: {megabytes(compiled)} compiled, {megabytes(eager)} in eager"
+    if plan.matches_eager is not None:
+        yield "results match eager" if plan.matches_eager else "results differ from eager"
+    yield from plan.notes

@@ -1,0 +1,267 @@
+"""Offering a graph's kernels to a rule, after Inductor has fused all that it can."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config, ir
+from torch._inductor.codegen import triton
+from torch._inductor.codegen.simd import SIMDScheduling
+from torch._inductor.scheduler import (
+    ForeachKernelSchedulerNode,
+    FusedSchedulerNode,
+    Scheduler,
+    SchedulerNode,
+)
+from torch._inductor.utils import get_fused_kernel_name
+from torch._inductor.virtualized import V
+
+from .. import failures
+from ..patches import Patches
+from . import splits, trial
+from .dtypes import Unsupported
+from .kernels import Kernels, plan
+from .launch import category, launch
+from .node import BlockNode
+from .printer import text_of
+from .render import draft
+
+log = logging.getLogger("fusecheck.scheduler")
+
+# Options under which kernels have duties or numerics that block kernels do not share.
+_STAND_ASIDE_IF_SET = (
+    *("batch_invariant", "benchmark_kernel", "triton.enable_pdl", "triton.proton_profiling"),
+    *("triton.force_cooperative_reductions", "triton.multi_kernel", "nan_asserts"),
+)
+_STAND_ASIDE_UNLESS_SET = ("triton.persistent_reductions", "triton.codegen_upcast_to_fp32")
+_PLACEMENTS = ("node_to_stream", "node_to_mempool")
+STOCK_NESTED = ("FusedNestedReductions", "FusedStagedReduction")
+_STOCK_COMPOSITES = ("FusedMixOrderReductions", *STOCK_NESTED)
+
+
+def add_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
+    """Have `rule` see each graph after Inductor's fusion, and after the rules added before it."""
+
+    def fuse_nodes(stock: Callable[..., list[Any]], scheduler: Any, nodes: list[Any]) -> list[Any]:
+        is_whole_graph = nodes is scheduler.nodes
+        nodes = stock(scheduler, nodes)
+        if not is_whole_graph or not is_allowed(scheduler):
+            return nodes
+        return _applied(rule, scheduler, nodes)
+
+    splits.remember(patches)
+    patches.wrap(Scheduler, "fuse_nodes", fuse_nodes)
+    _generate_blocks(patches)
+
+
+def add_late_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
+    """Have `rule` see each graph's kernels with the loops that they would be generated with."""
+
+    def merge_loops(stock: Callable[..., None], scheduler: Any) -> None:
+        stock(scheduler)
+        if is_allowed(scheduler):
+            scheduler.nodes = _applied(rule, scheduler, scheduler.nodes)
+
+    patches.wrap(Scheduler, "merge_loops", merge_loops)
+    _generate_blocks(patches)
+
+
+def _applied(rule: Callable[["Graph"], None], scheduler: Any, nodes: list[Any]) -> list[Any]:
+    """The scheduler learns of the rule's merges only when each has been rendered and compiled."""
+    while True:
+        graph = Graph(scheduler, nodes)
+        try:
+            rule(graph)
+        except Exception as error:
+            failures.report("a graph stays as stock scheduled it", error)
+            return nodes
+        accepted = [
+            _compiles(node) for node in graph.merged
+        ]  # A list, so that all failures are marked.
+        if all(accepted):
+            graph.commit()
+            return graph.nodes
+
+
+def _compiles(node: BlockNode) -> bool:
+    try:
+        for tiling, source in zip(node.kernels.all, draft(node), strict=True):
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug("%s:\n%s", node.get_name(), text_of(tiling))
+            trial.compile_with_triton(source, tiling.device.shared_bytes)
+    except Exception as error:
+        leave_to_stock([node], error)
+        return False
+    return True
+
+
+def leave_to_stock(parts: Sequence[Any], error: Exception) -> None:
+    """For a stage that raised an error other than Unsupported. The nodes are not tried again."""
+    nodes = unfused(parts)
+    vars(V.graph).setdefault("fusecheck_failed", set()).update(nodes)
+    ops = get_fused_kernel_name(nodes, "original_aten").removeprefix("fused_")
+    failures.report(f"the kernels for {ops} stay stock's", error)
+
+
+def has_failed(parts: Sequence[Any]) -> bool:
+    return not vars(V.graph).get("fusecheck_failed", set()).isdisjoint(unfused(parts))
+
+
+def _generate_blocks(patches: Patches) -> None:
+    patches.wrap(triton, "get_kernel_category_by_source_code", category)
+    patches.wrap(SIMDScheduling, "codegen_node", _codegen)
+    patches.wrap(ForeachKernelSchedulerNode, "combinable_nodes", _combinable)
+
+
+def option(name: str, default: bool) -> bool:
+    return bool(getattr(config, name) if name in config._config else default)
+
+
+def is_allowed(scheduler: Any) -> bool:
+    placed = (getattr(scheduler, name, {}) for name in _PLACEMENTS)
+    return not (
+        torch.version.hip
+        or V.graph.cpp_wrapper
+        or config.cuda_backend != "triton"
+        or any(any(places.values()) for places in placed)
+        or any(option(name, False) for name in _STAND_ASIDE_IF_SET)
+        or not all(option(name, True) for name in _STAND_ASIDE_UNLESS_SET)
+    )
+
+
+def _codegen(stock: Callable[..., Any], backend: Any, node: Any) -> Any:
+    return launch(backend, node) if isinstance(node, BlockNode) else stock(backend, node)
+
+
+def _combinable(stock: Callable[..., list[Any]], cls: Any, nodes: list[Any]) -> list[Any]:
+    return stock(cls, [node for node in nodes if not isinstance(node, BlockNode)])
+
+
+def is_candidate(node: Any) -> bool:
+    known = type(node) in (SchedulerNode, FusedSchedulerNode, BlockNode)
+    return (
+        (known or type(node).__name__ in _STOCK_COMPOSITES)
+        and node.get_device().type == "cuda"
+        and all(isinstance(part.node, ir.ComputedBuffer) for part in node.get_nodes())
+        and not node.get_buffer_names() & V.graph.no_fuse_buffer_names
+        and not getattr(node, "has_strict_reduction", bool)()
+    )
+
+
+def unfused(parts: Iterable[Any]) -> list[Any]:
+    """The nodes within `parts`, in an order in which they can run."""
+    return sorted({x for part in parts for x in part.get_nodes()}, key=lambda x: x.min_order)
+
+
+class Graph:
+    """A draft of the scheduler's nodes, kept in an order in which they can run."""
+
+    def __init__(self, scheduler: Any, nodes: Sequence[Any]) -> None:
+        self.scheduler = scheduler
+        self._slots: list[Any] = list(nodes)
+        self._position = {node: at for at, node in enumerate(nodes)}
+        self._given = set(nodes)
+        self.holder = dict(scheduler.name_to_fused_node)
+        """For the name of each unfused node, the node that it is part of."""
+
+    @property
+    def merged(self) -> list[BlockNode]:
+        return [node for node in self.nodes if node not in self._given]
+
+    def commit(self) -> None:
+        for merged in self.merged:
+            first = self.scheduler.name_to_fused_node[merged.get_nodes()[0].get_name()]
+            for name in _PLACEMENTS:
+                if first in (places_of := getattr(self.scheduler, name, {})):
+                    places_of[merged] = places_of[first]
+        self.scheduler.name_to_fused_node.update(self.holder)
+
+    @property
+    def nodes(self) -> list[Any]:
+        return [node for node in self._slots if node is not None]
+
+    def candidates(self) -> Iterator[Any]:
+        """Each that has not been merged into another by the time of its turn."""
+        return (node for node in self.nodes if node in self._position and is_candidate(node))
+
+    def in_order(self, nodes: Iterable[Any]) -> list[Any]:
+        return sorted(set(nodes), key=self._position.__getitem__)
+
+    def distance(self, first: Any, second: Any) -> int:
+        return abs(self._position[first] - self._position[second])
+
+    def readers(self, buffers: Iterable[str]) -> list[Any]:
+        """The candidates that read these results of other nodes."""
+        users = (user.node for name in buffers for user in self.scheduler.name_to_buf[name].users)
+        return [x for x in self._holders(users) if is_candidate(x)]
+
+    def with_all_levels(self, node: Any) -> list[Any]:
+        """`node` and the nodes that hold later levels of the split reductions that begin in it."""
+        chains = filter(None, map(splits.chain_from, node.get_nodes()))
+        return self.in_order([node, *self._holders(x for _, chain in chains for x in chain)])
+
+    def merge_if(
+        self,
+        parts: Sequence[Any],
+        wanted: Callable[[Kernels], bool],
+        with_column_sums: bool = False,
+    ) -> bool:
+        """Make one node of `parts`, if they can be block kernels and those are `wanted`."""
+        try:
+            if not all(is_candidate(x) and x.get_device() == parts[0].get_device() for x in parts):
+                raise Unsupported("another kind of kernel")
+            if has_failed(parts):
+                raise Unsupported("an earlier attempt has failed")
+            if self._between(parts) is None:
+                raise Unsupported("something else must run in between")
+            kernels = plan(unfused(parts), with_column_sums)
+            if not wanted(kernels):
+                return False
+        except Unsupported as obstacle:
+            log.debug("%s stay apart: %s", [part.get_name() for part in parts], obstacle)
+            return False
+        except Exception as error:
+            leave_to_stock(parts, error)
+            return False
+        self._merge(parts, kernels)
+        return True
+
+    def _merge(self, parts: Sequence[Any], kernels: Kernels) -> None:
+        merged = BlockNode(self.scheduler, unfused(parts), kernels)
+        if type(parts[0]) is FusedSchedulerNode and len(parts) == 1:
+            merged.group = parts[0].group  # The same loops, as Inductor spells them.
+        earlier, later = self._between(parts) or ([], [])
+        places = sorted(self._position.pop(node) for node in (*parts, *earlier, *later))
+        gaps = [None] * (len(parts) - 1)
+        for at, node in zip(places, (*earlier, merged, *gaps, *later), strict=True):
+            self._slots[at] = node
+            if node is not None:
+                self._position[node] = at
+        self.holder.update({x.get_name(): merged for x in merged.get_nodes()})
+
+    def _holders(self, nodes: Iterable[Any]) -> list[Any]:
+        found = (self.holder.get(node.get_name()) for node in nodes)
+        return self.in_order(node for node in found if node in self._position)
+
+    def _between(self, parts: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
+        """Of the nodes among `parts`, those that can go before them all, and those that follow.
+
+        None if one has to come after one part and before another.
+        """
+        places = [self._position[part] for part in parts]
+        earlier: list[Any] = []
+        later: list[Any] = []
+        ours: set[str] = set()
+        following: set[str] = set()
+        for node in filter(None, self._slots[min(places) : max(places) + 1]):
+            if node in parts:
+                if not node.ancestors.isdisjoint(following):
+                    return None
+                ours.update(node.get_operation_names())
+            elif not node.ancestors.isdisjoint(ours) or not node.ancestors.isdisjoint(following):
+                later.append(node)
+                following.update(node.get_operation_names())
+            else:
+                earlier.append(node)
+        return earlier, later

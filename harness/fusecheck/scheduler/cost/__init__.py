@@ -1,0 +1,1 @@
+"""What kernels cost, from sizes and the device's description alone."""

@@ -1,0 +1,1 @@
+"""One job on one rank, and what must be set up around the workload."""

@@ -1,0 +1,178 @@
+"""One job on one rank: build the workload, compile it, record it, check it."""
+
+import dataclasses
+import inspect
+import os
+import pickle
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch._dynamo.exc import TorchDynamoException
+
+from ...capture.recorder import Recorder
+from ...common.errors import FusecheckError, UsageError, suggest
+from ...scheduler import fixed_scheduler
+from ...workload import Case, Env, Workload, build, size_parameters
+from ...workload.job import Job
+from ..base import Target
+from ..checks.calls import call, run_all
+from ..checks.eager import verify
+from ..checks.memory import peaks
+from ..checks.state import State
+from ..interpreter import CannotInterpret
+from ..outcome import Done, Raised
+from ..peers import Peers
+from . import torch_settings
+from .failures import causes, describe_failure
+from .meshes import own_meshes
+from .passes import running_passes
+
+_NOT_INDUCTORS = ("fusecheck.fixes", "guard_filter_fn", "use_aoti")
+
+
+class Executor:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.peers: Peers | None = None
+        self.busy = False
+        """Whether an exception raised from a signal handler would be caught as the job's."""
+        self._import_effects: dict[str | None, torch_settings.Settings] = {}
+
+    def run(self, job: Job) -> Done | Raised:
+        try:
+            return self._attempt(job)
+        except CannotInterpret as obstacle:
+            reason = f"it cannot be interpreted: {obstacle}"
+        answer = self._attempt(dataclasses.replace(job, interpret=False))
+        if isinstance(answer, Done):
+            answer.not_compared = reason
+        return answer
+
+    def _attempt(self, job: Job) -> Done | Raised:
+        self.peers = failed_at = None
+        try:
+            with torch_settings.restored(), self.target.world(job) as env:
+                try:
+                    self.busy = True
+                    return self._run(job, env)
+                except BaseException as error:
+                    failed_at, first = time.time(), error
+                    raise
+                finally:
+                    self.busy = False
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Also sys.exit and pytest.skip in a workload.
+            for cause in causes(error):
+                if isinstance(cause, CannotInterpret):
+                    raise CannotInterpret(*cause.args) from None
+            # After a CUDA error, cleaning up fails too, which would hide the cause.
+            raised = describe_failure(first if failed_at else error, failed_at or time.time())
+            # A compiler's error leaves nothing half done, unless other ranks wait for this one.
+            in_compiler = any(isinstance(x, TorchDynamoException) for x in causes(error))
+            raised.rank_is_usable = in_compiler and job.world_size == 1
+            return raised
+
+    def _run(self, job: Job, env: Env) -> Done:
+        os.chdir(job.folder)
+        sys.path[:] = dict.fromkeys([*job.import_path, *sys.path])
+        torch_settings.apply(
+            {("environment", name): value for name, value in job.environment.items()}
+        )
+        workload = self._load(job)
+        config = torch._inductor.config
+        options = torch_settings.checked_options(config, pickle.loads(job.config), "Inductor")
+        torch_settings.seed(env.rank)
+        with ExitStack() as stack:
+            stack.enter_context(config.patch({**torch_settings.PINNED_INDUCTOR, **options}))
+            if job.scheduler == "fixed":
+                stack.enter_context(fixed_scheduler())
+            stack.enter_context(own_meshes())
+            params = pickle.loads(job.params)
+            with self.target.building():
+                case = build(workload, job.workload.name, env, params)
+            dynamo = torch_settings.checked_options(torch._dynamo.config, case.dynamo, "Dynamo")
+            stack.enter_context(
+                torch._dynamo.config.patch({**torch_settings.pinned_dynamo(), **dynamo})
+            )
+            return self._compile_and_check(job, env, case, size_parameters(workload, params))
+
+    def _load(self, job: Job) -> Workload:
+        """A module is imported once, but the settings that it makes hold for all its workloads."""
+        file = job.workload.file
+        if file in self._import_effects:
+            torch_settings.apply(self._import_effects[file])
+            return job.workload.load()
+        before = torch_settings.current()
+        job.workload.import_module()
+        self._import_effects[file] = torch_settings.changes(before, torch_settings.current())
+        return job.workload.load()
+
+    def _compile_and_check(self, job: Job, env: Env, case: Case, sizes: dict[str, int]) -> Done:
+        _check_compile_arguments(case)
+        self.peers = peers = self.target.peers(job)
+        calls = case.all_calls
+        state = State(case) if peers else None
+        recorder = Recorder(peers.check_order if peers else None, sizes)
+        with self.target.compiling(), running_passes(case), recorder:
+            compiled = torch.compile(case.fn, **case.compile)
+            counted: list[list[int]] = []
+
+            def each_call() -> Iterator[Sequence[Any]]:
+                for args in calls:
+                    yield args
+                    counted.append(recorder.take_calls())
+
+            if state:
+                results = run_all(compiled, each_call(), state)
+            else:
+                for args in each_call():
+                    call(compiled, args, real=False)
+        # Each call is a step, and a graph may serve only some of them.
+        steps = zip_longest(*counted[len(case.warm_up) :], fillvalue=0)
+        for graph, runs in zip(recorder.graphs, steps, strict=True):
+            graph.calls = max(runs)
+        plan = recorder.rank_plan(env.rank)
+        if not plan.graphs:
+            why = "".join(f"\n  graph break: {reason}" for reason in plan.graph_breaks)
+            raise FusecheckError(
+                f"nothing was compiled: no graph of {job.workload.name} reached Inductor{why}"
+            )
+        done = Done(plan, str(torch.__version__), self.target.device_model)
+        done.compile_seconds = recorder.compile_seconds()
+        if job.compile_kernels:
+            from ..checks.kernels import (
+                compile_kernels,
+            )  # Needs Triton, which the cpu target does not.
+
+            compile_kernels(plan)
+        if peers and state:
+            if env.device.type == "cuda":
+                torch.cuda.synchronize()
+            # So that a missing collective is not paired with one of eager's.
+            peers.gather("compiled")
+            verdict = verify(case, results, state, peers, self.target, env.device)
+            done.mismatches, done.not_compared = verdict
+            done.mismatches += self.target.races()
+        else:
+            done.not_compared = "this target runs nothing"
+        if job.measure_memory:
+            found = peaks(case, compiled, state, self.target)
+            plan.compiled_peak_bytes, plan.eager_peak_bytes = found
+        return done
+
+
+def _check_compile_arguments(case: Case) -> None:
+    known = list(inspect.signature(torch.compile).parameters)[1:]
+    for name in case.compile:
+        if name not in known:
+            raise UsageError(f"torch.compile has no argument {name!r}{suggest(name, known)}")
+    options = {
+        k: v for k, v in (case.compile.get("options") or {}).items() if k not in _NOT_INDUCTORS
+    }
+    torch_settings.checked_options(torch._inductor.config, options, "Inductor")

@@ -1,1 +1,0 @@
-"""The part of a benchmark that runs on the GPU."""

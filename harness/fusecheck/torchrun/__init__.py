@@ -1,0 +1,1 @@
+"""Running jobs in the ranks that the user started with torchrun."""

@@ -1,0 +1,155 @@
+"""Comparing with eager: rounding passes, and a wrong kernel does not."""
+
+import pytest
+import torch
+
+from fixtures.layers import add_norm, randn, scalar, to_fp8
+from fusecheck import Case, RankError
+from fusecheck.targets.checks.compare import difference
+from suites.targets import is_described
+
+
+@pytest.fixture
+def real(request, fusion):
+    """The run's own target if it runs anything, else the CPU."""
+    return fusion if not is_described(fusion) else request.getfixturevalue("cpu")
+
+
+def miscompiled(x, damage):
+    return damage(x) if torch.compiler.is_compiling() else x
+
+
+def zero_at(index):
+    def damage(x):
+        x = x.clone()
+        x[index] = 0
+        return x
+
+    return damage
+
+
+DAMAGE = {
+    "nothing": lambda x: x,
+    "two_percent": lambda x: x * 1.02,
+    "last_row": zero_at(-1),
+    "last_column": zero_at((slice(None), -1)),
+    "nan": lambda x: x / (torch.arange(x.shape[-1], device=x.device) > 0) * 1,
+    "shifted": lambda x: x.roll(1, -1),
+}
+
+
+def seam(env, damage, quantise):
+    def fn(x, residual, gain, scale):
+        normed = miscompiled(add_norm(x, residual, gain)[0], DAMAGE[damage])
+        return to_fp8(normed, scale) if quantise else normed
+
+    gain = 1 + randn(env, 1024) / 4
+    return fn, (randn(env, 256, 1024), randn(env, 256, 1024), gain, scalar(env, 0.02))
+
+
+@pytest.mark.parametrize("quantise", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_only_rounding_passes(real, damage, quantise):
+    params = {"damage": damage, "quantise": quantise}
+    if damage == "nothing":
+        assert real.run(seam, params=params).matches_eager
+        return
+    with pytest.raises(RankError, match="results differ from eager"):
+        real.run(seam, params=params)
+
+
+def test_the_wrong_rank_is_named(real):
+    def workload(env):
+        return (lambda x: miscompiled(x.sin(), lambda x: x + (env.rank == 1))), [randn(env, 64)]
+
+    with pytest.raises(RankError, match=r"differ from eager on rank 1\nrank at fault: 1"):
+        real.run(workload, world_size=2)
+
+
+def test_a_parameters_gradient_is_compared(real):
+    def workload(env):
+        layer = torch.nn.Linear(16, 16, device=env.device)
+
+        def fn(x):
+            bias = miscompiled(layer.bias, lambda b: 2 * b - b.detach())
+            return x @ layer.weight + bias
+
+        return fn, [randn(env, 8, 16, dtype=torch.float32)]
+
+    with pytest.raises(RankError) as failure:
+        real.run(workload)
+    assert failure.value.details.split(" has ")[0].strip() == "the gradient of layer.bias"
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_mutations_are_compared_from_one_starting_point(real, step):
+    def workload(env):
+        counter, history = torch.zeros(8, device=env.device), []
+
+        def fn(x):
+            x.add_(miscompiled(1, lambda _: step))
+            history.append(len(history))
+            return counter.add_(1) * len(history)
+
+        return fn, [randn(env, 8)]
+
+    if step == 1:
+        assert real.run(workload).matches_eager
+        return
+    with pytest.raises(RankError, match=r"args\[0\] after the call"):
+        real.run(workload)
+
+
+def test_further_calls_are_compared(real):
+    def workload(env):
+        def fn(x):
+            return miscompiled(x.sin(), lambda y: y + (x.shape[0] > 8))
+
+        return Case(fn, [randn(env, 8)], calls=[[randn(env, 16)]])
+
+    with pytest.raises(RankError, match="call 2, output"):
+        real.run(workload)
+
+
+def test_a_reference_and_a_tolerance(real):
+    def workload(env, tolerance):
+        x = randn(env, 64, dtype=torch.float32)
+        return Case(lambda x: x * 1.01, [x], reference=lambda x: x, tolerance=tolerance)
+
+    assert real.run(workload, params={"tolerance": 0.02}).matches_eager
+    with pytest.raises(RankError, match=r"relative error 0\.01, over 0\.005"):
+        real.run(workload, params={"tolerance": 0.005})
+
+
+def test_random_numbers_are_not_compared(real):
+    plan = real.run(lambda env: (lambda x: torch.dropout(x, 0.5, True), [randn(env, 64)]))
+    assert plan.matches_eager is None
+    assert "not compared with eager: the workload draws random numbers" in plan.notes
+
+
+def test_noise_that_builds_up_in_training_passes(real):
+    def workload(env):
+        with env.device:
+            layer = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
+        return layer.bfloat16(), [randn(env, 4, 32, 64, grad=True)]
+
+    assert real.run(workload).matches_eager
+
+
+def test_int8_quantisation_passes(real):
+    def workload(env):
+        def fn(x, gain):
+            return (add_norm(x, x, gain)[0] * 20).round().clamp(-127, 127).to(torch.int8)
+
+        return fn, [randn(env, 64, 512), randn(env, 512)]
+
+    assert real.run(workload).matches_eager
+
+
+def test_a_loss_is_not_held_to_eagers_luck():
+    def judged(compiled, eager):
+        return difference(torch.tensor(compiled), torch.tensor(eager), None, torch.tensor(7.0))
+
+    assert judged(7.0007, eager=7.00001) is None
+    assert "relative error" in judged(7.01, eager=7.00001)
+    assert "relative error" in judged(7.0007, eager=7.0)  # Nothing was rounded.
