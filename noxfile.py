@@ -46,7 +46,7 @@ for name, packages in PACKAGES.items():
 
 @nox.session(default=False, venv_backend="none")
 def defects(session: nox.Session) -> None:
-    """Print which defect each release has. `-- --write` puts that table into the manual."""
+    """Print which defect each release has. `-- --write` updates the manual."""
     command = [sys.executable, "-m", "scripts.defect_table", *session.posargs]
     session.run(*command, env={"PYTHONPATH": str(CHECKOUT / "harness")})
 

@@ -7,6 +7,7 @@ import sys
 from fusecheck import FusecheckError
 from fusecheck.common.files import write_atomically
 from fusecheck.workload.job import SCHEDULERS
+from scripts import fixes_page
 from scripts.matrix import CHECKOUT, DEFAULT, RELEASES
 from suites.defects import DEFECTS
 
@@ -50,12 +51,13 @@ def tests_for(release: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     modes = parser.add_mutually_exclusive_group()
-    modes.add_argument("--write", action="store_true", help="put the table into the manual")
+    modes.add_argument("--write", action="store_true", help="update the manual's table and fixes")
     modes.add_argument("--tests", choices=RELEASES, help="list the tests of a release's defects")
     options = parser.parse_args()
     try:
         if options.write:
             write_atomically(PAGE, with_current_table(PAGE.read_text()))
+            write_atomically(fixes_page.PAGE, fixes_page.page())
         elif options.tests:
             print(*tests_for(options.tests), sep="\n")
         else:

@@ -1,4 +1,4 @@
-"""The examples in README.md and docs/. docs/architecture.md lists the marks that they can carry."""
+"""The examples in README.md and docs/. CONTRIBUTING.md lists the marks that they can carry."""
 
 import ast
 import re
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 _BLOCK = re.compile(
     r"^(?: *<!-- (?P<mark>[^\n]*?) -->\n)?(?P<indent> *)```(?P<language>\w*)\n(?P<code>.*?)^ *```$",

@@ -154,7 +154,7 @@ def _kind(node: Any, kernel_name: str) -> str:
         return "cpp"
     if node.is_foreach():
         return "combo"
-    if type(node).__name__ == "FusedMixOrderReductions":  # BarrierTimeout before 2.10.
+    if type(node).__name__ == "FusedMixOrderReductions":  # Absent before 2.10.
         return "pointwise" if kernel_name.startswith("triton_poi") else "mix_order"
     return "reduction" if node.is_reduction() else "pointwise"
 

@@ -33,10 +33,10 @@ class Change:
 
 def comparable_totals(*ranks: RankPlan) -> list[Totals]:
     """For a step, unless one side does not know how often its graphs ran."""
-    return [rank.totals(per_step=_are_counted(*ranks)) for rank in ranks]
+    return [rank.totals(per_step=are_counted(*ranks)) for rank in ranks]
 
 
-def _are_counted(*ranks: RankPlan) -> bool:
+def are_counted(*ranks: RankPlan) -> bool:
     return all(graph.calls is not None for rank in ranks for graph in rank.graphs)
 
 
@@ -85,7 +85,7 @@ def _rank_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]
         else:
             groups = [([a], [b]) for a, b in zip(olds, news, strict=True)]
         for before, after in groups:
-            paired = len(before) == len(after) == 1 and _are_counted(old, new)
+            paired = len(before) == len(after) == 1 and are_counted(old, new)
             if paired and old.steps and new.steps and before[0].times != after[0].times:
                 yield _calls_change(before[0], after[0])
             for change in _graph_changes(before, after, exact):

@@ -4,12 +4,7 @@ from dataclasses import dataclass
 
 from ..common.text import megabytes
 from ..plan import Plan
-from ..plan.changes import (
-    Change,
-    _are_counted,
-    changes_between,
-    comparable_totals,
-)
+from ..plan.changes import Change, are_counted, changes_between, comparable_totals
 from .phrases import title
 
 
@@ -26,7 +21,7 @@ class Diff:
     def totals(self) -> str:
         ranks = self.before.ranks[0], self.after.ranks[0]
         old, new = comparable_totals(*ranks)
-        repeats = _are_counted(*ranks) and any(g.calls != 1 for r in ranks for g in r.graphs)
+        repeats = are_counted(*ranks) and any(g.calls != 1 for r in ranks for g in r.graphs)
         moved = f"moving {megabytes(old.bytes)} -> {megabytes(new.bytes)}"
         verdict = "a regression" if self.regressed else "no regression"
         return f"{old.kernels} -> {new.kernels} kernels{' a step' * repeats}, {moved}: {verdict}"

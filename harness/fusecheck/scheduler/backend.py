@@ -39,9 +39,8 @@ class Backend:
             return releases.for_ahead_of_time(inductor(graph, example_inputs))
 
     def get_compiler_config(self, **settings: Any) -> dict[str, Any]:
-        precompile.separate_cache_entries(
-            switch.key
-        )  # Dynamo asks for this before it reads that cache.
+        # Dynamo asks for this before it reads that cache.
+        precompile.separate_cache_entries(switch.key)
         fixes, inductor = self._configured(**settings)
         ours = {
             "fusecheck.fixes": [x.name for x in fixes],

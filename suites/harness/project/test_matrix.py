@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from fusecheck.scheduler.registry import FIXES
-from scripts import defect_table
+from scripts import defect_table, fixes_page
 from scripts.matrix import RELEASES
 from suites import witnesses
 from suites.defects import DEFECTS
@@ -15,6 +15,10 @@ from suites.releases import releases
 def test_the_manuals_table_is_what_the_golden_files_say():
     page = defect_table.PAGE.read_text()
     assert page == defect_table.with_current_table(page), "run: nox -s defects -- --write"
+
+
+def test_the_page_on_fixes_is_what_their_docstrings_say():
+    assert fixes_page.PAGE.read_text() == fixes_page.page(), "run: nox -s defects -- --write"
 
 
 def test_the_table_follows_the_golden_files(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ memory anyway, which within a chain of writes neither is.
 Fix: write each chunk of a result into its buffer as soon as it is computed.
 
 Safe because: we only say that they are needed there. Whether a write may go in place is still
-stock's decision. The price is a launch for each chunk, so small chunks are left to stock.
+stock's decision. The price is a launch for each chunk, so it acts only where over 1 MiB would wait.
 
 Upstream: pytorch#195631.
 """

@@ -5,9 +5,10 @@ Defect: the backward of a norm reads its inputs twice unless it has at least 409
 two, it leaves thousands of rows of partial sums to an eager sum and a cast.
 
 Cause: stock gives each program a fixed number of rows, so few rows mean few programs, and many rows
-a large table. Here a fixed number of programs take rows in turn, and load them ahead.
+a large table.
 
-Fix: compute a row reduction and a column reduction of one tensor in one pass, whatever its shape.
+Fix: one to a few programs for each SM take rows in a grid-stride loop, and load them ahead. So a
+row reduction and a column reduction of one tensor take one pass, whatever its shape.
 
 Safe because: each program adds up its own rows in float32, and a second kernel adds up the
 programs, in a fixed order. There are no atomics, and no guards on the row count.

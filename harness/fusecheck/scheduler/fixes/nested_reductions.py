@@ -6,7 +6,8 @@ are stored transposed.
 
 Cause: Inductor fuses nodes only if their loops already agree, and a kernel has one reduction size.
 
-Fix: fuse reductions over different parts of a tensor with each other and with their consumers.
+Fix: cut the nodes' loops until they line up, and make each piece a dimension of one Triton block.
+It matches no pattern, so casts and reshapes may be anywhere, and the row count may be dynamic.
 
 Safe because: the nodes' own computations are kept. A result is passed on in registers only where
 the reader's index is identical to the writer's, and every reduction finishes within one program.

@@ -3,7 +3,7 @@
 Defect: for rows wider than 1024, a kernel that uses a reduction's result goes through the row once
 for each reduction and once more for the output. A norm with a per-token scale reads it three times.
 
-Cause: Inductor decides by a fixed width whether to hold a row, and not by what the device can hold.
+Cause: Inductor decides by a fixed width whether a reduction is persistent, whatever the device.
 
 Fix: keep a row in registers if it fits, so that a norm reads its input once.
 

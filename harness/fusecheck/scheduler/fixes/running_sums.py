@@ -1,7 +1,8 @@
 """A running sum is put off to one kernel, which keeps all its terms alive.
 
 Defect: in `total = total + gate * (x @ weight)` over many experts, all additions become one kernel
-after the last matmul, so every matmul's result is alive at once.
+after the last matmul, so every matmul's result is alive at once. For 8 outputs of 64 MiB the peak
+is 512 MiB, against eager's 192 MiB and 128 MiB with the fix.
 
 Cause: a fusible op is computed only where its result is needed, and nothing weighs the buffers that
 it keeps alive meanwhile.
@@ -10,7 +11,9 @@ Fix: compute a running result as it goes when putting it off would hold more mem
 
 Safe because: storing a value and not fusing its kernel changes no arithmetic, beyond rounding it to
 its own dtype as eager does. We estimate the peak for eager and for stock, and touch a graph only if
-stock's is higher and storing lowers it. The price is more launches.
+stock's is over 1 MiB higher and storing lowers it. The price is more launches: 7 for 1 above.
+
+Upstream: pytorch#157563.
 """
 
 import bisect

@@ -146,9 +146,7 @@ class Executor:
         done = Done(plan, str(torch.__version__), self.target.device_model)
         done.compile_seconds = recorder.compile_seconds()
         if job.compile_kernels:
-            from ..checks.kernels import (
-                compile_kernels,
-            )  # Needs Triton, which the cpu target does not.
+            from ..checks.kernels import compile_kernels  # The cpu target needs no Triton.
 
             compile_kernels(plan)
         if peers and state:
