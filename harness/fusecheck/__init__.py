@@ -12,7 +12,7 @@ from .common.errors import FusecheckError, RankError, UsageError
 from .common.moved import MovedModules
 
 if TYPE_CHECKING:
-    from .plan import Graph, Launch, Missed, Plan, RankPlan
+    from .plan import Eager, Graph, Launch, Missed, Plan, RankPlan
     from .runner import Mismatch, Runner
     from .scheduler import FixFailed, fixed_scheduler
     from .scheduler.backend import Backend
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .workload import Case, Env
 
 _MODULES = {
-    "plan": ("Graph", "Launch", "Missed", "Plan", "RankPlan"),
+    "plan": ("Eager", "Graph", "Launch", "Missed", "Plan", "RankPlan"),
     "runner": ("Mismatch", "Runner"),
     "scheduler": ("FixFailed", "fixed_scheduler"),
     "scheduler.backend": ("Backend",),

@@ -11,6 +11,11 @@ ROOT = Path(__file__).parents[2]
 CACHE = cache_folder().parent
 
 
+def pytest_itemcollected(item):
+    if not any(map(item.get_closest_marker, ("slow", "starts_ranks"))):
+        item.add_marker("quick")
+
+
 @pytest.fixture
 def project(pytester, monkeypatch):
     """An empty project in which pytest, torchrun and the CLI find fusecheck as a user's would."""

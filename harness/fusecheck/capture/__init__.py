@@ -1,5 +1,11 @@
-"""From Inductor's hooks to the graphs of a Plan. Importing this imports torch."""
+"""From torch's hooks to a Plan's ranks. Only `recorder` and what it needs import Inductor."""
 
-from .recorder import Recorder
+from typing import Any
 
-__all__ = ["Recorder"]
+
+def __getattr__(name: str) -> Any:
+    if name != "Recorder":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .recorder import Recorder
+
+    return Recorder

@@ -5,19 +5,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
-import torch.distributed as dist
+import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
 
 from ..outputcode.importer import kernel_kind
 from ..outputcode.module import OutputModule
-from ..outputcode.walk import Call, walk
+from ..outputcode.walk import Call, Walk, walk
 from ..plan import Graph, Launch, Op
+from ..plan.model import LiveBuffers
+from .access import access_patterns, passes_in
+from .collectives import group_among, reduce_op_among
+from .dtypes import dtype_names, dtypes_of
 from .misses import RefusalLog, find_misses
-from .provenance import Provenance
+from .provenance import Provenance, source_line
 from .schedule import ScheduledLaunch
 from .sizes import Sizes
 from .traffic import bytes_moved, results
+
+_LINES_AT_PEAK = 10
 
 
 def describe_graph(
@@ -46,24 +53,33 @@ def describe_graph(
             step.kind = kernel_kind(step.name, text) or step.kind
         computes = sorted(positions[node] for node in nodes)
         with V.set_graph_handler(step.graph):
-            launches.append(
-                Launch(
-                    kind=step.kind,
-                    ops=_op_names(step, [dataflow[i] for i in computes]),
-                    bytes=bytes_moved(step, sizes),
-                    size=_size(step, sizes),
-                    name=step.name,
-                    code=text,
-                    computes=computes,
-                    group=_group(step),
-                )
-            )
+            moved, untouched = bytes_moved(step, sizes)
+            ops = _op_names(step, [dataflow[i] for i in computes])
+            launch = Launch(step.kind, ops, moved, _size(step, sizes), step.name, text, computes)
+            launch.untouched_bytes = untouched
+            is_gpu_matmul = launch.is_matmul and "cuda" in step.graph.device_types
+            launch.dtypes = dtype_names(dtypes_of(nodes) or _stored_dtypes(step), is_gpu_matmul)
+            if step.kind == "collective":
+                _describe_collective(launch, step)
+            elif launch.is_kernel and step.kind != "template" and step.finishes is None:
+                launch.access = access_patterns(step, sizes)
+                launch.passes = 1 if step.kind == "cpp" else passes_in(text)
+        launches.append(launch)
     phase = "backward" if graph.is_backward else "inference" if graph.is_inference else "forward"
     described = Graph(
         phase, launches, run.allocations, run.peak_bytes, code=code, dataflow=dataflow
     )
+    described.at_peak = _alive_at_peak(run, provenance, graph)
     described.missed = find_misses(described, steps, sizes, refusals)
     return described
+
+
+def _stored_dtypes(step: ScheduledLaunch) -> set[torch.dtype]:
+    """For a launch that computes none of the graph's ops, such as a copy."""
+    if step.finishes is not None:
+        return {torch.float32}
+    outputs = (output.node for node in step.nodes for output in node.get_outputs())
+    return {x.get_dtype() for x in outputs if isinstance(x.get_output_spec(), ir.Layout)}
 
 
 def _op_names(step: ScheduledLaunch, ops: Sequence[Op]) -> list[str]:
@@ -123,15 +139,25 @@ def _calls(callee_name: str, step_name: str) -> bool:
     return callee_name.removesuffix(".run") == step_name or f".{step_name}" in callee_name
 
 
-def _group(step: ScheduledLaunch) -> list[int] | None:
-    if step.kind != "collective" or not dist.is_initialized():
-        return None
+def _describe_collective(launch: Launch, step: ScheduledLaunch) -> None:
     operation = step.nodes[0].node
-    for value in (*operation.constant_args, *operation.kwargs.values()):
-        if isinstance(value, str):
-            try:
-                group = dist.distributed_c10d._resolve_process_group(value)
-            except (RuntimeError, ValueError):
-                continue
-            return list(dist.get_process_group_ranks(group))
-    return None
+    objects = (getattr(x, "value", None) for x in tree_leaves(operation.inputs))
+    arguments = [*operation.constant_args, *operation.kwargs.values(), *objects]
+    launch.group, launch.reduce_op = group_among(arguments), reduce_op_among(arguments)
+    launch.wait = step.wait
+
+
+def _alive_at_peak(run: Walk, provenance: Provenance, graph: Any) -> list[LiveBuffers]:
+    """By the line that made each. A buffer that is only allocated, as for a `cat`, has one too."""
+    lines: dict[str | None, LiveBuffers] = {}
+    for name, size in run.at_peak:
+        buffer = graph.name_to_buffer.get(name)
+        operation = buffer.get_defining_op() if buffer else None
+        has_name = operation is not None and operation.operation_name
+        node = provenance.creator(graph, operation) if has_name else None
+        node = node or next(iter(getattr(buffer, "origins", ())), None)
+        source = source_line(node) if node else None
+        live = lines.setdefault(source, LiveBuffers([], 0, source))
+        live.names.append(name)
+        live.bytes += size
+    return sorted(lines.values(), key=lambda live: -live.bytes)[:_LINES_AT_PEAK]

@@ -14,10 +14,13 @@ from torch._inductor.output_code import CompiledFxGraph
 from ..common.errors import UsageError
 from ..plan import Graph, RankPlan
 from ..scheduler.patches import Patches, arguments_of
+from .breaks import first_line
+from .eager import EagerWatch
 from .graphs import describe_graph
 from .misses import RefusalLog
 from .provenance import Provenance
 from .schedule import Schedule, ScheduledLaunch
+from .timeline import Timeline
 
 _FRAMES, _BACKWARDS = "_compile.compile_inner", "compile_fx.<locals>.bw_compiler"
 
@@ -25,7 +28,8 @@ _FRAMES, _BACKWARDS = "_compile.compile_inner", "compile_fx.<locals>.bw_compiler
 class Recorder:
     """`before_run` is called with each graph just before its compiled code runs.
 
-    A graph's `calls` count its runs, until `take_calls` sets them back.
+    A graph's `calls` count its runs, until `take_calls` sets them back. `timeline` gets the eager
+    ops that run while `watch` is pushed.
 
     Explanations call a dynamic size by the name of the one among `parameters` that has its value.
     """
@@ -35,12 +39,16 @@ class Recorder:
         before_run: Callable[[Graph], None] | None = None,
         parameters: Mapping[str, int] | None = None,
         on_graph: Callable[[Graph], None] | None = None,
+        watch: EagerWatch | None = None,
     ) -> None:
+        self.watch = watch or EagerWatch(Timeline(all_inside=True))
+        self.timeline = self.watch.timeline
         self._parameters, self._on_graph = parameters or {}, on_graph
         self.graphs: list[Graph] = []
         self._before_run = before_run
         self._by_lowering: WeakKeyDictionary[Any, Graph] = WeakKeyDictionary()
         self._by_compiled: dict[int, Graph] = {}
+        self._positions: dict[int, int] = {}
         self._depth = 0
         self._counted_twice = 0.0
         self._patches = Patches()
@@ -49,6 +57,7 @@ class Recorder:
         with Patches() as patches:
             self._provenance, self._schedule = Provenance(patches), Schedule(patches)
             self._refusals = RefusalLog(patches)
+            self._breaks = self.watch.follow_dynamo(patches)
             self._earlier_breaks = dynamo_utils.counters["graph_break"].copy()
             # A cache hit would skip the scheduler. Both caches ask this, whatever the options say.
             patches.wrap(FxGraphCache, "_check_can_cache", _refuse_cache)
@@ -69,8 +78,9 @@ class Recorder:
         return RankPlan(
             rank,
             self.graphs,
-            graph_breaks=[_first_line(reason) for reason in breaks.elements()],
-            recompiles=list(dict.fromkeys(_first_line(getattr(x, "reason", x)) for x in failures)),
+            graph_breaks=[*map(first_line, breaks.elements()), *self._breaks.skipped.values()],
+            skipped_frames=len(self._breaks.skipped),
+            recompiles=list(dict.fromkeys(first_line(getattr(x, "reason", x)) for x in failures)),
         )
 
     def take_calls(self) -> list[int]:
@@ -120,6 +130,7 @@ class Recorder:
         compile_id = CompileContext.current_compile_id()
         described.recompiled = bool(compile_id and compile_id.frame_compile_id)
         described.calls = 0
+        self._positions[id(described)] = len(self.graphs)
         self.graphs.append(described)
         self._by_lowering[graph] = described
         if self._on_graph:
@@ -135,19 +146,18 @@ class Recorder:
             self._by_compiled[id(compiled)] = graph
 
     def _call(self, stock: Callable[..., Any], compiled: Any, *args: Any) -> Any:
-        if graph := self._by_compiled.get(id(compiled)):
-            if self._before_run:
-                self._before_run(graph)
-            graph.calls = graph.times + 1
-        return stock(compiled, *args)
+        is_watched = self.watch.is_on_this_thread or self.watch.is_within_op
+        with self.watch.paused():
+            if graph := self._by_compiled.get(id(compiled)):
+                if self._before_run:
+                    self._before_run(graph)
+                graph.calls = graph.times + 1
+                self.timeline.add_graph(self._positions[id(graph)], graph, is_watched)
+            return stock(compiled, *args)
 
 
 def _refuse_cache(*args: Any, **kwargs: Any) -> None:
     raise BypassFxGraphCache("fusecheck is recording")
-
-
-def _first_line(text: str) -> str:
-    return str(text).strip().partition("\n")[0]
 
 
 def _seconds_in(phase: str) -> float:

@@ -10,6 +10,7 @@ from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
 
 from ..plan.categories import COLLECTIVE_NAME
 from ..scheduler.blocks.node import BlockNode
@@ -40,6 +41,8 @@ class ScheduledLaunch:
     """For each of `nodes`, the graph's op that made it."""
     partials: list[str] = field(default_factory=list)
     """For a mix-order kernel, the shape of each table of partial results, as Python source."""
+    wait: int | None = None
+    """For an asynchronous collective, the position of the first launch after its wait."""
 
 
 class Schedule:
@@ -63,6 +66,9 @@ class Schedule:
             self._steps, self._pending_cpp, self._subgraph_steps = outer
         if steps:
             _assign_nodes(steps)
+        for step in steps or ():  # What the graph returns without waiting is in flight to its end.
+            if step.wait is None and step.kind == "collective" and "c10d_functional" in step.name:
+                step.wait = len(steps or ())
 
     def _enter(self, stock: Callable[..., None], scheduler: Any, node: Any) -> None:
         stock(scheduler, node)
@@ -78,6 +84,8 @@ class Schedule:
             name = _call_name(operation)
             kind = "collective" if COLLECTIVE_NAME.search(name) else "extern"
             steps.append(ScheduledLaunch(kind, name, list(node.get_nodes()), V.graph, node))
+        if steps and _is_wait(operation):
+            _note_wait(operation, steps)
         stock(scheduler, node)
         if steps is not None and isinstance(operation, ir.InvokeSubgraph):
             # Generated at its first use only, but launched at each.
@@ -128,6 +136,25 @@ def _block_step(node: BlockNode, name: str, earlier: Sequence[ScheduledLaunch]) 
         step.kind = "mix_order"
         step.partials.append(", ".join(map(V.graph.wrapper_code.codegen_python_sizevar, shape)))
     return step
+
+
+def _is_wait(operation: Any) -> bool:
+    return isinstance(operation, ir._WaitKernel) or _call_name(operation).endswith(
+        "wait_tensor.default"
+    )
+
+
+def _note_wait(wait: Any, steps: Sequence[ScheduledLaunch]) -> None:
+    awaited = {tensor.get_name() for tensor in tree_leaves(wait.inputs)}
+    for step in reversed(steps):
+        if step.kind == "collective" and step.graph is V.graph:
+            outputs = step.nodes[0].get_outputs()
+            names = {name for x in outputs for name in (x.get_name(), *x.get_mutations())}
+            parts = (getattr(user.node, "node", None) for x in outputs for user in x.users)
+            names |= {part.get_name() for part in parts if isinstance(part, ir.MultiOutput)}
+            if names & awaited:
+                step.wait = step.wait or len(steps)  # A coalesced one ends at its first wait.
+                return
 
 
 def runs_subgraphs(operation: Any) -> bool:

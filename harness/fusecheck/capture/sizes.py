@@ -28,6 +28,7 @@ class Sizes:
         # Every layer asks about the same few sizes, and substituting in sympy is slow.
         self.simple = functools.cache(self._simple)
         self.at_example = functools.cache(self._at_example)
+        self.strides = functools.cache(self._strides)
 
     @property
     def symbols(self) -> dict[str, int]:
@@ -64,6 +65,23 @@ class Sizes:
 
     def _at_example(self, expr: Any) -> sympy.Expr:
         return self.simple(expr).xreplace(self._values)
+
+    def _strides(self, index: sympy.Expr, loops: tuple[sympy.Symbol, ...]) -> dict[Any, int]:
+        """How far the first step of each loop moves `index`, for those that move it."""
+        index = self.at_example(index)
+        origin = dict.fromkeys(index.free_symbols, sympy.S.Zero)
+
+        def at(point: dict[Any, Any]) -> int:
+            value = index.xreplace(origin | point)
+            value = value.replace(lambda x: type(x).__name__ == "Identity", lambda x: x.args[0])
+            return int(value) if value.is_number else 0
+
+        try:
+            start = at({})
+            moves = {x: abs(at({x: sympy.S.One}) - start) for x in loops if x in origin}
+        except ZeroDivisionError:
+            return {}
+        return {loop: stride for loop, stride in moves.items() if stride}
 
     def in_users_words(self, expr: Any, variables: Mapping[Any, str] | None = None) -> str:
         expr = self.simple(expr)

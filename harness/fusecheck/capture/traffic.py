@@ -17,13 +17,12 @@ from .schedule import ScheduledLaunch
 from .sizes import Sizes
 
 
-def bytes_moved(step: ScheduledLaunch, sizes: Sizes) -> int:
+def bytes_moved(step: ScheduledLaunch, sizes: Sizes) -> tuple[int, int]:
+    """Its traffic, and the rest of the buffers whose slices it writes."""
     if step.finishes is not None:
-        return _partial_bytes(step.finishes.partials[0], sizes)
+        return _partial_bytes(step.finishes.partials[0], sizes), 0
     if step.kind in ("extern", "collective"):
-        operation = step.nodes[0].node
-        tensors = [*tree_leaves(operation.inputs), *results(step)]
-        return sum(sizes.bytes_of(tensor) for tensor in tensors)
+        return _bytes_of_call(step, sizes)
     produced = {name for node in step.nodes for name in node.get_buffer_names()}
     reads = {dep: node for node in step.nodes for dep in node.read_writes.reads}
     writes = {dep: node for node in step.nodes for dep in node.read_writes.writes}
@@ -40,7 +39,30 @@ def bytes_moved(step: ScheduledLaunch, sizes: Sizes) -> int:
         dep: node for dep, node in writes.items() if dep.name not in step.graph.removed_buffers
     }
     partials = sum(_partial_bytes(shape, sizes) for shape in step.partials)
-    return _distinct_bytes(reads, sizes) + _distinct_bytes(writes, sizes) + partials
+    # After an earlier write to another slice, that ordering has the earlier write's name.
+    real = step.nodes[0].scheduler.mutation_real_name if step.nodes else {}
+    targets = {real.get(name, name) for name in mutated}
+    loads = {
+        dep: node
+        for dep, node in reads.items()
+        if isinstance(dep, MemoryDep) or real.get(dep.name, dep.name) not in targets
+    }
+    read = _distinct_bytes(loads, sizes)
+    untouched = _distinct_bytes(reads, sizes) - read if len(loads) < len(reads) else 0
+    return read + _distinct_bytes(writes, sizes) + partials, untouched
+
+
+def _bytes_of_call(step: ScheduledLaunch, sizes: Sizes) -> tuple[int, int]:
+    arguments = tree_leaves(step.nodes[0].node.inputs)
+    mutated = {name for output in step.nodes[0].get_outputs() for name in output.get_mutations()}
+    moved, untouched = sum(map(sizes.bytes_of, arguments)), 0
+    for result in results(step):
+        written = whole = sizes.bytes_of(result)
+        if whole and (name := result.get_name()) in mutated:
+            views = (x for x in arguments if sizes.bytes_of(x) and x.get_name() == name)
+            written = min(whole, sum(map(sizes.bytes_of, views)) or whole)
+        moved, untouched = moved + written, untouched + whole - written
+    return moved, untouched
 
 
 def _partial_bytes(shape: str, sizes: Sizes) -> int:

@@ -1,10 +1,11 @@
-"""The `fusecheck` command. Exit status: 0 fine, 1 a failure or a regression, 2 wrong usage."""
+"""The command. Exit status: 0 fine, 1 a failure or a regression, 2 wrong usage, 3 a crash."""
 
 import argparse
 import importlib
 import io
 import pkgutil
 import sys
+import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -44,4 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except OSError as error:
         print(f"fusecheck: {error}", file=sys.stderr)
-        return 1
+        return 2 if options.command.__module__.endswith(".diff") else 1  # There, 1 is a verdict.
+    except MemoryError:
+        print("fusecheck: out of memory", file=sys.stderr)
+        return 3
+    except Exception:
+        traceback.print_exc()
+        print("fusecheck: this is a fault in fusecheck, and no verdict", file=sys.stderr)
+        return 3

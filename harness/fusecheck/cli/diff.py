@@ -2,9 +2,11 @@
 
 import argparse
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from ..common.errors import UsageError
+from ..common.errors import FusecheckError, UsageError
 from ..common.files import write_atomically
 from ..common.text import printable
 from ..plan import Plan
@@ -48,7 +50,8 @@ def main(options: argparse.Namespace) -> int:
 
         def plan(source: str, python: str | None, arguments: dict[str, Any]) -> Plan:
             if sources.is_file(source):
-                return sources.read_plan(source)
+                with _as_wrong_usage():
+                    return sources.read_plan(source)
             sources.check_is_workload(source)
             if python:
                 return sources.plan_from_other_python(python, source, options.target, arguments)
@@ -59,7 +62,8 @@ def main(options: argparse.Namespace) -> int:
         after = plan(
             options.after or options.before, options.after_python or options.python, second
         )
-    changes = diff(before, after)
+    with _as_wrong_usage():
+        changes = diff(before, after)
     if options.html:
         from ..report.html import diff_page
 
@@ -71,3 +75,12 @@ def main(options: argparse.Namespace) -> int:
     else:
         print(printable(str(changes)))
     return int(changes.regressed)
+
+
+@contextmanager
+def _as_wrong_usage() -> Iterator[None]:
+    """An input that cannot be judged must not get a regression's exit status."""
+    try:
+        yield
+    except FusecheckError as error:
+        raise UsageError(str(error)) from None

@@ -1,7 +1,10 @@
 """Where a command gets a Plan: a saved plan, a log, or a workload in this or another Python."""
 
+import dataclasses
+import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,11 +14,15 @@ from typing import Any
 from ..common.errors import FusecheckError, UsageError
 from ..common.files import open_text
 from ..outputcode.importer import import_plan
+from ..outputcode.lines import read_lines
+from ..outputcode.logs import SIZE_LIMIT
 from ..plan import Plan
 from ..report.progress import progress
 from .options import SWITCHES
 
 SOURCE_HELP = "FILE:NAME of a workload, a saved plan, or a log, trace or debug folder of Inductor"
+_FIRST_FIELD = re.compile(r'\s*\{\s*(?:"(\w*)|\}|$)')
+_PLAN_FIELDS = {"format", "graphs", "ranks_agree", *(x.name for x in dataclasses.fields(Plan))}
 
 
 def is_file(source: str) -> bool:
@@ -24,18 +31,31 @@ def is_file(source: str) -> bool:
 
 def read_plan(source: str) -> Plan:
     path = Path(source)
-    if path.is_file():
-        with open_text(path) as file:
-            start = file.read(4096).lstrip()
-        if '"workload":' in start or (start.startswith("{") and path.suffix == ".json"):
-            return Plan.load(path)
     try:
         with progress(f"reading {source}"):
-            return import_plan(path)
+            return import_plan(path) if path.is_dir() else _read_file(path)
     except FusecheckError as error:
         if path.suffix == ".py" and not isinstance(error, UsageError):
             raise UsageError(f"{source} is not output code; name a workload as FILE:NAME") from None
         raise
+
+
+def _read_file(path: Path) -> Plan:
+    """A pipe can be read only once, so the lines that tell what it holds are passed on."""
+    with open_text(path) as text:
+        lines = read_lines(text, path, SIZE_LIMIT)
+        start = list(itertools.islice(filter(str.strip, lines), 2))
+        read = Plan.read if _is_plan(start, path) else import_plan
+        return read(path, itertools.chain(start, lines))
+
+
+def _is_plan(start: list[str], path: Path) -> bool:
+    """A log may begin with JSON too, but then each of its records has a line."""
+    opening = _FIRST_FIELD.match("".join(start))
+    if not opening or (len(start) > 1 and start[0].rstrip().endswith("}")):
+        return False
+    is_record = "__output_code" in start[0][:4096]
+    return not is_record and (opening[1] in _PLAN_FIELDS or path.suffix == ".json")
 
 
 def check_is_workload(source: str) -> None:

@@ -1,22 +1,26 @@
 """Reading files, and writing them so that no crash or second writer leaves half of one."""
 
 import fcntl
+import gzip
 import io
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 Kind = TypeVar("Kind")
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def open_text(path: Path) -> io.TextIOWrapper:
-    """UTF-8, or the UTF-16 that PowerShell's redirection writes."""
-    raw = path.open("rb")
+    """UTF-8, or the UTF-16 that PowerShell's redirection writes. It may be gzipped, or a pipe."""
+    raw: Any = path.open("rb")
+    if raw.peek(2).startswith(_GZIP_MAGIC):
+        raw = gzip.GzipFile(fileobj=raw)
     return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="replace")
 
 
@@ -33,20 +37,26 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     unfinished = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with unfinished.open("wb") as file:
+            with suppress(
+                OSError
+            ):  # Tells `remove_unfinished` that we are alive, where locks work.
+                fcntl.flock(file, fcntl.LOCK_EX)
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())  # Or a power cut could keep the new name and lose the content.
-        if path.exists():
-            shutil.copymode(path, unfinished)
-        unfinished.replace(path)
+            if path.exists():
+                shutil.copymode(path, unfinished)
+            unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
 
 
 def remove_unfinished(folder: Path) -> None:
-    """Clear up after writers that were killed. Only for a folder whose writers all lock it."""
+    """Clear up after writers that were killed."""
     for leftover in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
-        leftover.unlink(missing_ok=True)
+        with suppress(OSError), leftover.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            leftover.unlink()
 
 
 @contextmanager

@@ -8,19 +8,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..common.errors import FusecheckError
-from ..plan import Graph, Launch, RankPlan
+from ..plan import Eager, Graph, Launch, RankPlan
+from ..plan.details import read_details
 from ..scheduler.releases import release_of
 from .folded import Numbered, Unreadable, fold, unfold
 
-FORMAT = 3
-"""2 adds folded sections, and 3 the graphs' calls. A file gets the lowest that can hold it."""
+FORMAT = 4
+"""2 adds folded sections, 3 calls, and 4 details. A file gets the lowest that can hold it."""
 _FIRST_LINE = re.compile(r"fusecheck golden (\d{1,9})")
 _SECTION = re.compile(r"== torch (\d+\.\d+(?:, \d+\.\d+)*)")
 _GRAPH = re.compile(
     r"(inference|forward|backward) graph(, recompiled)?(?:, (\d{1,18}) calls?)?: "
     r"(\d+) launch(?:es)?, \d+ kernels?, (\d+) allocations?, peak (\d[\d,]*) bytes"
 )
-_LAUNCH = re.compile(r"  (\w+) +\[(.*)\] (.*) \((\d[\d,]*) bytes\)")
+_LAUNCH = re.compile(r"  (\w+) +\[(.*)\] (.*) \((\d[\d,]*) bytes\)(?:: (.+))?")
+_EAGER = re.compile(r"eager: (?:nothing|(\d{1,18}) (call|op)s?)")
+_EAGER_OP = re.compile(
+    r"  (eager|collective) +(?:(\d{1,18})x )?(\S+?)(?: \((\d[\d,]*) bytes\))?: (.+)"
+)
+_HAS_DETAILS = re.compile(r"^eager: | bytes\): ", re.MULTILINE)
 _BREAKS = re.compile(r"graph breaks: (\d{1,6})")
 _RANKS = re.compile(r"ranks? (\d+(?:, \d+)*):")
 _MERGE_MARKER = re.compile(r"(<{7,}|={7,}|>{7,}|\|{7,})( .*)?")
@@ -47,6 +53,7 @@ class Golden:
         texts = {plan: fold(plan) for plan in releases}
         folded = any(text != plan for plan, text in texts.items())
         needed = 3 if any(map(has_calls, texts)) else 2 if folded else 1
+        needed = 4 if any(map(has_details, texts)) else needed
         parts = (f"\n== torch {', '.join(releases[plan])}\n{texts[plan]}\n" for plan in texts)
         return f"fusecheck golden {needed}\n" + "".join(parts)
 
@@ -69,6 +76,10 @@ def ranks_of(outline: str) -> list[RankPlan]:
 
 def has_calls(outline: str) -> bool:
     return any(graph[3] for graph in _GRAPH.finditer(outline))
+
+
+def has_details(outline: str) -> bool:
+    return bool(_HAS_DETAILS.search(outline))
 
 
 def _body(content: bytes, name: str) -> list[Numbered]:
@@ -119,15 +130,25 @@ def _plans(lines: Sequence[Numbered]) -> dict[str, str]:
 def _ranks(lines: Sequence[Numbered]) -> list[RankPlan]:
     groups: list[tuple[str, RankPlan]] = []
     counted: list[tuple[int, int, Graph]] = []
+    overlaps: list[tuple[Graph, int, int]] = []
+    eager_totals: list[tuple[int, int, RankPlan]] = []
     for number, line in lines:
         named = _RANKS.fullmatch(line)
         if named or not groups:
             groups.append((named[1] if named else "0", RankPlan(0, [])))
         rank = groups[-1][1]
         if (launch := _LAUNCH.fullmatch(line)) and rank.graphs:
-            kind, size, ops, moved = launch.groups()
+            kind, size, ops, moved, details = launch.groups()
             names = ops.split(", ") if ops else []
             rank.graphs[-1].launches.append(Launch(kind, names, _number(moved), size))
+            if details and (beside := _read(details, rank.graphs[-1].launches[-1], number)):
+                overlaps.append((rank.graphs[-1], len(rank.graphs[-1].launches) - 1, beside))
+        elif heading := _EAGER.fullmatch(line):
+            rank.eager, rank.counts_whole_run = [], heading[2] == "op"
+            eager_totals.append((number, int(heading[1] or 0), rank))
+        elif (op := _EAGER_OP.fullmatch(line)) and rank.eager is not None:
+            rank.eager.append(Eager(op[3], op[1], int(op[2] or 0), _number(op[4] or "0")))
+            _read(op[5], rank.eager[-1], number)
         elif graph := _GRAPH.fullmatch(line):
             phase, again, calls, launches, allocations, peak = graph.groups()
             rank.graphs.append(Graph(phase, [], int(allocations), _number(peak), bool(again)))
@@ -142,12 +163,26 @@ def _ranks(lines: Sequence[Numbered]) -> list[RankPlan]:
         if len(each.launches) != due:
             problem = "fewer" if len(each.launches) < due else "more"
             raise Unreadable(number, f"a graph lists {problem} launches than it counts")
+    for number, due, rank in eager_totals:
+        if sum(work.times or 1 for work in rank.eager or ()) != due:
+            raise Unreadable(number, "the eager ops that follow do not add up to this")
+    for each, position, beside in overlaps:
+        later = enumerate(each.launches[position + 1 :], position + 2)
+        ends = [end for end, x in later if x.kind != "collective" or x.is_matmul]
+        each.launches[position].wait = ends[:beside][-1] if ends else None
     ranks = [
         dataclasses.replace(rank, rank=int(name))
         for names, rank in groups
         for name in names.split(", ")
     ]
     return sorted(ranks, key=lambda rank: rank.rank)
+
+
+def _read(details: str, work: Launch | Eager, number: int) -> int:
+    try:
+        return read_details(details, work)
+    except ValueError:
+        raise Unreadable(number, f"cannot read {details[:60]!r}") from None
 
 
 def _number(text: str) -> int:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..common.errors import FusecheckError, UsageError
-from ..common.files import locked, write_atomically
+from ..common.files import locked, remove_unfinished, write_atomically
 from .verdict import Proposal
 
 
@@ -102,6 +102,7 @@ def _rewrite(path: Path, edits: list[InlineResult]) -> None:
                     raise edited
                 new = _literal(edit.actual).replace("\n", newline)
                 source = source[: old.start] + new + source[old.end :]
+            remove_unfinished(path.parent)
             write_atomically(path, source.encode(encoding))
     except (SyntaxError, UnicodeDecodeError):
         raise edited from None

@@ -7,8 +7,8 @@ from pathlib import Path
 from ..common.errors import FusecheckError
 from ..common.files import locked, remove_unfinished, write_atomically
 from ..plan import Plan
-from ..plan.outline import outline
-from .format import Golden, has_calls
+from ..plan.outline import is_reordering, outline
+from .format import Golden, has_calls, has_details
 from .names import Layout
 from .verdict import Proposal, judge_against
 
@@ -36,17 +36,29 @@ def check(path: Path, plan: Plan) -> tuple[str | None, str | None]:
     release = golden.nearest(plan.release)
     stand_in = None if release == plan.release else release
     recorded = golden.plans[release]
-    if recorded == outline(plan, calls=has_calls(recorded)):
+    if _holds(recorded, outline(plan, has_calls(recorded), has_details(recorded))):
         return None, stand_in
     verdict = judge_against(golden, plan.release, plan)
     title = f"{verdict.label}: the plan (+) differs from the golden file (-) {path}"
     return f"{title}\n{verdict}", stand_in
 
 
+def is_of_older_format(path: Path, plan: Plan) -> bool:
+    """Whether the file lacks details that the plan has, which were therefore not compared."""
+    golden = read(path)
+    return plan.ranks[0].has_details and not has_details(golden.plans[golden.nearest(plan.release)])
+
+
+def _holds(recorded: str | None, found: str) -> bool:
+    if recorded is None or not has_details(recorded):  # It does not tell what an order costs.
+        return recorded == found
+    return is_reordering(recorded, found)
+
+
 def propose(path: Path, plan: Plan) -> Proposal | None:
     """What an update would change."""
     golden, after = read(path), outline(plan)
-    if (before := golden.plans.get(plan.release)) == after:
+    if _holds(before := golden.plans.get(plan.release), after):
         return None
     verdict = judge_against(golden, plan.release, plan)
     return Proposal(str(path), plan.release, before, after, verdict)
@@ -55,8 +67,9 @@ def propose(path: Path, plan: Plan) -> Proposal | None:
 def update(path: Path, plan: Plan) -> bool:
     """Record `plan` for its release alone. Returns whether the file changed."""
     with _editing(path) as plans:
-        before, plans[plan.release] = plans.get(plan.release), outline(plan)
-    return before != outline(plan)
+        if has_changed := not _holds(plans.get(plan.release), outline(plan)):
+            plans[plan.release] = outline(plan)
+    return has_changed
 
 
 def accept(path: Path, proposal: Proposal) -> None:

@@ -10,9 +10,11 @@ from ..common.files import from_plain_data
 from ..common.text import count, megabytes
 from ..plan import Plan, RankPlan
 from ..plan.changes import VERDICTS, Change, changes_between, comparable_totals
-from ..plan.outline import outline
+from ..plan.details import DETAILS
+from ..plan.eager import with_most_eager_work
+from ..plan.outline import Ranks, outline
 from ..plan.text_diff import short_diff
-from .format import Golden, ranks_of
+from .format import Golden, has_calls, has_details, ranks_of
 
 _CHANGES_SHOWN, _DETAILS_SHOWN = 4, 12
 
@@ -108,6 +110,13 @@ def _judge(before: str | None, after: Plan | str) -> Verdict:
     if before == text:
         return Verdict("neutral", "the same plan on a new release", [], "", _totals(new))
     old = ranks_of(before)
+    if has_details(text) and not has_details(before):
+        plain = outline(Ranks(new), has_calls(before), details=False)
+        if plain == before:
+            return Verdict("neutral", f"the same plan, now with {DETAILS}", [], "", _totals(new))
+        text = plain  # Or every line would differ.
+    if len(old) == 1 and isinstance(after, Plan) and after.ranks_agree:
+        new = [with_most_eager_work(new)]
     if len(new) == 1:  # It stands for all ranks.
         new = [dataclasses.replace(new[0], rank=rank.rank) for rank in old]
     changes = changes_between(old, new) or [

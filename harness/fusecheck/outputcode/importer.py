@@ -2,14 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from ..common.errors import FusecheckError
 from ..plan import Graph, Launch, Op, Plan, RankPlan
 from ..plan.categories import COLLECTIVE_NAME
-from .logs import modules_in
+from ..plan.plan import EXCERPT
+from .logs import read_log
 from .module import OutputModule
+from .op_names import ops_in
 from .walk import Call, item_size, walk
+from .writers import ranks_of
 
 LIMITS = (
     "read from output code, which cannot tell why a fusion was missed, nor the torch release, "
@@ -21,7 +26,17 @@ _ORIGINS = re.compile(r"Original ATen: \[(.*?)\]")
 _ELEMENTS_OF_A_PROGRAM = re.compile(r"'fusecheck_elements': (\d+)")
 _POINTERS = re.compile(r"'(\w+)': '\*(\w+)'")
 _FINAL_REDUCTION = re.compile(r"workspace\w*\.view\.(sum|amax|amin|prod)\b")
-_LIBRARY_CALL = re.compile(r"(?:extern_kernels|aten|torch\.ops\.\w+|inductor_ops)\.(\w+)")
+_LIBRARY_CALL = re.compile(
+    r"(?:extern_kernels|aten|torch\.ops\.\w+|inductor_ops|_?c10d_functional)\.(\w+)"
+)
+_OLD_COLLECTIVE = re.compile(r"(?:dist|fun_col_impl|fun_col)\._?((?:all_|reduce_sc|broadcast)\w*)")
+_IDLE = re.compile(
+    r"^$|^(torch\.(cuda|_C|accelerator|Size)|math|c10d|print|len|int|float|min|max|list|tuple)\b"
+    r"|wait|stream|event|register|debug|as_strided|\.(size|stride|numel|view|storage_offset|zero_)$",
+    re.IGNORECASE,
+)
+"""Calls that are known to launch nothing of their own."""
+_CPP_TYPES = {"double": 8, "float": 4, "long": 8, "half": 2, "at::Half": 2, "bool": 1}
 _REDUCES = re.compile(r"^(mean|sum|var|amax|amin|max$|min$|argm|prod|any|all$)|softmax|_norm")
 _VIEWS = {
     *("view", "_unsafe_view", "reshape", "slice", "select", "permute", "t", "transpose", "expand"),
@@ -31,39 +46,46 @@ _VIEWS = {
 _CALLS = re.compile(r"^(addmm|b?mm|_scaled_mm|convolution)|attention")
 
 
-def import_plan(path: Path) -> Plan:
-    streams: dict[tuple[str, int], list[Graph]] = {}
-    parsed: dict[str, tuple[Graph, bool]] = {}
-    for module in modules_in(path):
-        if module.code not in parsed:
-            parsed[module.code] = read_graph(module.code)
-        streams.setdefault(module.stream, []).append(parsed[module.code][0])
-    notes = [LIMITS]
-    labelled = all(kind == "rank" for kind, _ in streams)
-    if not labelled and len(streams) > 1:
-        notes.append("the text names no ranks, so processes are numbered in the order of their ids")
-    if any(is_cut for _, is_cut in parsed.values()):
-        notes.append("parts of the code were cut out, so launches may be missing")
-    ranks = [
-        RankPlan(number if labelled else at, graphs)
-        for at, ((_, number), graphs) in enumerate(sorted(streams.items()))
-    ]
-    world_size = ranks[-1].rank + 1
-    return Plan(
-        path.name, "unknown", "imported", "unknown", "unknown", world_size, ranks, notes=notes
-    )
+def import_plan(path: Path, lines: Iterable[str] | None = None) -> Plan:
+    """`lines` are those of `path`, if the caller has opened it."""
+    log = read_log(path, lines)
+    ranks, are_told = ranks_of({module.writer for module in log.modules})
+    plans = {rank: RankPlan(rank, []) for rank in sorted(ranks.values())}
+    parsed: dict[str, _Parsed] = {}
+    is_excerpt = False
+    for module in log.modules:
+        found = parsed[module.code] = parsed.get(module.code) or _parse(module.code)
+        plan = plans[ranks[module.writer]]
+        if module.has_start and not found.has_ellipsis and (module.is_open or not found.returns):
+            where = f"graph {len(plan.graphs) + 1}" + f" of rank {plan.rank}" * (len(plans) > 1)
+            raise FusecheckError(f"{path} is cut short: the output code of {where} has no end")
+        is_excerpt |= found.has_gaps or not found.returns
+        plan.graphs.append(found.graph)
+    notes = [LIMITS, *(f"skipped {what}" for what in log.skipped)]
+    if unknown := sorted({name for found in parsed.values() for name in found.unknown_calls}):
+        notes.append(f"skipped calls that were not understood: {', '.join(unknown[:10])}")
+    if not are_told:
+        notes.append("the text does not number its ranks, so processes are numbered in order")
+    notes += [EXCERPT] * is_excerpt
+    run = path.name, "unknown", "imported", "unknown", "unknown", max(plans) + 1
+    return Plan(*run, list(plans.values()), notes=notes)
 
 
-def read_graph(code: str) -> tuple[Graph, bool]:
-    """The graph, and whether its code has gaps."""
+class _Parsed(NamedTuple):
+    graph: Graph
+    returns: bool
+    has_ellipsis: bool
+    has_gaps: bool
+    unknown_calls: set[str]
+
+
+def _parse(code: str) -> _Parsed:
     module = OutputModule(code)
     run = walk(module)
     calls = run.calls
-    if module.is_cut and not any(
-        call.callee.removesuffix(".run") in module.kernels for call in calls
-    ):
-        defined = (Call(f"{name}.run", "", (), ()) for name in module.kernels if name)
-        calls = calls if any(call.callee.endswith(".run") for call in calls) else [*defined, *calls]
+    launched = {call.callee.removesuffix(".run") for call in calls}
+    if module.is_cut and not any(kernel_kind(name, "") for name in launched):
+        calls = [*(Call(f"{name}.run", "", (), ()) for name in module.kernels if name), *calls]
     launches = [launch for call in calls for launch in _launch(call, module)]
     dataflow: list[Op] = []
     for launch in launches:
@@ -71,13 +93,18 @@ def read_graph(code: str) -> tuple[Graph, bool]:
         dataflow += [Op([name], []) for name in launch.ops]
     phase = found[1] if (found := _PHASE.search(code, 0, 200)) else "inference"
     graph = Graph(phase, launches, run.allocations, run.peak_bytes, code=code, dataflow=dataflow)
-    return graph, module.is_cut
+    unknown = {
+        x.callee for x in calls if not any(_launch(x, module)) and not _IDLE.search(x.callee)
+    }
+    lacks_kernels = any(x.is_kernel and not x.code and "multi" not in x.name for x in launches)
+    has_gaps = module.is_cut or lacks_kernels or module.functions["call"].has_gaps
+    return _Parsed(graph, module.functions["call"].returns, module.has_ellipsis, has_gaps, unknown)
 
 
 def _labels(name: str, module: OutputModule) -> list[str]:
     if listed := _ORIGINS.search(module.labels.get(name, "")):
         return [op.rpartition(".")[2] for op in listed[1].split(", ")]
-    return [word for word in name.partition("_fused_")[2].split("_") if word.isalpha()]
+    return ops_in(name)
 
 
 def _launch(call: Call, module: OutputModule) -> Iterator[Launch]:
@@ -85,9 +112,14 @@ def _launch(call: Call, module: OutputModule) -> Iterator[Launch]:
     source = module.kernels.get(name, "")
     if kind := kernel_kind(name, source):
         size, moved = _size_and_bytes(call, source, kind)
+        if kind == "cpp":
+            pairs = zip(module.cpp_pointers.get(name, ()), call.arguments, strict=False)
+            moved = sum((count or 0) * (_CPP_TYPES.get(x) or item_size(x)) for x, count in pairs)
         yield Launch(kind, _computed(_labels(name, module), kind), moved, size, name, source)
     elif source or call.callee.endswith(".run"):  # The user's own Triton kernel.
         yield Launch("extern", [re.sub(r"_\d+$", "", name)], 0, "?", name, source)
+    elif found := _OLD_COLLECTIVE.match(name):
+        yield Launch("collective", [found[1]], 0, "?", name, call.text)
     elif found := _FINAL_REDUCTION.match(name) or _LIBRARY_CALL.match(name):
         if found[1] != "wait_tensor":
             kind = "collective" if COLLECTIVE_NAME.search(name) else "extern"
@@ -97,7 +129,7 @@ def _launch(call: Call, module: OutputModule) -> Iterator[Launch]:
 
 
 def kernel_kind(name: str, source: str) -> str | None:
-    if name.startswith("cpp_"):
+    if name.startswith(("cpp_", "kernel_cpp_")):
         return "cpp"
     if name.startswith(("triton_tem_", "cutlass_", "cutedsl_")):
         return "template"

@@ -2,153 +2,215 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..common.errors import FusecheckError, UsageError
 from ..common.files import open_text
+from .lines import read_lines, too_large, unwrapped
+from .writers import LAUNCHERS_PREFIX, Writer, natural, writer_of
 
 SIZE_LIMIT = 4 << 30
-_LONGEST_LINE = 1 << 22
-_MARKER = "[__output_code]"
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_RANK = re.compile(r"\[rank ?(\d+)\]|\brank[=_](\d+)|_TP(\d+)|\[default(\d+)\]")
-_PROCESS = re.compile(r"[VIWEC]\d{4} [\d:.]+ +(\d+) |pid[=_](\d+)")
-# What launchers, containers and CI put in front of every line.
-_PREFIX = re.compile(
-    r"(?:\[(?:rank|default) ?\d+\]: ?|\[rank \d+\] |\([\w:=\- ]+ pid=\d+[^)]*\) "
-    r"|\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]? |\[?\d\d:\d\d:\d\d(?:[.,]\d+)?\]? |\d+: |> )+"
+_MARKER = re.compile(r"\[__output_code\] ?|\S*__output_code: \[\w+\] ?")
+_CODE = re.compile(
+    r"= async_compile\.|def triton_|triton_\w+\.run\(|extern_kernels\.|# AOT ID|^\s*cpp_fused\w*\("
 )
-_CODE = re.compile(r"= async_compile\.|def triton_|triton_\w+\.run\(|extern_kernels\.|# AOT ID")
+_START_OF_AN_EXCERPT = re.compile(
+    rf"{_CODE.pattern}|Original ATen: \["
+    r"|^\s*(def (call|partition_\d+)\(|@triton|\w+ = empty_strided)"
+    r"|torch\.ops\.\w+\.\w+\.\w+\((buf|arg)|^from ctypes import c_void_p"
+)
+_LAST_LINE = "compiled_module_main("
+_PROSE_LINES = 2000
+"""After so many lines that are not indented, an excerpt has ended."""
+_WRITER_IN_A_PATH = re.compile(r"rank[=_]\d+|pid[=_]\d+|_TP\d+")
+_RAY_DROPPED_LINES = re.compile(r"\[repeated \d+x across cluster\]")
 
-Stream = tuple[str, int]
-"""`("rank", 3)`, or `("process", 1234)` where the text names no rank."""
 
-
-@dataclass(frozen=True)
+@dataclass
 class Module:
-    stream: Stream
-    code: str
+    writer: Writer
+    has_start: bool
+    """Whether the log has its first line."""
+    is_open: bool = False
+    """Whether the log stops within it, though torch would have told its end."""
+    code: str = ""
 
 
-def modules_in(path: Path) -> list[Module]:
-    files = _files(path)
+@dataclass
+class Log:
+    modules: list[Module] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+def read_log(path: Path, lines: Iterable[str] | None = None) -> Log:
+    """`lines` are those of `path`, if the caller has opened it."""
+    files, log = _files(path), Log()
     if (size := sum(file.stat().st_size for file in files)) > SIZE_LIMIT:
-        raise UsageError(_too_large(path, f"{size / 2**30:.1f} GiB"))
-    modules = []
+        raise UsageError(too_large(path, f"{size / 2**30:.1f} GiB", SIZE_LIMIT))
+    empty = []
     for file in files:
-        fallback = _stream(str(file.relative_to(path))) if path.is_dir() else None
-        splitter = _Splitter(fallback or ("rank", 0))
-        for line in _lines(file):
-            splitter.feed(line)
-        modules += splitter.finish()
-    if not modules:
+        splitter = _Splitter(file, log.skipped)
+        if lines is None:
+            with open_text(file) as text:
+                found = splitter.split(read_lines(text, file, SIZE_LIMIT))
+        else:
+            found = splitter.split(lines)
+        for module in found if path.is_dir() else ():
+            module.writer = _in_file(module.writer, str(file.relative_to(path)))
+        log.modules += found
+        empty += [file.name] * (not found)
+    if not log.modules:
         raise FusecheckError(
             f"{path} holds no output code of Inductor. Expected a TORCH_LOGS=output_code log, "
             "an output_code.py, a torch_compile_debug folder, a TORCH_TRACE file or a saved plan"
         )
-    return modules
+    if empty:
+        more = f" and {len(empty) - 5} more" * (len(empty) > 5)
+        log.skipped.append(f"files with no output code: {', '.join(empty[:5])}{more}")
+    return log
 
 
-def _too_large(path: Path, size: str) -> str:
-    return f"{path} is {size}, over the limit of {SIZE_LIMIT >> 30} GiB: keep one rank's lines"
+def _in_file(writer: Writer, name: str) -> Writer:
+    """Containers repeat each other's process ids, so a process has one file."""
+    label = name if writer.pid else " ".join(_WRITER_IN_A_PATH.findall(name))
+    return writer._replace(label=f"{label} {writer.label}".strip())
 
 
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    found = list(path.rglob("output_code.py")) or [*path.rglob("*.log"), *path.rglob("*.txt")]
+    patterns = "*.log", "*.txt", "*.out", "*.err", "*.jsonl", "*.gz"
+    found = list(path.rglob("output_code.py")) or [x for p in patterns for x in path.rglob(p)]
 
     def numbers_in_order(file: Path) -> list[str]:
         # torch ends a graph's folder name with a counter of compilations.
         counter = file.parent.name.rpartition(".")[2] if file.name == "output_code.py" else ""
-        texts = str(file.parent.parent), counter, str(file)
-        return [re.sub(r"\d+", lambda number: number[0].zfill(12), text) for text in texts]
+        return [natural(text) for text in (str(file.parent.parent), counter, str(file))]
 
-    return sorted(found, key=numbers_in_order)
-
-
-def _lines(file: Path) -> Iterator[str]:
-    with open_text(file) as text:
-        read = 0
-        while line := text.readline(_LONGEST_LINE):
-            if (read := read + len(line)) > SIZE_LIMIT:  # A pipe has no size to check first.
-                raise UsageError(_too_large(file, "larger"))
-            yield (_COLOUR.sub("", line) if "\x1b" in line else line).rstrip("\n")
+    return sorted(filter(Path.is_file, found), key=numbers_in_order)
 
 
-def _stream(prefix: str) -> Stream | None:
-    for kind, pattern in (("rank", _RANK), ("process", _PROCESS)):
-        if found := pattern.search(prefix):
-            return kind, int(found[found.lastindex or 0][:12])
-    return None
+@dataclass
+class _Draft:
+    module: Module
+    lines: list[str] = field(default_factory=list)
+    prose: int = 0
 
 
 class _Splitter:
-    """Sorts lines by rank, since ranks that share a terminal interleave theirs."""
+    """Sorts lines by their writers, since ranks that share a terminal interleave theirs."""
 
-    def __init__(self, default: Stream) -> None:
-        self._default = default
-        self._open: dict[Stream, list[str]] = {}
+    def __init__(self, file: Path, skipped: list[str]) -> None:
+        self._file, self._skipped = file, skipped
+        self._open: dict[Writer, _Draft] = {}
         self._done: list[Module] = []
-        self._structured = False
-        self._payload: list[str] | None = None
-        self._streams: dict[str, Stream] = {}
+        self._codes: dict[str, str] = {}
+        self._marked = False
+        self._traced: Writer | None = None
 
-    def feed(self, line: str) -> None:
-        if line[:1] == "\t" and self._structured:
-            if self._payload is not None:
-                self._payload.append(line[1:])
-        elif (at := line.find(_MARKER, 0, 600)) >= 0:
-            self._become_structured()
-            self._add(self._stream_of(line[:at]), line[at + len(_MARKER) + 1 :])
-        elif '"has_payload"' in line and (at := line.find('] {"')) >= 0:
-            self._become_structured()
-            self._begin_payload(line, at + 2)
-        elif not self._structured:
-            prefix = _PREFIX.match(line)
-            head = prefix[0] if prefix else ""
-            self._add(self._stream_of(head), line[len(head) :])
-
-    def finish(self) -> list[Module]:
-        for stream in list(self._open):
-            self._close(stream)
+    def split(self, lines: Iterable[str]) -> list[Module]:
+        for line in unwrapped(lines):
+            self._feed(line)
+        for writer, draft in list(self._open.items()):
+            ended = any(_LAST_LINE in line for line in draft.lines[-5:])
+            draft.module.is_open = self._marked and not ended
+            self._close(writer)
         return self._done
 
-    def _stream_of(self, prefix: str) -> Stream:
-        if prefix not in self._streams:
-            if len(self._streams) > 4096:
-                self._streams.clear()
-            self._streams[prefix] = _stream(prefix) or self._default
-        return self._streams[prefix]
+    def _feed(self, line: str) -> None:
+        if line[:1] == "\t" and self._marked:
+            if self._traced:
+                self._open[self._traced].lines.append(line[1:])
+            return
+        if self._traced and line:
+            self._close(self._traced)
+            self._traced = None
+        if "__output_code" in line[:1000] and (marker := _MARKER.search(line[:1020])):
+            self._expect_marks()
+            self._marked_line(writer_of(line[: marker.start()]), line[marker.end() :])
+        elif '"has_payload"' in line and (at := line.find('] {"')) >= 0:
+            self._expect_marks()
+            self._trace_entry(line[: at + 1], line[at + 2 :])
+        elif not self._marked:
+            prefix = found[0] if (found := LAUNCHERS_PREFIX.match(line)) else ""
+            self._bare_line(prefix, line[len(prefix) :])
 
-    def _become_structured(self) -> None:
+    def _expect_marks(self) -> None:
         """Once a line is marked as output code, unmarked lines are the program's own output."""
-        if not self._structured:
-            self._structured, self._open, self._done = True, {}, []
+        if not self._marked:
+            modules = [*self._done, *(draft.module for draft in self._open.values())]
+            if any(module.has_start for module in modules):
+                self._skipped.append("code before the first line that torch has marked")
+            self._marked, self._open, self._done = True, {}, []
 
-    def _begin_payload(self, line: str, at: int) -> None:
-        self._payload = None
-        if not line.startswith('{"inductor_output_code"', at):
+    def _marked_line(self, writer: Writer, text: str) -> None:
+        if "x across cluster]" in text and _RAY_DROPPED_LINES.search(text):
+            raise FusecheckError(
+                f"{self._file} lacks lines that Ray took for repeats: set RAY_DEDUP_LOGS=0"
+            )
+        if text.startswith("Output code:"):
+            self._begin(writer, has_start=True)
+        elif text.startswith("Output code written"):
+            self._close(self._continued(writer))
+        else:
+            draft = self._open.get(writer := self._continued(writer))
+            if text.startswith("# AOT ID") and not (draft and _is_preamble(draft.lines)):
+                draft = self._begin(writer, has_start=True)
+            (draft or self._begin(writer, has_start=False)).lines.append(text)
+
+    def _trace_entry(self, header: str, entry: str) -> None:
+        if not entry.startswith('{"inductor_output_code"'):
             return
         try:
-            rank = json.loads(line[at:]).get("rank")
+            rank = json.loads(entry).get("rank")
         except (ValueError, RecursionError):
             rank = None
-        stream = ("rank", rank) if isinstance(rank, int) else self._default
-        self._close(stream)
-        self._payload = self._open[stream] = []
+        self._traced = writer_of(header)._replace(rank=rank if isinstance(rank, int) else None)
+        self._begin(self._traced, has_start=True)
 
-    def _add(self, stream: Stream, text: str) -> None:
-        if text.startswith(("Output code", "# AOT ID", "```")):
-            self._close(stream)
-            if not text.startswith("#"):
-                return
-        self._open.setdefault(stream, []).append(text)
+    def _bare_line(self, prefix: str, text: str) -> None:
+        if text.startswith("# AOT ID"):
+            self._begin(writer_of(prefix), has_start=True).lines.append(text)
+            return
+        if not self._open and not _START_OF_AN_EXCERPT.search(text):
+            return
+        draft = self._open.get(writer := self._continued(writer_of(prefix)))
+        if text.startswith(("```", "Output code")):
+            self._close(writer)
+        elif draft or _START_OF_AN_EXCERPT.search(text):
+            draft = draft or self._begin(writer, has_start=False)
+            draft.lines.append(text)
+            draft.prose = 0 if text[:1] == " " or _CODE.search(text) else draft.prose + 1
+            if _LAST_LINE in text or draft.prose > _PROSE_LINES:
+                self._close(writer)
 
-    def _close(self, stream: Stream) -> None:
-        code = "\n".join(self._open.pop(stream, ()))
-        # Autotuning at compile time puts a quoted copy of the kernels in front.
-        if "Compile-time auto-tuning block" not in code[:200] and _CODE.search(code):
-            self._done.append(Module(stream, code))
+    def _continued(self, writer: Writer) -> Writer:
+        """A label that changes from line to line, such as a line number, names no process."""
+        alike = [] if writer in self._open else [x for x in self._open if x[1:] == writer[1:]]
+        if len(alike) != 1:
+            return writer
+        self._open[alike[0]].module.writer = writer._replace(label="")
+        return alike[0]
+
+    def _begin(self, writer: Writer, has_start: bool) -> _Draft:
+        self._close(writer)
+        self._open[writer] = _Draft(Module(writer, has_start))
+        return self._open[writer]
+
+    def _close(self, writer: Writer) -> None:
+        if not (draft := self._open.pop(writer, None)):
+            return
+        code = "\n".join(draft.lines)
+        if "Compile-time auto-tuning block" in code[:200]:  # A quoted copy of the kernels.
+            code = "".join(code.partition("# AOT ID")[1:])
+        if any(map(_CODE.search, draft.lines if code else ())) or (
+            draft.module.has_start and draft.module.is_open
+        ):
+            draft.module.code = self._codes.setdefault(code, code)
+            self._done.append(draft.module)
+
+
+def _is_preamble(lines: list[str]) -> bool:
+    return "auto-tuning block" in "".join(lines[:3]) or not "".join(lines[:3]).strip()

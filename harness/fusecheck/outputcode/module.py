@@ -11,7 +11,9 @@ from dataclasses import dataclass
 _DEFINITION = re.compile(r"(\w+) = async_compile\.(\w+)\(")
 _FUNCTION = re.compile(r"( *)def (\w+)\((?:self, )?([\w, =]*)")
 _LAUNCH = re.compile(r"([\w.]+\.run|extern_kernels\.\w+|torch\.ops\.[\w.]+|cpp_fused\w*)\(")
-_AFTER_KERNELS = re.compile(r"\s*(def call\(|def partition_|async_compile\.wait\(|\w+\.run\()")
+_AFTER_KERNELS = re.compile(
+    r"\s*(def call\(|def partition_|async_compile\.wait\(|\w+\.run\(|cpp_fused\w*\()"
+)
 _BLOCK = re.compile(r"(with|if|elif|else|while|for|try|finally|class|import|from|raise)\b|[#@]")
 _LONGEST_LINE = 1 << 20
 
@@ -27,6 +29,12 @@ class Function:
     parameters: list[str]
     body: list[Statement]
     """Flattened: the blocks of `with`, `if` and `while` are each taken once."""
+    has_gaps: bool = False
+    """Whether a line of it could not be read."""
+
+    @property
+    def returns(self) -> bool:
+        return any(isinstance(statement.node, ast.Return) for statement in self.body)
 
 
 class OutputModule:
@@ -35,7 +43,10 @@ class OutputModule:
         self.labels: dict[str, str] = {}
         """The comment above each kernel that lists its ATen ops."""
         self.functions: dict[str, Function] = {}
-        self.is_cut = False
+        self.cpp_pointers: dict[str, list[str]] = {}
+        self.is_cut = self.has_ellipsis = False
+        # A web page collapses runs of blanks. A function then ends with its `return`.
+        self._is_indented = "\n  " in code
         self._lines = code.split("\n")
         self._read()
 
@@ -50,21 +61,25 @@ class OutputModule:
                 labels = text if "Original ATen: [" in text else labels
                 continue
             if text.strip(".…[] ") == "":
-                self.is_cut = True
+                self.is_cut = self.has_ellipsis = True
             elif defined := _DEFINITION.match(text):
+                self.cpp_pointers[defined[1]] = re.findall(r"([\w:]+)\*'", text)
                 at = self._read_kernel(defined[1], defined[2], text, at)
                 self.labels[defined[1]], labels = labels, ""
-            elif line.startswith(("@triton", "def triton_")):
+            elif (line if self._is_indented else text).startswith(("@triton", "def triton_")):
                 name, at = self._read_plain_kernel(at - 1)
                 self.labels[name] = labels
             elif header := _FUNCTION.match(line):
                 function, depth = Function(re.findall(r"\w+", header[3]), []), len(header[1])
                 self.functions[header[2]] = function
             elif not _BLOCK.match(text):
-                if len(line) - len(line.lstrip()) <= depth:
+                if self._is_indented and len(line) - len(line.lstrip()) <= depth:
                     function, depth = loose, -1
                 if statement := parse_statement(text):
                     function.body.append(statement)
+                function.has_gaps |= not statement and bool(_LAUNCH.search(text))
+                if not self._is_indented and text.startswith("return"):
+                    function = loose
         if "call" not in self.functions:
             self.is_cut = True
             partitions = [name for name in self.functions if name.startswith("partition_")]
@@ -76,11 +91,17 @@ class OutputModule:
         lines, name, end = self._lines, "", start
         while end < len(lines):
             line = lines[end]
-            if ".run(" in line or (name and line[:1] not in ("", " ", ".")):
+            is_outside = line[:1] not in ("", " ", ".")
+            if not self._is_indented:
+                is_outside = line.lstrip().startswith(
+                    ("def ", "@", "# ", "async_compile", "class ")
+                )
+            if ".run(" in line or (name and is_outside):
                 break
             if header := _FUNCTION.match(line):
                 name = name or header[2]
-            self.is_cut |= line.strip() == "..."
+            if line.strip() == "...":
+                self.is_cut = self.has_ellipsis = True
             end += 1
         self.kernels[name] = "\n".join(lines[start:end]).rstrip()
         return name, max(end, start + 1)
@@ -100,12 +121,13 @@ class OutputModule:
             if "'''" in line and "\\'''" not in line and "async_compile" not in line:
                 self.kernels[name] = "\n".join(lines[start:end])
                 return end + 1
-            if ("async_compile" in line or ".run(" in line or "def " in line) and (
-                _DEFINITION.match(line.strip()) or _AFTER_KERNELS.match(line)
-            ):
+            if (
+                "async_compile" in line or ".run(" in line or "def " in line or "cpp_" in line
+            ) and (_DEFINITION.match(line.strip()) or _AFTER_KERNELS.match(line)):
                 break
             end += 1
         self.kernels[name], self.is_cut = "\n".join(lines[start:end]), True
+        self.has_ellipsis |= any(line.strip() in ("...", "…") for line in lines[start:end])
         return end
 
 

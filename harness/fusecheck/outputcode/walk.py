@@ -27,17 +27,39 @@ class Walk:
     calls: list[Call] = field(default_factory=list)
     allocations: int = 0
     peak_bytes: int = 0
+    at_peak: list[tuple[str, int]] = field(default_factory=list)
+    """The name and the bytes of each buffer that is alive then."""
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self.bytes = 0
+        self.live: dict[int, tuple[str, int]] = {}
+        self.at_peak: dict[int, tuple[str, int]] | None = None
+        """None while the peak is now. Copied only once it has passed, since most peaks rise on."""
+
+    def keep_peak(self) -> None:
+        if self.at_peak is None:
+            self.at_peak = dict(self.live)
 
 
 class _Storage:
     """Counts towards the live bytes for as long as the walker has a name for it."""
 
-    def __init__(self, size: int, live: list[int]) -> None:
-        self.size, self.live = size, live
-        live[0] += size
+    def __init__(self, size: int, heap: _Heap) -> None:
+        self.size, self.heap = size, heap
+        heap.bytes += size
+        heap.live[id(self)] = "", size
+
+    def rename(self, name: str) -> None:
+        if self.heap.live[id(self)][0]:
+            self.heap.keep_peak()
+        self.heap.live[id(self)] = name, self.size
 
     def __del__(self) -> None:
-        self.live[0] -= self.size
+        self.heap.keep_peak()
+        self.heap.bytes -= self.size
+        del self.heap.live[id(self)]
 
 
 def walk(
@@ -54,6 +76,8 @@ def walk(
         for name in ("get_args", "benchmark_compiled_module"):
             walker.learn_examples(module.functions.get(name))
     walker.enter(module.functions["call"], [])
+    walker.heap.keep_peak()
+    walker.walk.at_peak = list((walker.heap.at_peak or {}).values())
     return walker.walk
 
 
@@ -65,7 +89,7 @@ class _Walker:
         self.walk = Walk()
         self._scopes: list[dict[str, Any]] = []
         self._elements: dict[str, int | None] = {}
-        self._live, self._budget, self._text = [0], _MAX_STATEMENTS, ""
+        self.heap, self._budget, self._text = _Heap(), _MAX_STATEMENTS, ""
 
     def learn_examples(self, function: Function | None) -> None:
         for statement in function.body if function else ():
@@ -110,6 +134,9 @@ class _Walker:
                 value = self._new(self.returned[target.id])
             elif value is None and (number := evaluate(source, self.symbols)) is not None:
                 self.symbols[target.id] = number
+            is_alias = "# alias" in self._text
+            if isinstance(value, _Storage) and not is_alias:  # A reused one takes the new name.
+                value.rename(target.id)
         self._bind(target, value)
 
     def _bind(self, target: ast.expr, value: Any) -> None:
@@ -186,8 +213,9 @@ class _Walker:
         return 0
 
     def _new(self, size: int) -> _Storage:
-        storage = _Storage(size, self._live)
-        self.walk.peak_bytes = max(self.walk.peak_bytes, self._live[0])
+        storage = _Storage(size, self.heap)
+        if self.heap.bytes > self.walk.peak_bytes:
+            self.walk.peak_bytes, self.heap.at_peak = self.heap.bytes, None
         return storage
 
 

@@ -1,7 +1,18 @@
 """The Plan: what Inductor generated on each rank, as plain data that needs no torch."""
 
-from .model import CALL_KINDS, KERNEL_KINDS, Access, Graph, Launch, Missed, Op, RankPlan, Totals
+from .model import (
+    CALL_KINDS,
+    KERNEL_KINDS,
+    Access,
+    Eager,
+    Graph,
+    Launch,
+    Missed,
+    Op,
+    RankPlan,
+    Totals,
+)
 from .plan import FORMAT, Plan, rank_from_json
 
-__all__ = ["Access", "Graph", "Launch", "Missed", "Op", "Plan", "RankPlan", "Totals"]
+__all__ = ["Access", "Eager", "Graph", "Launch", "Missed", "Op", "Plan", "RankPlan", "Totals"]
 __all__ += ["CALL_KINDS", "FORMAT", "KERNEL_KINDS", "rank_from_json"]

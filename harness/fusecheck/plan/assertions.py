@@ -14,8 +14,9 @@ from ..common.text import count, name_ranks
 from . import filecheck, rules
 from .categories import CATEGORIES
 from .dataflow import Feed, answers_to, feeds
+from .eager import explained
 from .model import CALL_KINDS, KERNEL_KINDS, Graph, Launch, RankPlan
-from .outline import launch_line, rank_groups
+from .outline import alive_at_peak, launch_line, rank_groups
 from .text_diff import short_diff
 
 PHASES = ("inference", "forward", "backward")
@@ -72,7 +73,7 @@ class PlanAssertions:
         """Just these collectives run, in this order. `all_gather` names any of its forms."""
         __tracebackhide__ = True
         for rank, graphs in self._graphs(phase):
-            found = [x for graph in graphs for x in graph.launches if x.kind == "collective"]
+            found = _collectives(rank, graphs, with_eager=phase is None)
             if len(found) != len(expected) or not all(map(rules.has_word, found, expected)):
                 wanted = ", ".join(expected) or "none"
                 self._fail(rank, f"expected the collectives {wanted}; found {len(found)}", found)
@@ -123,6 +124,37 @@ class PlanAssertions:
                 message = f"{count(len(exposed), 'collective')} next to a matmul, not overlapped"
                 self._fail(rank, message, [x for pair in exposed.values() for x in pair])
 
+    def assert_overlaps(self, collective: str, op: str = "", *, phase: str | None = None) -> None:
+        """A matmul, or else `op`, runs between the start and the wait of every such collective."""
+        __tracebackhide__ = True
+        for rank, graphs in self._graphs(phase):
+            if not rank.has_details:
+                raise UsageError("this plan does not tell where its collectives are waited for")
+            found = [
+                (launch, [launch, *graph.overlapped(at)])
+                for graph in graphs
+                for at, launch in enumerate(graph.launches)
+                if launch.kind == "collective" and rules.has_word(launch, collective)
+            ]
+            if not found:
+                self._fail(rank, f"no graph has the collective {collective!r}")
+            exposed = [
+                launch
+                for launch, beside in found
+                if not any(rules.has_word(x, op) if op else x.is_matmul for x in beside)
+            ]
+            if exposed:
+                self._fail(rank, f"no {op or 'matmul'} runs before the wait for", exposed)
+
+    def assert_no_eager(self) -> None:
+        """Nothing runs in eager within a compiled function, or between a step's graphs."""
+        __tracebackhide__ = True
+        for rank in self.ranks:
+            if rank.eager is None:
+                raise UsageError("this plan does not tell what ran in eager")
+            if found := rank.eager_between_graphs:
+                self._fail(rank, "this runs in eager:", [], [f"  {x}" for x in explained(found)])
+
     def assert_allocations(
         self, expected: int | None = None, *, at_most: int | None = None, phase: str | None = None
     ) -> None:
@@ -146,7 +178,8 @@ class PlanAssertions:
                 self._fail(rank, "peak memory was not measured: run with measure_memory=True")
             if compiled > factor * eager:
                 limit = f"over {factor:g} times eager's {eager:,}"
-                self._fail(rank, f"the peak is {compiled:,} bytes, {limit}")
+                alive = alive_at_peak(max(rank.graphs, key=lambda graph: graph.peak_bytes))
+                self._fail(rank, f"the peak is {compiled:,} bytes, {limit}", [], alive)
 
     def assert_code(self, checks: Any, *, phase: str | None = None) -> None:
         """Match FileCheck directives against the output code."""
@@ -242,6 +275,16 @@ class PlanAssertions:
         if len(launches) > _LISTED:
             lines.append(f"  and {len(launches) - _LISTED} more")
         raise AssertionError("\n".join([*lines, *reasons, self.code_note(rank)]))
+
+
+def _collectives(rank: RankPlan, graphs: list[Graph], with_eager: bool) -> list[Launch]:
+    """Those that a compiled function runs in eager stand after the graph that they follow."""
+    placed = [(at, x) for at, graph in enumerate(graphs) for x in graph.launches]
+    for work in rank.eager or () if with_eager else ():
+        if work.place == "inside":
+            launch = Launch(work.kind, [work.op], work.bytes // max(1, work.times), "in eager")
+            placed += [(work.after, launch)] * work.times
+    return [x for _, x in sorted(placed, key=lambda pair: pair[0]) if x.kind == "collective"]
 
 
 def _reasons(graph: Graph, feed: Feed) -> list[str]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from ..common.sequences import align
 from ..common.text import count, megabytes, name_ranks, short_source
+from . import eager
+from .details import differences
 from .model import Graph, Launch, RankPlan, Totals
-from .outline import rank_outline
+from .outline import alive_at_peak, rank_outline
 
 VERDICTS = ("regression", "improvement", "neutral")
 _NOISE = 0.01
@@ -71,6 +73,44 @@ def _paired_ranks(
 
 
 def _rank_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]:
+    if new.has_details and not old.has_details:
+        new = new.without_details()
+    elif old.has_details and not new.has_details:
+        old = old.without_details()
+    left_compiler = list(_eager_changes(old, new))
+    yield from left_compiler
+    has_left = any(change.verdict == "regression" for change in left_compiler)
+    for change in _compiled_changes(old, new, exact):
+        if has_left and change.verdict == "improvement":  # What the graphs lost, eager has gained.
+            change.verdict = "neutral"
+        yield change
+
+
+def _eager_changes(old: RankPlan, new: RankPlan) -> Iterator[Change]:
+    if old.eager is None:
+        return
+    if new.eager is None:
+        yield Change("neutral", "eager work was not seen, so it is not compared")
+        return
+    was, now = old.eager_between_graphs, new.eager_between_graphs
+    if old.totals().launches > new.totals().launches and _has_outside(old):
+        was, now = old.eager, new.eager  # The work may have moved beyond the first or last graph.
+    counted = all(work.times for work in (*was, *now))
+    calls = " -> ".join(str(sum(work.times for work in side)) for side in (was, now))
+    moved = " -> ".join(megabytes(sum(work.bytes for work in side)) for side in (was, now))
+    totals = f": {calls} calls, moving {moved}" * counted
+    if more := eager.grown(was, now, counted, _NOISE):
+        yield Change("regression", f"more work runs in eager{totals}", [*eager.explained(more)])
+    elif less := eager.grown(now, was, counted, _NOISE):
+        yield Change("improvement", f"less work runs in eager{totals}", [*eager.explained(less)])
+
+
+def _has_outside(rank: RankPlan) -> bool:
+    """A golden file has only what ran between the graphs."""
+    return any(graph.code for graph in rank.graphs)
+
+
+def _compiled_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]:
     if exact and (more := len(new.graph_breaks) - len(old.graph_breaks)):
         reasons = [r for r in dict.fromkeys(new.graph_breaks) if r not in old.graph_breaks]
         summary = f"graph breaks: {len(old.graph_breaks)} -> {len(new.graph_breaks)}"
@@ -105,6 +145,12 @@ def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) ->
     def key(launch: Launch) -> tuple[str, ...]:
         return (launch.kind, *launch.ops) if exact else (launch.kind,)
 
+    overlaps = {
+        id(launch): graph.overlapped(at)
+        for graph in (*olds, *news)
+        for at, launch in enumerate(graph.launches)
+        if launch.kind == "collective"
+    }
     gone: list[Launch] = []
     come: list[Launch] = []
     for same, was, now in align([*map(key, old)], [*map(key, new)]):
@@ -112,7 +158,7 @@ def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) ->
             gone, come = gone + old[was], come + new[now]
         elif exact:
             for a, b in zip(old[was], new[now], strict=True):
-                yield from _traffic_change(a, b)
+                yield from _launch_changes(a, b, overlaps)
     # What is in both lists has only moved.
     unmatched: dict[tuple[str, ...], list[Launch]] = {}
     for launch in reversed(come):
@@ -121,14 +167,33 @@ def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) ->
     if moved:
         yield Change("neutral", f"the order of {count(len(moved), 'launch', 'launches')} changed")
     for a, b in moved if exact else ():
-        yield from _traffic_change(a, b)
+        yield from _launch_changes(a, b, overlaps)
     taken = [launch for pair in moved for launch in pair]
     yield from _regroupings(_without(gone, taken), _without(come, taken), olds, news)
     peaks = [max((graph.peak_bytes for graph in graphs), default=0) for graphs in (olds, news)]
     if exact and olds and news and abs(peaks[1] - peaks[0]) > _NOISE * peaks[0]:
-        yield Change(
-            _verdict(peaks[1] - peaks[0]), "peak memory: {} -> {}".format(*map(megabytes, peaks))
-        )
+        summary = "peak memory: {} -> {}".format(*map(megabytes, peaks))
+        alive = alive_at_peak(max(news, key=lambda graph: graph.peak_bytes))
+        yield Change(_verdict(peaks[1] - peaks[0]), summary, alive * (peaks[1] > peaks[0]))
+
+
+def _launch_changes(
+    old: Launch, new: Launch, overlaps: dict[int, list[Launch]]
+) -> Iterator[Change]:
+    yield from _traffic_change(old, new)
+    yield from _detail_changes(old, new)
+    was, now = (overlaps.get(id(launch), []) for launch in (old, new))
+    hidden = [(sum(x.is_matmul for x in side), bool(side)) for side in (was, now)]
+    if hidden[0] != hidden[1]:
+        what = ", ".join(dict.fromkeys(op for x in max(was, now, key=len) for op in x.ops))[:200]
+        is_lost = hidden[1] < hidden[0]
+        summary = f"this collective {'lost' if is_lost else 'gained'} overlap with {what}"
+        yield Change(_verdict(1 if is_lost else -1), summary, [str(new)], before=[old], after=[new])
+
+
+def _detail_changes(old: Launch, new: Launch) -> Iterator[Change]:
+    for worse, what in differences(old, new):
+        yield Change(_verdict(worse), f"this launch {what}", [str(new)], before=[old], after=[new])
 
 
 def _traffic_change(old: Launch, new: Launch) -> Iterator[Change]:
@@ -162,10 +227,19 @@ def _regroupings(
         verdict = _verdict(len(come) - len(gone))
         if verdict == "neutral" and abs(more) > _NOISE * _bytes(gone) and not _resized(gone, come):
             verdict = _verdict(more)
+        if len(gone) == len(come):
+            for old, new in zip(gone, come, strict=True):
+                yield from _detail_changes(old, new) if old.kind == new.kind else ()
+        elif _in_fp64(come) and not _in_fp64(gone):
+            yield Change("regression", "this launch works in fp64", [str(_in_fp64(come)[0])])
         summary = f"{count(len(gone), 'launch', 'launches')} became {len(come)}"
         details = [*(f"- {launch}" for launch in gone), *(f"+ {launch}" for launch in come)]
         details = list(dict.fromkeys(details))
         yield Change(verdict, summary, [*details, *_because(come, news)], before=gone, after=come)
+
+
+def _in_fp64(launches: list[Launch]) -> list[Launch]:
+    return [launch for launch in launches if "fp64" in (launch.dtypes or ())]
 
 
 def _resized(gone: list[Launch], come: list[Launch]) -> bool:

@@ -1,31 +1,60 @@
-"""Finding ranks whose collectives come in different orders, which would hang or mix up data."""
+"""Finding ranks whose collectives do not match, which would hang or mix up data."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..common.errors import RankError
 from ..common.text import name_ranks
-from .model import Launch, RankPlan
+from .model import Collective, Graph, Launch, RankPlan
 
 Members = tuple[int, ...]
+MOST_RECORDED = 20_000
+"""A rank's later collectives are left out of `RankPlan.collectives`."""
+_KINDS = {
+    "all_reduce": re.compile(r"all_?reduce"),
+    "all_gather": re.compile(r"all_?gather"),
+    "reduce_scatter": re.compile(r"reduce_?scatter"),
+    "all_to_all": re.compile(r"all_?to_?all"),
+}
+_POINT_TO_POINT = re.compile(r"send|recv|p2p")
+
+
+def signature(op: str, reduce_op: str | None, elements: int | None) -> str:
+    """The same for a collective's functional, in-place and eager forms."""
+    name = op.strip("_")
+    name = next((kind for kind, pattern in _KINDS.items() if pattern.match(name)), name)
+    is_same_everywhere = name in ("all_reduce", "all_gather", "reduce_scatter")
+    size = f" of {elements} elements" * (is_same_everywhere and elements is not None)
+    return name + f" ({reduce_op})" * bool(reduce_op) + size
+
+
+def involves_all_members(op: str) -> bool:
+    return not _POINT_TO_POINT.search(op)
+
+
+def started_by(graph: Graph) -> Iterator[Collective]:
+    for at, launch in enumerate(graph.launches):
+        if launch.group and involves_all_members(launch.ops[0]):
+            later = graph.launches[at + 1 : launch.wait or 0]
+            may_outlive_graph = launch.wait == len(graph.launches)
+            in_flight = None if may_outlive_graph and later else sum(bool(x.group) for x in later)
+            yield Collective(_signature_of(launch), launch.group, in_flight)
 
 
 def by_group(launches: Iterable[Launch]) -> dict[Members, list[str]]:
     sequences: dict[Members, list[str]] = {}
     for launch in launches:
         if launch.group:
-            sequences.setdefault(tuple(launch.group), []).append(_signature(launch))
+            sequences.setdefault(tuple(launch.group), []).append(_signature_of(launch))
     return sequences
 
 
-def _signature(launch: Launch) -> str:
-    name = launch.ops[0].strip("_").removesuffix("_out")
-    same_size_everywhere = name.startswith(("all_reduce", "all_gather", "reduce_scatter"))
-    if same_size_everywhere and re.fullmatch(r"\d+( x \d+)*", launch.size):
-        return f"{name} of {math.prod(map(int, launch.size.split(' x ')))} elements"
-    return name
+def _signature_of(launch: Launch) -> str:
+    is_static = re.fullmatch(r"\d+( x \d+)*", launch.size)
+    elements = math.prod(map(int, launch.size.split(" x "))) if is_static else None
+    return signature(launch.ops[0], launch.reduce_op, elements)
 
 
 def check_order(sequences: Mapping[int, Sequence[str]]) -> None:
@@ -38,7 +67,9 @@ def check_order(sequences: Mapping[int, Sequence[str]]) -> None:
             usual = Counter(at.values()).most_common(1)[0][0]
             orders: dict[str, list[int]] = {}
             for rank, calls in sequences.items():
-                orders.setdefault(", ".join(calls[: position + 4]), []).append(rank)
+                orders.setdefault(", ".join(calls[max(0, position - 4) : position + 4]), []).append(
+                    rank
+                )
             raise RankError(
                 min(rank for rank, call in at.items() if call != usual),
                 "the ranks' plans have their collectives in different orders",
@@ -51,10 +82,65 @@ def _kind(signature: str) -> str:
 
 
 def check_plans(ranks: Sequence[RankPlan]) -> None:
-    """The same check for plans that were not run. Graphs must pair up for it to mean anything."""
-    if len({len(rank.graphs) for rank in ranks}) > 1:
-        return
-    for graphs in zip(*(rank.graphs for rank in ranks), strict=True):
-        groups = {r.rank: by_group(graph.launches) for r, graph in zip(ranks, graphs, strict=True)}
-        for members in dict.fromkeys(members for found in groups.values() for members in found):
-            check_order({rank: x[members] for rank, x in groups.items() if members in x})
+    """For plans that were not run: raise if running them would not end well."""
+    seen = {rank.rank: rank.collectives for rank in ranks if rank.eager is not None}
+    is_whole = all(len(started) < MOST_RECORDED for started in seen.values())
+    groups: dict[Members, dict[int, list[str]]] = {}
+    for rank, started in seen.items():
+        for each in started:
+            members = tuple(sorted(each.group))
+            groups.setdefault(members, {x: [] for x in members if x in seen})
+            groups[members].setdefault(rank, []).append(each.signature)
+    for members, sequences in groups.items():
+        check_order(sequences)
+        if is_whole:
+            _check_counts(members, sequences)
+    if is_whole:
+        _check_for_deadlock(seen)
+
+
+def _check_counts(members: Members, sequences: Mapping[int, Sequence[str]]) -> None:
+    usual = Counter(map(len, sequences.values())).most_common(1)[0][0]
+    if odd := [rank for rank, calls in sequences.items() if len(calls) != usual]:
+        ours, longest = len(sequences[odd[0]]), max(sequences.values(), key=len)
+        raise RankError(
+            odd[0],
+            f"the ranks would hang: rank {odd[0]} starts {ours} collectives in the group of "
+            f"{name_ranks(members)}, where others start {usual}",
+            f"the first without a partner: {longest[min(ours, usual)]}",
+        )
+
+
+def _check_for_deadlock(ranks: Mapping[int, Sequence[Collective]]) -> None:
+    """Each rank goes on until it waits for a collective that a member has not yet started."""
+    done = dict.fromkeys(ranks, 0)
+    started: dict[int, Counter[Members]] = {rank: Counter() for rank in ranks}
+    waits: dict[int, dict[int, list[tuple[Collective, int]]]] = {rank: {} for rank in ranks}
+
+    def blocker(rank: int) -> Collective | None:
+        for each, number in waits[rank].get(done[rank], ()):
+            members = tuple(sorted(each.group))
+            if any(started[x][members] < number for x in members if x in ranks):
+                return each
+        return None
+
+    while movable := [x for x in ranks if done[x] < len(ranks[x]) and not blocker(x)]:
+        for rank in movable:
+            each = ranks[rank][done[rank]]
+            started[rank][members := tuple(sorted(each.group))] += 1
+            done[rank] += 1
+            if each.in_flight is not None:
+                due = waits[rank].setdefault(done[rank] + each.in_flight, [])
+                due.append((each, started[rank][members]))
+    if stuck := {rank: waited for rank in ranks if (waited := blocker(rank))}:
+        # The odd one goes through its groups in another order than most.
+        orders = {rank: tuple(len(x.group) for x in ranks[rank]) for rank in stuck}
+        counts = Counter(orders.values())
+        raise RankError(
+            min(stuck, key=lambda rank: counts[orders[rank]]),
+            "the ranks would deadlock: they use their groups in different orders",
+            "\n".join(
+                f"rank {rank} waits for {each.signature} among {name_ranks(each.group)}"
+                for rank, each in stuck.items()
+            ),
+        )

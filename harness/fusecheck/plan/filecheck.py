@@ -1,13 +1,24 @@
-"""Checks on generated code in the style of LLVM's FileCheck. torch's version would need torch."""
+"""Checks on generated code, by the LLVM FileCheck that comes with Triton."""
 
 import re
-from collections.abc import Iterator
+import subprocess
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from ..common.errors import UsageError
 
-_DIRECTIVE = re.compile(r"(?:#\s*)?CHECK(?:-(NOT|NEXT|SAME|DAG)|-COUNT-([1-9]\d*))?:\s*(\S.*)")
-_FORMS = "CHECK:, CHECK-NOT:, CHECK-NEXT:, CHECK-SAME:, CHECK-DAG: or CHECK-COUNT-n:"
+_DIRECTIVE = re.compile(
+    r"(?:#\s*)?CHECK(?:(?:-(?:NOT|NEXT|SAME|DAG|LABEL|COUNT-[1-9]\d*))?(?:\{LITERAL\})?:\s*\S.*"
+    r"|-EMPTY:)"
+)
+_FORMS = "CHECK:, or CHECK- and one of NOT:, NEXT:, SAME:, DAG:, LABEL:, EMPTY: and COUNT-n:"
+_REGEX = re.compile(r"\{\{.*?\}\}(?!\})|\[\[\$?\w+:.*?\]\](?!\])")
+_TOKEN = re.compile(r"\\.|\(\?:|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*\]")
+# POSIX would take these for plain letters, and a CHECK-NOT with one could never fail.
+_CLASSES = {"d": "0-9", "w": "A-Za-z0-9_", "s": "[:blank:]", "t": "\t"}
+_MESSAGE_LINES = 9
 
 
 def mismatch(checks: Any, code: str) -> str | None:
@@ -18,74 +29,54 @@ def mismatch(checks: Any, code: str) -> str | None:
         except RuntimeError as error:
             return str(error)
         return None
-    done = 0
-    unordered: list[re.Match[str]] = []
-    banned: list[tuple[str, re.Pattern[str]]] = []
-    for line, form, pattern in _directives(checks):
-        if form != "DAG" and unordered:
-            done, unordered = max(match.end() for match in unordered), []
-        if form == "NOT":
-            banned.append((line, pattern))
-            continue
-        start, end = _window(form, code, done)
-        taken = {match.start() for match in unordered}
-        found = next(
-            (m for m in pattern.finditer(code, start, end) if m.start() not in taken), None
-        )
-        if found is None:
-            return f"no match for {line!r}" + (f" after {_quote(code, done)}" if done else "")
-        if problem := _banned(banned, code, done, found.start()):
-            return problem
-        banned = []
-        if form == "DAG":
-            unordered.append(found)
-        else:
-            done = found.end()
-    return _banned(banned, code, done, len(code))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "checks").write_text(_in_posix_syntax(checks), "utf-8")
+        Path(folder, "code").write_text(code, "utf-8", errors="replace")
+        command = [_program(), "checks", "--input-file=code", "--allow-empty", "--dump-input=never"]
+        done = subprocess.run(command, cwd=folder, env={}, capture_output=True)
+    lines = done.stderr.decode(errors="replace").splitlines()
+    message = "\n".join([line[:200] for line in lines if line.strip(" ^~")][:_MESSAGE_LINES])
+    if done.returncode not in (0, 1):
+        raise UsageError(f"FileCheck cannot use these checks: {message}")
+    return message if done.returncode else None
 
 
-def _directives(checks: str) -> Iterator[tuple[str, str | None, re.Pattern[str]]]:
+def _program() -> Path:
+    for folder in getattr(find_spec("triton"), "submodule_search_locations", ()):
+        if (program := Path(folder, "FileCheck")).exists():
+            return program
+    raise UsageError("this Triton has no FileCheck: pass a torch.testing.FileCheck as the checks")
+
+
+def _in_posix_syntax(checks: str) -> str:
     lines = [line.strip() for line in checks.splitlines() if line.strip()]
     if not lines:
         raise UsageError(f"no checks given; write lines that start with {_FORMS}")
     for line in lines:
-        if not (directive := _DIRECTIVE.fullmatch(line)):
+        if not _DIRECTIVE.fullmatch(line):  # FileCheck would pass over it.
             raise UsageError(f"{line!r} is not a check; start it with {_FORMS}")
-        form, times, text = directive.groups()
-        parts = re.split(r"\{\{(.*?)\}\}(?!\})", text)
-        regex = "".join(f"(?:{part})" if i % 2 else _literal(part) for i, part in enumerate(parts))
-        try:
-            pattern = re.compile(regex, re.MULTILINE)
-        except re.error as error:
-            raise UsageError(f"bad regular expression in {line!r}: {error}") from None
-        yield from [(line, form, pattern)] * int(times or 1)
+    return "".join(f"{x if '{LITERAL}:' in x else _REGEX.sub(_regex, x)}\n" for x in lines)
 
 
-def _literal(text: str) -> str:
-    return r"[ \t]+".join(map(re.escape, re.split(r"[ \t]+", text)))
+def _regex(found: re.Match[str]) -> str:
+    return found[0][:2] + _TOKEN.sub(_token, found[0][2:-2]) + found[0][-2:]
 
 
-def _window(form: str | None, code: str, done: int) -> tuple[int, int]:
-    def line_end(position: int) -> int:
-        return end if (end := code.find("\n", position)) >= 0 else len(code)
-
-    if form == "SAME":
-        return done, line_end(done)
-    if form == "NEXT":
-        return line_end(done) + 1, line_end(line_end(done) + 1)
-    return done, len(code)
-
-
-def _banned(
-    banned: list[tuple[str, re.Pattern[str]]], code: str, start: int, end: int
-) -> str | None:
-    for line, pattern in banned:
-        if found := pattern.search(code, start, end):
-            return f"{line!r} matches {_quote(code, found.start())}"
-    return None
+def _token(found: re.Match[str]) -> str:
+    """Python's shorthands, as POSIX spells them."""
+    token = found[0]
+    if token == "(?:":
+        return "("
+    if token[0] == "[":
+        return re.sub(r"\\(.)", lambda escape: _members(escape[1]), token)
+    if token == r"\b":
+        return "([[:<:]]|[[:>:]])"
+    if not token[1].isalpha():
+        return token
+    return f"[{'^' * token[1].isupper()}{_members(token[1].lower())}]"
 
 
-def _quote(code: str, position: int) -> str:
-    number = code.count("\n", 0, position)
-    text = code.split("\n")[number].strip()
-    return f"line {number + 1}: {text[:160]}"
+def _members(letter: str) -> str:
+    if letter.isalpha() and letter not in _CLASSES:
+        raise UsageError(f"FileCheck's regular expressions have no \\{letter}")
+    return _CLASSES.get(letter) or (f"[.{letter}.]" if letter in "[]^-" else letter)

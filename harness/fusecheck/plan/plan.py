@@ -5,18 +5,25 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import FusecheckError
-from ..common.files import from_plain_data, write_atomically
+from ..common.errors import FusecheckError, UsageError
+from ..common.files import from_plain_data, open_text, write_atomically
 from ..scheduler.releases import release_name
 from .assertions import PlanAssertions
 from .model import Graph, Launch, Missed, RankPlan, Totals
 from .outline import outline, rank_groups
 
-FORMAT = 1
+FORMAT = 2
+"""2 adds eager work, dtypes, access patterns, collectives' details and the buffers at the peak."""
+SIZE_LIMIT = 512 << 20
+EXCERPT = "parts of the code were cut out, so launches may be missing"
+_ITEMS = {"ranks": "captured rank", "graphs": "graph", "launches": "launch", "missed": "miss"}
 
 
 @dataclass(repr=False)
@@ -97,9 +104,13 @@ class Plan(PlanAssertions):
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Plan:
-        if data["format"] != FORMAT:
-            raise ValueError(f"it has format {data['format']!r}, and this fusecheck reads {FORMAT}")
-        return from_plain_data({**data, "code_folder": None}, cls)
+        if data["format"] not in range(1, FORMAT + 1):
+            newest = f"this fusecheck reads up to {FORMAT}"
+            raise ValueError(f"it has format {data['format']!r}, and {newest}")
+        plan = from_plain_data({**data, "code_folder": None}, cls)
+        if not plan.ranks or not all(rank.graphs for rank in plan.ranks):
+            raise ValueError("it has no graphs")
+        return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), json.dumps(self.to_json(), indent=1) + "\n")
@@ -107,11 +118,45 @@ class Plan(PlanAssertions):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         try:
-            return cls.from_json(json.loads(Path(path).read_bytes()))
+            with open_text(Path(path)) as text:
+                return cls.read(Path(path), iter(lambda: text.read(1 << 20), ""))
+        except OSError as error:
+            raise FusecheckError(f"cannot read the plan {path}: {error}") from None
+
+    @classmethod
+    def read(cls, path: Path, pieces: Iterable[str]) -> Plan:
+        """From the text of the file at `path`."""
+        try:
+            data = json.loads("".join(_within_limit(pieces, path)))
+            if not isinstance(data, dict):
+                raise KeyError("format")
+            return cls.from_json(data)
         except KeyError as error:
             raise FusecheckError(f"{path} is not a saved plan: it lacks {error}") from None
-        except (OSError, TypeError, ValueError) as error:
-            raise FusecheckError(f"cannot read the plan {path}: {error}") from None
+        except json.JSONDecodeError as error:
+            raise FusecheckError(f"the plan {path} is cut short or damaged: {error}") from None
+        except (EOFError, zlib.error, RecursionError, TypeError, ValueError) as error:
+            raise FusecheckError(_in_users_terms(str(error), path)) from None
+
+
+def _within_limit(pieces: Iterable[str], path: Path) -> Iterator[str]:
+    size, read = path.stat().st_size, 0
+    for piece in pieces:
+        if max(size, read := read + len(piece)) > SIZE_LIMIT:
+            limit = f"over the limit of {SIZE_LIMIT >> 20} MiB"
+            raise UsageError(f"the plan {path} is {limit}: capture fewer ranks or layers")
+        yield piece
+
+
+def _in_users_terms(problem: str, path: Path) -> str:
+    """msgspec says "Object missing required field `bytes` - at `$.ranks[0].graphs[1]`"."""
+    what, _, where = problem.partition(" - at ")
+    steps = re.findall(r"\.(\w+)(?:\[(\d+)\])?", where)
+    parts = [f"{_ITEMS.get(name, name)} {int(at) + 1}" if at else repr(name) for name, at in steps]
+    place = " of ".join(reversed(parts))
+    if missing := re.search(r"missing required field `(\w+)`", what):
+        return f"{path} is not a saved plan: {place or 'it'} lacks {missing[1]!r}"
+    return f"cannot read the plan {path}: {f'in {place}: ' * bool(place)}{what.replace('`', '')}"
 
 
 def rank_from_json(data: dict[str, Any]) -> RankPlan:

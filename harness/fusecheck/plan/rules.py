@@ -7,7 +7,6 @@ from itertools import pairwise
 from .dataflow import plain_name
 from .model import Graph, Launch
 
-_MATMUL = re.compile(r"(^|_)((b|add|baddb)?mm|matmul|gemm|linear)(_|$)")
 _GATHER = re.compile(r"all_?gather")
 _REDUCE = re.compile(r"reduce_?scatter|all_?reduce")
 _COPIES = ("cat", "clone", "copy", "constant_pad_nd", "inductor_force_stride_order")
@@ -25,10 +24,6 @@ def layers(graph: Graph, marker: str) -> list[list[Launch]]:
     if len(marks) == 1:
         return [graph.launches]
     return [graph.launches[start:end] for start, end in pairwise(marks)]
-
-
-def is_matmul(launch: Launch) -> bool:
-    return any(_MATMUL.search(op) for op in launch.ops)
 
 
 def collectives_at_matmuls(graph: Graph) -> Iterator[tuple[Launch, Launch]]:
@@ -50,12 +45,12 @@ def collectives_at_matmuls(graph: Graph) -> Iterator[tuple[Launch, Launch]]:
 
     def is_bare(launch: Launch, name: re.Pattern[str]) -> bool:
         named = launch.kind == "collective" and name.search(launch.ops[0])
-        return bool(named) and not is_matmul(launch)
+        return bool(named) and not launch.is_matmul
 
     for launch in graph.launches:
-        if is_matmul(launch):
+        if launch.is_matmul:
             if launch.kind == "collective":
                 yield launch, launch
             yield from ((other, launch) for other in producers(launch) if is_bare(other, _GATHER))
         elif is_bare(launch, _REDUCE):
-            yield from ((launch, other) for other in producers(launch) if is_matmul(other))
+            yield from ((launch, other) for other in producers(launch) if other.is_matmul)

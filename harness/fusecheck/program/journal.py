@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..plan import RankPlan
+from ..plan import Eager, RankPlan
 from ..plan.plan import rank_from_json
 from ..targets.outcome import Raised
 
@@ -60,6 +60,7 @@ class Process:
 def processes(folder: Path) -> Iterator[Process]:
     for file in sorted(folder.glob("*.jsonl")):
         process, numbers, step = Process(), [], None
+        first_seen, timeline = list[Eager](), None
         lines = file.read_text().splitlines(keepends=True)
         for event in (json.loads(line) for line in lines if line.endswith("\n")):
             match event:
@@ -70,6 +71,10 @@ def processes(folder: Path) -> Iterator[Process]:
                     numbers.append(number)
                 case {"step": latest}:
                     step = latest
+                case {"eager": work}:
+                    first_seen.append(Eager(**work))
+                case {"timeline": latest}:
+                    timeline = latest
                 case {"invented": line}:
                     process.invented.append(line)
                 case {"note": note}:
@@ -80,6 +85,12 @@ def processes(folder: Path) -> Iterator[Process]:
             calls = step["calls"] if step else _counts(file.with_suffix(".calls"))
             process.plan.steps = step["number"] if step else 0
             process.plan.invented = process.invented
+            process.plan.counts_whole_run = not step
+            process.plan.eager = first_seen  # All that a process which was killed has told.
+            if timeline:
+                told = rank_from_json(timeline)
+                for name in ("eager", "collectives", "graph_breaks", "skipped_frames"):
+                    setattr(process.plan, name, getattr(told, name))
             for number, graph in zip(numbers, process.plan.graphs, strict=True):
                 graph.calls = calls[number] if number < len(calls) else 0
         yield process

@@ -50,6 +50,8 @@ def assembled(
                 facts.append(process.facts)
                 if earlier := found.get(latest.rank):
                     latest.graphs[:0] = earlier.graphs
+                    if latest.eager is not None:
+                        latest.eager = [*(earlier.eager or ()), *latest.eager]
                     latest.steps = max(latest.steps, earlier.steps)
                     latest.invented = list(dict.fromkeys(earlier.invented + latest.invented))
                 found[latest.rank] = latest

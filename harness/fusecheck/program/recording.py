@@ -7,12 +7,14 @@ import sys
 import time
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
-from ..plan import Graph
+from ..capture.eager import EagerWatch
+from ..capture.timeline import Timeline
+from ..plan import Eager, Graph
 from ..scheduler import fixed_scheduler
 from ..scheduler.patches import Patches
 from ..targets.execution.failures import describe_failure
@@ -21,6 +23,9 @@ from .journal import Journal
 from .request import FOLDER_VARIABLE, SCHEDULER_VARIABLE, STEPS_VARIABLE, TARGET_VARIABLE
 from .steps import Steps
 from .targets import WhenImported, set_up_target
+
+if TYPE_CHECKING:
+    from ..capture.recorder import Recorder
 
 
 class Recording:
@@ -31,23 +36,31 @@ class Recording:
         self._patches, self._journal = Patches(), Journal(self._folder)
         self._steps = Steps(self._patches, self._end_step)
         self._numbers: dict[int, int] = {}
-        self._exiting = False
+        self._exiting = self._has_stepped = False
+        self._recorder: Recorder | None = None
         atexit.register(self._at_exit)
         if target := os.environ.get(TARGET_VARIABLE):
             set_up_target(target, self._patches, self._journal, self._folder, when_imported)
             sys.excepthook = self._write_failure
+        self._watch = EagerWatch(Timeline(all_inside=False, on_new=self._write_eager))
+        self._patches.enter_context(self._watch.pushed())
+        when_imported("torch._dynamo", self._follow_dynamo)
         # Only then, so that Inductor is imported under the program's own settings.
         when_imported("torch._inductor.compile_fx", self._record)
 
+    def _follow_dynamo(self, _: ModuleType) -> None:
+        self._watch.follow_dynamo(self._patches)
+
     def _record(self, _: ModuleType) -> None:
-        from ..capture import Recorder
+        from ..capture.recorder import Recorder
 
         if os.environ[SCHEDULER_VARIABLE] == "fixed":
             self._patches.enter_context(fixed_scheduler())
-        self._recorder = Recorder(self._count_call, on_graph=self._write_graph)
+        self._recorder = Recorder(self._count_call, on_graph=self._write_graph, watch=self._watch)
         self._patches.enter_context(self._recorder)
 
     def _write_graph(self, graph: Graph) -> None:
+        assert self._recorder is not None
         joined = dist.is_available() and dist.is_initialized()
         rank = dist.get_rank() if joined else int(os.environ.get("RANK", 0))
         on_gpu = torch.cuda.is_initialized()
@@ -61,6 +74,15 @@ class Recording:
         }
         self._journal.write("graph", event)
 
+    def _write_eager(self, work: Eager) -> None:
+        self._journal.write("eager", dataclasses.asdict(work))
+
+    def _write_timeline(self) -> None:
+        if self._recorder is not None and self._recorder.graphs:
+            plan = dataclasses.replace(self._recorder.rank_plan(0), graphs=[])
+            plan.eager, plan.collectives = self._watch.timeline.take()
+            self._journal.write("timeline", dataclasses.asdict(plan))
+
     def _count_call(self, graph: Graph) -> None:
         number = self._numbers[id(graph)]
         self._steps.count_call(number)
@@ -71,6 +93,8 @@ class Recording:
         if wanted and number > wanted:  # The program has caught SystemExit, and gone on.
             os._exit(0)
         self._journal.write("step", {"number": number, "calls": calls})
+        self._write_timeline()
+        self._has_stepped = True
         if number == wanted and not self._exiting:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()  # Other ranks wait for this one's collectives.
@@ -80,6 +104,8 @@ class Recording:
     def _at_exit(self) -> None:
         self._exiting = True
         self._steps.settle()
+        if not self._has_stepped:
+            self._write_timeline()
 
     def _write_failure(self, kind: Any, error: BaseException, traceback: Any) -> None:
         self._journal.write("raised", dataclasses.asdict(describe_failure(error, time.time())))

@@ -16,11 +16,13 @@ from ..common.errors import RankError, UsageError
 from ..golden import inline, store
 from ..golden.verdict import Proposal, judge_inline
 from ..plan import Plan
+from ..plan.details import DETAILS
 from ..plan.outline import sketch
 from ..program.request import Program
 from ..program.run import ROUTINE_NOTES, run_program
 from ..report.phrases import case_name
 from ..workload import Workload
+from . import shared_flags
 from .collection import name_in_file
 from .session import Session
 
@@ -133,6 +135,8 @@ class Fusion:
         if problem:
             self._propose("failed", store.propose(path, plan))
             self._fail(problem, plan.code_note())
+        if store.is_of_older_format(path, plan):
+            self._record("note", f"some golden files are older: an update would add {DETAILS}")
         if stand_in:
             note = (
                 f"golden files that do not list torch {plan.release} were compared with {stand_in}"
@@ -210,5 +214,6 @@ class Fusion:
         config = self._item.config
         file = os.path.relpath(self._item.path, config.invocation_params.dir)
         test = "::".join([file, *self._item.nodeid.split("::", 1)[1:]])
-        command = ["pytest", test, f"--fusion-target={self.target}", "--update-golden"]
+        update = shared_flags.flag(config, "update-golden")
+        command = ["pytest", test, f"--fusion-target={self.target}", update]
         raise AssertionError("\n".join([*lines, f"to accept: {shlex.join(command)}"]))

@@ -8,24 +8,31 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ..common.errors import UsageError
 from ..common.settings import DEFAULT_TIMEOUT, seconds
+from . import shared_flags
 from .startup import Startup
 
 if TYPE_CHECKING:
     from .fixture import Fusion
 
 _STARTUP = pytest.StashKey[Startup]()
-_STARTING_OPTIONS = ["fusion_target", "fusion_html", "require_gpu"]
-_STARTING_OPTIONS += ["update_golden", "prune_golden", "golden_summary"]
+_STARTING_OPTIONS = (
+    "target",
+    "html",
+    "require_gpu",
+    "update_golden",
+    "prune_golden",
+    "golden_summary",
+)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add = parser.getgroup("fusecheck").addoption
     add("--fusion-target", metavar="TARGET", help="default: cuda if there is a GPU, else h100")
     add(
@@ -39,26 +46,33 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action=argparse.BooleanOptionalAction,
         help="on a described GPU, capture every rank",
     )
-    add("--update-golden", action="store_true", help="accept golden files and inline expectations")
-    add("--prune-golden", action="store_true", help="after a complete pass, remove unused plans")
-    add("--write-in-ci", action="store_true", help="write golden files although CI is set")
-    add("--golden-summary", metavar="PATH", help="write the run's changed plans as Markdown")
-    add("--require-gpu", action="store_true", help="stop with an error if there is no usable GPU")
-    # pytest-html has the shorter name, if it is there.
-    names = ["--fusion-html"] if find_spec("pytest_html") else ["--fusion-html", "--html"]
-    add(*names, metavar="PATH", help="write the tests' plans as one page")
+    # Through a conftest's `pytest_plugins`, we come too late for the next hook.
+    names = (getattr(plugin, "__name__", "") for plugin in pluginmanager.get_plugins())
+    shared_flags.add_options(parser, any(name.endswith("conftest") for name in names))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, Any, Any]:
+    tests, values = early_config.known_args_namespace.file_or_dir, shared_flags.path_values(args)
+    tests[:] = [path for path in tests if path not in values]
+    result = yield
+    args[:] = shared_flags.spelled_out(args, parser)
+    return result
 
 
 # First, so that torchrun's other ranks can turn off the reports that pytest is about to set up.
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "fusion_timeout(seconds): the limit for each fusion.run")
+    shared_flags.answer_to_short_names(config)
     if sys.platform != "linux":
         return
     try:
         config.stash[_STARTUP] = startup = Startup(config)
         config.pluginmanager.register(startup, "fusecheck-startup")
-        asked = any(map(config.getoption, _STARTING_OPTIONS))
+        asked = any(config.getoption(f"fusion_{name}") for name in _STARTING_OPTIONS)
         if asked or "TORCHELASTIC_RUN_ID" in os.environ:
             startup.session()
     except UsageError as error:

@@ -32,8 +32,8 @@ class Session:
         self.layout = Layout.of(config.rootpath, self.settings)
         self.writes = writes
         """False on all of torchrun's ranks but the first."""
-        self.may_write: bool = config.option.write_in_ci or not in_ci
-        self.updates: bool = self.may_write and (config.option.update_golden or accepts)
+        self.may_write: bool = config.option.fusion_write_in_ci or not in_ci
+        self.updates: bool = self.may_write and (config.option.fusion_update_golden or accepts)
         self.records: defaultdict[str, list[Any]] = defaultdict(list)
         if accepts and not self.may_write:
             self.records["note"].append("EXPECTTEST_ACCEPT is ignored, since CI is set")

@@ -7,13 +7,14 @@ from typing import Any
 import pytest
 
 from ..common.errors import FusecheckError
-from ..common.files import write_atomically
+from ..common.files import remove_unfinished, write_atomically
 from ..common.text import count, printable
 from ..golden import inline, unused
 from ..golden.markdown import summary
 from ..golden.pending import Pending
 from ..golden.verdict import Proposal, tally
 from ..report.terminal import side_by_side
+from . import shared_flags
 from .collection import CollectionTracker
 from .session import Session
 
@@ -48,17 +49,24 @@ class SessionFinish:
 
     def _finish(self, status: int) -> None:
         self._update_inline()
+        self._clear_up_after_killed_runs()
         try:
             self._judge_files(status)
         except (FusecheckError, OSError) as error:
             self.problems.append(f"cannot tell or prune unused golden files: {error}")
         self._keep_proposals()
-        if path := self._config.option.golden_summary:
+        if path := self._config.option.fusion_golden_summary:
             changes = [*self._proposals("failed"), *self._proposals("accepted")]
             try:
                 write_atomically(self._config.invocation_params.dir / path, summary(changes))
             except OSError as error:
                 self.problems.append(f"cannot write the summary {path}: {error.strerror}")
+
+    def _clear_up_after_killed_runs(self) -> None:
+        written = [*self._collection.modules, *self._records["used"]]
+        written += [result["file"] for result in self._records["inline"]]
+        for folder in {Path(file).resolve().parent for file in written}:
+            remove_unfinished(folder)
 
     def _proposals(self, kind: str) -> list[Proposal]:
         return [*map(Proposal.from_json, self._records[kind])]
@@ -95,7 +103,7 @@ class SessionFinish:
             self.lines += [f"`fusecheck review` has {tally(failed)}"] * bool(failed)
 
     def _judge_files(self, status: int) -> None:
-        session, prunes = self._session, self._config.option.prune_golden
+        session, prunes = self._session, self._config.option.fusion_prune_golden
         if session.settings.unused == "ignore" and not prunes:
             return
         ended = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
@@ -113,7 +121,8 @@ class SessionFinish:
             self.lines += self._listed(f"pruned torch {session.release} from {files}", ours)
         else:
             self.lines += ["nothing was pruned, since the run failed"] * prunes
-            title = f"{count(len(ours), 'unused golden file')} (--prune-golden removes them)"
+            flag = shared_flags.flag(self._config, "prune-golden")
+            title = f"{count(len(ours), 'unused golden file')} ({flag} removes them)"
             report = self.problems if session.settings.unused == "fail" else self.lines
             report += self._listed(title, ours) if ours else []
         if others := [each for each in found if session.release not in each.releases]:

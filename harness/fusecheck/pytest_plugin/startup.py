@@ -45,22 +45,22 @@ class Startup:
 
         config, option = self._config, self._config.option
         for name in ("update_golden", "prune_golden"):
-            if getattr(option, name):
-                settings.refuse_in_ci(f"--{name.replace('_', '-')}", option.write_in_ci)
-        flagged = option.fusion_target or option.require_gpu
+            if getattr(option, f"fusion_{name}"):
+                settings.refuse_in_ci(f"--{name.replace('_', '-')}", option.fusion_write_in_ci)
+        flagged = option.fusion_target or option.fusion_require_gpu
         target = option.fusion_target if flagged else self.settings.target
         rank_info, under_torchrun = store.claim(), None
         try:
             if rank_info:
                 from .torchrun import join
 
-                under_torchrun = join(config, rank_info, target, option.require_gpu)
+                under_torchrun = join(config, rank_info, target, option.fusion_require_gpu)
             runner = (
                 under_torchrun.runner
                 if under_torchrun
-                else Runner(target, require_gpu=option.require_gpu)
+                else Runner(target, require_gpu=option.fusion_require_gpu)
             )
-            if target or option.require_gpu:
+            if target or option.fusion_require_gpu:
                 runner.target  # noqa: B018  (A missing GPU should stop the run at once.)
         except UsageError as error:
             if flagged or not target:

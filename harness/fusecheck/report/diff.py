@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from ..common.errors import FusecheckError
 from ..common.text import megabytes
-from ..plan import Plan
+from ..plan import Plan, RankPlan
 from ..plan.changes import Change, are_counted, changes_between, comparable_totals
+from ..plan.details import DETAILS
+from ..plan.plan import EXCERPT
 from .phrases import title
 
 
@@ -37,9 +40,58 @@ class Diff:
         notes = (
             note for plan in (self.before, self.after) if plan.is_imported for note in plan.notes
         )
-        return "\n".join([*lines, "", self.totals(), *dict.fromkeys(notes)])
+        older = (
+            f"a plan is of an older format: capturing it again would add {DETAILS}"
+            for plan in (self.before, self.after)
+            if not plan.is_imported and not plan.ranks[0].has_details
+        )
+        return "\n".join([*lines, "", self.totals(), *dict.fromkeys([*notes, *older])])
 
 
 def diff(before: Plan, after: Plan) -> Diff:
+    """Raises FusecheckError if it finds no regression, but could not have seen every one."""
     exact = before.is_imported == after.is_imported
-    return Diff(before, after, changes_between(before.ranks, after.ranks, exact))
+    found = Diff(before, after, changes_between(before.ranks, after.ranks, exact))
+    if not found.regressed:
+        for plan in (before, after):
+            if EXCERPT in plan.notes:
+                raise FusecheckError(f"cannot rule out a regression: in {plan.workload}, {EXCERPT}")
+        if after.ranks[0].eager is None and (
+            after.is_imported or before.ranks[0].eager is not None
+        ):
+            _check_that_no_work_is_missing(before, after)
+    return found
+
+
+def _check_that_no_work_is_missing(before: Plan, after: Plan) -> None:
+    """A log shows neither where it was cut off between two graphs, nor what ran in eager."""
+    ranks = {rank.rank: rank for rank in before.ranks}
+    for new in after.ranks:
+        old = ranks.get(new.rank, before.ranks[0])
+        matmuls = [sum(x.is_matmul for x in rank.launches()) for rank in (old, new)]
+        lacks = [f"{matmuls[0] - matmuls[1]} of {matmuls[0]} matmuls"] * (matmuls[1] < matmuls[0])
+        lost = set() if before.is_imported != after.is_imported else _ops(old) - _ops(new)
+        if len(new.graphs) < len(old.graphs) and (lost or _is_part_of(new, old)):
+            lacks.append(f"{len(old.graphs) - len(new.graphs)} of {len(old.graphs)} graphs")
+        if lacks:
+            raise FusecheckError(
+                f"cannot rule out a regression: rank {new.rank} of {after.workload} lacks "
+                f"{' and '.join(lacks)}. Either it is cut short, or that work ran in eager, "
+                "which `fusecheck run` would record"
+            )
+
+
+def _ops(rank: RankPlan) -> set[str]:
+    return {op for launch in rank.launches() for op in launch.ops} - {"copy", "clone"}
+
+
+def _is_part_of(new: RankPlan, old: RankPlan) -> bool:
+    """Whether each of its graphs is one of `old`, as opposed to several that were joined."""
+    shapes = (
+        iter(
+            [(g.phase, [(x.kind, x.is_kernel and x.name) for x in g.launches]) for g in rank.graphs]
+        )
+        for rank in (new, old)
+    )
+    ours, theirs = shapes
+    return all(shape in theirs for shape in ours)

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from ..common.text import count, megabytes
 from ..plan import Access, Graph, Plan, RankPlan
-from ..plan.outline import rank_groups
+from ..plan.eager import explained
+from ..plan.outline import alive_at_peak, rank_groups
 
 
 def case_name(plan: Plan) -> str:
@@ -63,9 +64,14 @@ def unavoidable(graphs: Sequence[Graph]) -> str | None:
     return f"unavoidable: {listed}" if found else None
 
 
-def remarks(plan: Plan) -> Iterator[str]:
+def remarks(plan: Plan, everything: bool = False) -> Iterator[str]:
     yield from filter(None, [step_totals(plan.ranks[0])])
     yield from (f"graph break: {reason}" for reason in dict.fromkeys(plan.ranks[0].graph_breaks))
+    if works := plan.ranks[0].eager_between_graphs:
+        yield f"in eager, {count(sum(work.times for work in works), 'call')}:"
+        yield from (f"  {line}" for line in explained(works, None if everything else 6))
+    if everything:
+        yield from alive_at_peak(max(plan.graphs, key=lambda graph: graph.peak_bytes))
     yield from (f"recompiled because: {reason}" for reason in plan.ranks[0].recompiles)
     if len(plan.ranks) > 1:
         some = " and ".join(str(rank.rank) for rank in plan.ranks)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from ..common.sequences import runs
 from ..common.text import count, megabytes, name_ranks, printable, short_source
 from ..plan import Graph, Launch, Plan
+from ..plan.details import group_text
 from .misses import Entry, fixable_misses
 from .phrases import access_text, distinct_ranks, graph_heading, remarks, title, unavoidable
 
@@ -22,11 +23,14 @@ def explanation(plan: Plan, everything: bool = False) -> str:
             lines += [graph_heading(graph), *_launches(graph, everything)]
         if not plan.is_imported:
             lines += ["", *_misses(graphs, everything)]
-    return printable("\n".join([*lines, "", *remarks(plan)]).rstrip())
+    return printable("\n".join([*lines, "", *remarks(plan, everything)]).rstrip())
 
 
 def _launch(launch: Launch) -> str:
     facts = [megabytes(launch.bytes)] if launch.bytes else []
+    facts += ["fp64"] * ("fp64" in (launch.dtypes or ())) + launch.access
+    facts += [f"{launch.passes} passes"] * (launch.passes > 1)
+    facts += [group_text(launch.group)] if launch.group else []
     if launch.registers is not None:
         facts.append(f"{launch.registers} registers, {count(launch.spills or 0, 'spill')}")
     size = f"[{launch.size}] " if launch.size != "?" else ""

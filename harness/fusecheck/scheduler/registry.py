@@ -48,6 +48,7 @@ FIXES = (
     Fix("cancelled_sizes", "speed"),
     Fix("async_tp_gathers", "speed"),
     Fix("async_tp_groups", "speed", first=(2, 11), last=(2, 14)),
+    Fix("written_overlap", "speed"),
     Fix("buffer_reuse", "memory", last=(2, 8)),
     Fix("combo_devices", "correctness", last=(2, 9)),
     Fix("combo_constants", "correctness", last=(2, 9)),

@@ -23,6 +23,7 @@ from . import cpu_ops
 from .base import Target
 from .gpus import device_model, for_sharing_a_gpu
 from .peers import Peers
+from .symmetric_memory import finish_allocations
 
 # We enforce time limits ourselves, because torch's timeout blames the rank that waits.
 FOREVER = timedelta(days=7)
@@ -106,6 +107,8 @@ class RealRank(Target):
         with Patches() as patches:
             if self.device.type == "cpu":
                 patches.replace(_symmetric_memory, "_is_test_mode", True)
+            else:
+                finish_allocations(patches)
             yield self._env
         for group in [group for group in distributed_c10d._world.pg_map if group not in groups]:
             dist.destroy_process_group(group)

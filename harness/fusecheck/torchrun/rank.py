@@ -21,6 +21,7 @@ from ..ranks.status import Snapshot, Status
 from ..targets.execution.executor import Executor
 from ..targets.outcome import Done, Raised
 from ..targets.real import RealRank
+from ..targets.symmetric_memory import ExchangeCounter
 from ..workload.job import Job
 from .barriers import Barriers
 from .store import RankInfo
@@ -48,6 +49,7 @@ class InProcessRank:
         self._size: int | None = None
         self._sockets: set[str] = set()
         self._stuck: Snapshot | None = None
+        self._counter: ExchangeCounter | None = None
         signal.signal(signal.SIGUSR2, self._interrupt)
 
     def run(self, job: Job, seconds: float) -> Status | None:
@@ -81,13 +83,25 @@ class InProcessRank:
     def close(self) -> None:
         self._real.leave()
 
-    def prepare(self, size: int) -> None:
+    def prepare(self, size: int, seconds: float) -> None:
         """Form the group of the first `size` ranks, unless the last job had it."""
         if size != self._size:
             self._real.leave()
+            self._align_symmetric_memory(seconds)
             barriers, before = self._barriers, _open_sockets()
             self._real.join_first(barriers.store, barriers.key, barriers.rank, size)
             self._size, self._sockets = size, _open_sockets().keys() - before.keys()
+
+    def _align_symmetric_memory(self, seconds: float) -> None:
+        if self._real.device.type != "cuda":
+            return
+        if self._counter is None:  # No job has run yet.
+            self._counter = ExchangeCounter(self._real.device)
+            return
+        mine = self._counter.step()
+        counts = self._barriers.within_phase(mine, seconds).values()
+        if mine is not None and None not in counts:
+            self._counter.advance_past(max(counts), mine)
 
     def _watch(self, job: Job, seconds: float, key: str, finished: threading.Event) -> None:
         barriers, ranks = self._barriers, range(job.world_size)

@@ -1,8 +1,11 @@
 """The Runner of one of torchrun's ranks. All of them make each call together."""
 
+import atexit
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from ..common.errors import FusecheckError, RankError, UsageError
@@ -13,11 +16,13 @@ from ..targets.outcome import Done
 from ..workload.job import Job
 from .barriers import Barriers, BarrierTimeout, TooFewRanks
 from .store import RankInfo
+from .time_limit import HardLimit
 
 if TYPE_CHECKING:
     from .rank import InProcessRank
 
 _START_SECONDS = 600.0
+_JOIN_SECONDS, _LEAVE_SECONDS, _WATCHDOG_SECONDS = 120.0, 30.0, 15.0
 
 
 class TorchrunRunner(Runner):
@@ -32,6 +37,7 @@ class TorchrunRunner(Runner):
         super().__init__(target, require_gpu=require_gpu)
         self._rank_info, self._barriers, self._abort_run = rank_info, barriers, abort_run
         self._rank: InProcessRank | None = None
+        self._limit = HardLimit()
         self.broken: str | None = None
         """Why no further test can run."""
 
@@ -85,20 +91,31 @@ class TorchrunRunner(Runner):
     def _run_ranks(self, job: Job, timeout: float) -> list[Done]:
         rank = self._started()
         job = self._agree_on(job, timeout)
-        rank.prepare(job.world_size)
+        with self._within(max(timeout, _JOIN_SECONDS), "forming the process group"):
+            rank.prepare(job.world_size, _START_SECONDS)
         self._barriers.within_phase(None, _START_SECONDS)
-        status = rank.run(job, timeout)
+        with self._within(timeout, "the workload"):
+            status = rank.run(job, timeout)
         # A rank outside the job waits for all of it, the others only for slower ranks.
         statuses = self._statuses(status, timeout)
         if all(isinstance(status.state, Done) for status in statuses.values()):
             return [status.state for status in statuses.values() if isinstance(status.state, Done)]
         error = faults.failure(statuses) or faults.hang(statuses, timeout)
         if not isinstance(error, UsageError) or len({type(s.state) for s in statuses.values()}) > 1:
-            rank.reset()
-            health = self._barriers.within_phase(rank.is_healthy(), _START_SECONDS)
+            with self._within(_LEAVE_SECONDS, "recovering from a fault", str(error)):
+                rank.reset()
+                is_healthy = rank.is_healthy()
+            health = self._barriers.within_phase(is_healthy, _START_SECONDS)
             if not all(health.values()):
                 self.broken = "a CUDA error has left a rank's process unusable"
         raise error
+
+    def _within(self, seconds: float, what: str, *more: str) -> AbstractContextManager[None]:
+        """The ranks' own watchdogs come first, since they can tell which rank is at fault."""
+        test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0] or "the run"
+        stuck = f"timed out after {seconds:g} s: rank {self._rank_info.rank} is stuck in {what}"
+        lines = f"\nFAILED {test}", *more, stuck, "fusecheck: the ranks cannot go on"
+        return self._limit.of(seconds + _WATCHDOG_SECONDS, "\n".join(lines))
 
     def _statuses(self, mine: Status | None, timeout: float) -> dict[int, Status]:
         limit = timeout + 10 if mine is None or isinstance(mine.state, Done) else 8
@@ -117,6 +134,9 @@ class TorchrunRunner(Runner):
         from .rank import InProcessRank
 
         if self._rank is None:
+            # NCCL and symmetric memory can hang as Python shuts down, too.
+            stuck = f"fusecheck: rank {self._rank_info.rank} is stuck as it exits"
+            atexit.register(self._limit.set, 2 * _LEAVE_SECONDS, stuck)
             self._rank = InProcessRank(
                 self.target, self._rank_info, self._barriers, self._abort_run
             )
@@ -125,4 +145,5 @@ class TorchrunRunner(Runner):
     def close(self) -> None:
         super().close()
         if self._rank is not None and self.broken is None:
-            self._rank.close()
+            with self._within(_LEAVE_SECONDS, "leaving the process group"):
+                self._rank.close()

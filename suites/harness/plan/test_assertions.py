@@ -107,13 +107,26 @@ CODE = "a = load(x)\nb = load(y)\nc = sum(a,  b)\nstore(c)\n"
         ("CHECK-DAG: load(y)\nCHECK-DAG: load(x)\nCHECK: sum", True),
         ("CHECK-DAG: load(x)\nCHECK-DAG: load(x)", False),
         (r"CHECK: {{\w}} = load({{[xy]}})", True),
+        (r"CHECK: {{\b(?:c|d)\s+=\s[\w\]]+}}(", True),
+        (r"CHECK-NOT: {{\w}} = sum", False),
+        ("CHECK: {{[[:alpha:]]}} = load", True),
+        ("CHECK-NOT: {{[[:alpha:]]+}} = load", False),
+        ("CHECK: [[A:[a-z]]] = load(x)\nCHECK: sum([[A]],", True),
+        (r"CHECK: [[A:\w]] = load(x)" "\nCHECK: store([[A]])", False),
+        ("CHECK: [[A:[a-z]]] = sum\nCHECK-NOT: store([[A]])", False),
+        ("CHECK-DAG: a = load(x)\nCHECK-DAG: load(x)", False),
+        ("CHECK: a =\nCHECK-NEXT: load", False),
+        ("CHECK: load(x){{[^z]*}}store", False),
+        (r"CHECK: load(x){{\s+}}b", False),
     ],
 )
 def test_filecheck(checks, holds):
     assert (filecheck.mismatch(checks, CODE) is None) == holds
 
 
-@pytest.mark.parametrize("checks", ["", "load", "CHECK-NOPE: load", "CHECK: {{(}}"])
+@pytest.mark.parametrize(
+    "checks", ["", "load", "CHECK-NOPE: load", "CHECK: {{(}}", "CHECK-NEXT: b", r"CHECK: {{\Aa}}"]
+)
 def test_a_malformed_check_cannot_pass(checks):
     with pytest.raises(UsageError):
         filecheck.mismatch(checks, CODE)
@@ -129,5 +142,5 @@ def test_a_saved_plan_opens_without_torch(tmp_path):
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
     path.write_text('{"format": 1}')
-    with pytest.raises(FusecheckError, match="is not a saved plan"):
+    with pytest.raises(FusecheckError, match="is not a saved plan: it lacks"):
         Plan.load(path)

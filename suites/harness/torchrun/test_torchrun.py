@@ -157,6 +157,37 @@ def test_stuck(fusion):
     result.stderr.fnmatch_lines(["FAILED test_ranks.py::test_stuck", "rank at fault: 1"])
 
 
+def test_the_time_limit_holds_when_every_rank_is_stuck_with_the_gil(torchrun):
+    tests = """
+@pytest.mark.fusion_timeout(2)
+def test_stuck(fusion):
+    def stuck(env):
+        import ctypes
+        ctypes.PyDLL(None).sleep(3600)
+    fusion.run(stuck, world_size=2)
+"""
+    result = torchrun(2, tests)
+    assert result.ret == 1
+    result.stderr.fnmatch_lines(
+        ["FAILED test_ranks.py::test_stuck", "timed out after 2 s: rank ? is stuck in the workload"]
+    )
+    assert "in stuck" in result.stderr.str()
+
+
+def test_ranks_that_sat_out_a_test_can_use_symmetric_memory(torchrun, target):
+    if target != "cuda":
+        pytest.skip("needs --require-gpu")
+    tests = """
+from fixtures.seams import async_tensor_parallel
+
+@pytest.mark.fusion_timeout(60)
+@pytest.mark.parametrize("size", [2, 4])
+def test(fusion, size):
+    assert fusion.run(async_tensor_parallel, world_size=size).matches_eager
+"""
+    torchrun(4, tests).assert_outcomes(passed=2)
+
+
 def test_the_described_gpu_works_too(torchrun):
     tests = "def test(fusion): assert fusion.run(faulty, world_size=2).ranks[1].rank == 1"
     torchrun(2, tests, "--fusion-target=h100").assert_outcomes(passed=1)

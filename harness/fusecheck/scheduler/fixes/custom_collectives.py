@@ -16,7 +16,6 @@ Price: the peak memory can rise to eager's.
 Upstream: pytorch#189454.
 """
 
-import dataclasses
 import re
 from collections.abc import Callable
 from typing import Any
@@ -24,20 +23,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._inductor import comms, config
-from torch._inductor.dependencies import WeakDep
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.utils import contains_collective
 from torch.fx import Graph, Node
 
+from ..ordering import run_after
 from ..patches import Patches
 
 _COMMUNICATES = re.compile(
     r"all_?(gather|reduce|to_?all)|reduce_?scatter|broadcast|send|recv", re.I
 )
 _TORCH = re.compile("aten|prims|inductor|quantized|higher_order|fsdp|streams|onednn|mkldnn")
-_ORDER_ONLY = (
-    {"is_fake": True} if "is_fake" in {x.name for x in dataclasses.fields(WeakDep)} else {}
-)
 
 
 def install(patches: Patches) -> None:
@@ -78,9 +74,8 @@ def _chain_in_schedule(stock: Callable[..., list[Any]], nodes: list[Any], *args:
     for node in nodes if _has_peers() else ():
         follows = any(dep.name in after_last for dep in node.read_writes.reads)
         if contains_collective(node) or _may_communicate(getattr(node.node, "op_overload", None)):
-            if last is not None and not follows and last.get_outputs() and node.get_outputs():
-                earlier, own = (x.get_outputs()[0].get_name() for x in (last, node))
-                node.add_fake_dep(WeakDep(earlier, mutating_buf=own, **_ORDER_ONLY))
+            if last is not None and not follows:
+                run_after(node, last)
             last, after_last = node, set(node.get_buffer_names())
         elif follows:
             after_last.update(node.get_buffer_names())

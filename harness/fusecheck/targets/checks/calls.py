@@ -1,6 +1,7 @@
 """Calling a function forward and backward, and collecting all that it produced."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -11,14 +12,22 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 from .state import State, local
 
 Results = dict[str, Any]
+Around = Callable[[], AbstractContextManager[object]]
+"""Entered for the forward and for the backward, but not for our own work between the two."""
 SHARES_MEMORY = " shares memory with"
 
 
 def call(
-    fn: Callable[..., Any], args: Sequence[Any], real: bool, state: State | None = None
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    real: bool,
+    state: State | None = None,
+    around: Around = nullcontext,
 ) -> tuple[Results, list[Any]]:
     """The outputs by name, and the leaves that the backward has given gradients."""
-    outputs = dict(_leaves("output", fn(*args)))
+    with around():
+        returned = fn(*args)
+    outputs = dict(_leaves("output", returned))
     tracked = [x for x in outputs.values() if isinstance(x, torch.Tensor) and x.requires_grad]
     leaves = list(autograd_leaves(tracked))
     # Outputs may be views of a buffer that the backward reuses.
@@ -31,17 +40,22 @@ def call(
             _weights(out, i) if real else torch.empty_like(out) for i, out in enumerate(tracked)
         ]
         # On this thread, because Inductor's options are thread-local in newer releases.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), around():
             torch.autograd.backward(tracked, weights, retain_graph=_has_history(args) or None)
     return results, leaves
 
 
-def run_all(fn: Callable[..., Any], calls: Iterable[Sequence[Any]], state: State) -> Results:
+def run_all(
+    fn: Callable[..., Any],
+    calls: Iterable[Sequence[Any]],
+    state: State,
+    around: Around = nullcontext,
+) -> Results:
     """Outputs, gradients and mutated tensors of all calls. `state` is put back afterwards."""
     results: Results = {}
     names = {id(tensor): name for name, tensor in state.tensors.items()}
     for number, args in enumerate(calls, 1):
-        outputs, leaves = call(fn, args, real=True, state=state)
+        outputs, leaves = call(fn, args, real=True, state=state, around=around)
         for leaf in leaves:
             if leaf.grad is not None:
                 unnamed = f"a leaf of shape {list(leaf.shape)} ({id(leaf):#x})"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...capture.frames import users_frame
 from ...scheduler.patches import Patches, arguments_of
-from ..execution.failures import users_frame
 from .tensors import holds_invented_values
 
 SAVERS = {

@@ -22,12 +22,12 @@ def install_fake_driver(description: Description, count: int = 1) -> None:
     """The machine has `count` such GPUs."""
     name = description.name
     gpu = SimpleNamespace(name=name, gcnArchName=name, **description.properties)
-    prefers_cudnn_attention = (gpu.major, gpu.minor) in ((9, 0), (10, 0))
     root = Path(torch.__file__).parent
-    source = Path(__file__).with_name("driver_shim.cpp").read_text()
+    parts = ("attention_shim.cpp", "driver_shim.cpp")
+    source = "".join(Path(__file__).with_name(part).read_text() for part in parts)
     options = ["-std=c++20", f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
     shim = ctypes.CDLL(str(built(source, options, torch.__version__)))
-    shim.install(prefers_cudnn_attention, count)
+    shim.install(gpu.major, gpu.minor, count)
     _answer_torch(gpu, count)
     _keep_current_device(shim)
     _answer_triton(gpu)

@@ -1,8 +1,7 @@
 // Answers the questions that torch asks the CUDA driver from C++, out of Python's reach:
-// in indexing, in the autograd engine, and when choosing convolution and attention backends.
+// in indexing, in the autograd engine, and when choosing a convolution backend.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
-#include <ATen/native/transformers/attention.h>
 
 using namespace c10;
 
@@ -10,7 +9,7 @@ namespace {
 
 DeviceIndex count = 1;
 thread_local DeviceIndex current = 0;
-bool prefers_cudnn = true;
+long cudnn_version = 91900, cudnn_frontend_version = 0;
 
 struct Guard : impl::DeviceGuardImplInterface {
   DeviceType type() const override { return kCUDA; }
@@ -65,28 +64,17 @@ struct Hooks : at::CUDAHooksInterface {
   bool supportsDilatedConvolutionWithCuDNN() const override { return true; }
   bool supportsDepthwiseConvolutionWithCuDNN() const override { return true; }
   bool supportsBFloat16ConvolutionWithCuDNNv8() const override { return true; }
-  long versionCuDNN() const override { return 91900; }
-  long versionRuntimeCuDNN() const { return 91900; }  // Virtual in newer releases only.
+  long versionCuDNN() const override { return cudnn_version; }
+  long versionRuntimeCuDNN() const { return cudnn_version; }  // Virtual in newer releases only.
+  long versionCuDNNFrontend() const { return cudnn_frontend_version; }  // The same.
   double batchnormMinEpsilonCuDNN() const override { return 0; }
 };
 
-int64_t choose_attention(const at::Tensor& query, const at::Tensor&, const at::Tensor&,
-                         const std::optional<at::Tensor>& mask, double, bool,
-                         std::optional<double>, bool grouped) {
-  auto& context = at::globalContext();
-  auto width = query.dim() == 4 ? query.element_size() : 0;
-  auto backend = at::SDPBackend::math;
-  bool cudnn = width == 2 && context.userEnabledCuDNNSDP();
-  if (cudnn && prefers_cudnn) {
-    backend = at::SDPBackend::cudnn_attention;
-  } else if (width == 2 && !mask && context.userEnabledFlashSDP()) {
-    backend = at::SDPBackend::flash_attention;
-  } else if ((width == 2 || width == 4) && !grouped && context.userEnabledMemEfficientSDP()) {
-    backend = at::SDPBackend::efficient_attention;
-  } else if (cudnn && !context.userEnabledMathSDP()) {
-    backend = at::SDPBackend::cudnn_attention;
+void keep_versions(const auto& own) {
+  cudnn_version = own.versionCuDNN();
+  if constexpr (requires { own.versionCuDNNFrontend(); }) {
+    cudnn_frontend_version = own.versionCuDNNFrontend();
   }
-  return static_cast<int64_t>(backend);
 }
 
 }  // namespace
@@ -95,12 +83,12 @@ extern "C" int current_device() { return current; }
 
 extern "C" int exchange_device(int index) { return std::exchange(current, index); }
 
-extern "C" void install(int prefers_cudnn_attention, int devices) {
+extern "C" void install(int major, int minor, int devices) {
   count = devices;
-  prefers_cudnn = prefers_cudnn_attention;
+  if (at::detail::getCUDAHooks().compiledWithCuDNN()) keep_versions(at::detail::getCUDAHooks());
   impl::DeviceGuardImplRegistrar(kCUDA, new Guard);
   // Torch creates its hooks once and has no setter. They hold no data, so replace them in place.
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
-  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
+  attention::install(major, minor);
 }

@@ -14,8 +14,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...capture.frames import users_frame
 from ...common.errors import FusecheckError
-from ..execution.failures import users_frame
 
 aten = torch.ops.aten
 _HOST = torch.device("cpu")

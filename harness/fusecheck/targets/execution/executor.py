@@ -16,6 +16,7 @@ from torch._dynamo.exc import TorchDynamoException
 
 from ...capture.recorder import Recorder
 from ...common.errors import FusecheckError, UsageError, suggest
+from ...plan import Eager
 from ...scheduler import fixed_scheduler
 from ...workload import Case, Env, Workload, build, size_parameters
 from ...workload.job import Job
@@ -122,22 +123,26 @@ class Executor:
         with self.target.compiling(), running_passes(case), recorder:
             compiled = torch.compile(case.fn, **case.compile)
             counted: list[list[int]] = []
+            timelines = []
 
             def each_call() -> Iterator[Sequence[Any]]:
                 for args in calls:
                     yield args
                     counted.append(recorder.take_calls())
+                    timelines.append(recorder.timeline.take())
 
             if state:
-                results = run_all(compiled, each_call(), state)
+                results = run_all(compiled, each_call(), state, recorder.watch.pushed)
             else:
                 for args in each_call():
-                    call(compiled, args, real=False)
+                    call(compiled, args, real=False, around=recorder.watch.pushed)
         # Each call is a step, and a graph may serve only some of them.
         steps = zip_longest(*counted[len(case.warm_up) :], fillvalue=0)
         for graph, runs in zip(recorder.graphs, steps, strict=True):
             graph.calls = max(runs)
         plan = recorder.rank_plan(env.rank)
+        plan.eager = _most_in_a_step([works for works, _ in timelines[len(case.warm_up) :]])
+        plan.collectives = [each for _, started in timelines for each in started]
         if not plan.graphs:
             why = "".join(f"\n  graph break: {reason}" for reason in plan.graph_breaks)
             raise FusecheckError(
@@ -163,6 +168,14 @@ class Executor:
             found = peaks(case, compiled, state, self.target)
             plan.compiled_peak_bytes, plan.eager_peak_bytes = found
         return done
+
+
+def _most_in_a_step(steps: list[list[Eager] | None]) -> list[Eager] | None:
+    most: dict[str, Eager] = {}
+    for work in (work for works in steps for work in works or ()):
+        key = repr(dataclasses.replace(work, times=0, bytes=0, after=0))
+        most[key] = max(most.get(key, work), work, key=lambda x: (x.times, x.bytes))
+    return None if None in steps else list(most.values())
 
 
 def _check_compile_arguments(case: Case) -> None:

@@ -1,20 +1,12 @@
 """An exception in a rank, cut down to its cause and the user's own frames."""
 
-import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
-from types import FrameType
 
-import torch
-
+from ...capture.frames import is_users
 from ...common.errors import FusecheckError, RankError, UsageError
 from ..outcome import Raised
 
-_OURS = str(Path(__file__).parents[2]) + "/"
-_LIBRARIES = (_OURS, str(Path(torch.__file__).parent) + "/", "<frozen ", "<eval_with_key>")
-_STANDARD = sysconfig.get_path("stdlib") + "/"
 _ADVICE = ("Set TORCHDYNAMO_VERBOSE", "Set TORCH_LOGS", "For more information", "For extended logs")
 _MESSAGE_LINES, _FRAMES = 25, 8
 
@@ -34,27 +26,16 @@ def describe_failure(error: BaseException, at: float) -> Raised:
 
 def short_stack(frames: traceback.StackSummary) -> str:
     """The user's frames, and the innermost frames wherever they are."""
-    users = [frame for frame in frames if _is_users(frame.filename)]
+    users = [frame for frame in frames if is_users(frame.filename)]
     innermost = [] if users and users[-1] is frames[-1] else frames[-1:]
     kept = [frame for frame in frames if any(frame is other for other in (*users, *innermost))]
     text = "".join(traceback.format_list(kept[-_FRAMES:]))
     return "\n".join(_cut(line, 300) for line in text.splitlines() if line.strip(" ^~"))
 
 
-def users_frame() -> FrameType | None:
-    """The innermost running frame that is neither ours, torch's nor Python's."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((frame for frame in frames if _is_users(frame.f_code.co_filename)), None)
-
-
 def _cut(line: str, length: int) -> str:
     """Dynamo puts the cause at the end of a long line, after all the arguments."""
     return line if len(line) <= length else f"{line[: length // 2]} ... {line[-length // 2 :]}"
-
-
-def _is_users(file: str) -> bool:
-    standard = file.startswith(_STANDARD) and "site-packages" not in file
-    return not (standard or file.startswith(_LIBRARIES))
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

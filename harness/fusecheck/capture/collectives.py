@@ -1,0 +1,36 @@
+"""A collective's group and reduce op, from the arguments of any of its forms."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
+"""In the order of `ReduceOp`."""
+
+
+def group_among(arguments: Iterable[Any]) -> list[int] | None:
+    for value in arguments if dist.is_available() and dist.is_initialized() else ():
+        with suppress(RuntimeError, ValueError, KeyError):
+            if isinstance(value, str) and value not in _REDUCE_OPS:
+                value = dist.distributed_c10d._resolve_process_group(value)
+            elif _is_boxed(value, "ProcessGroup"):
+                value = dist.ProcessGroup.unbox(value)
+            if isinstance(value := getattr(value, "real_obj", value), dist.ProcessGroup):
+                return list(dist.get_process_group_ranks(value))
+    return None
+
+
+def reduce_op_among(arguments: Iterable[Any]) -> str | None:
+    for value in arguments:
+        if isinstance(value, str) and value.lower() in _REDUCE_OPS:
+            return value.lower()
+        if _is_boxed(value, "ReduceOp"):
+            return _REDUCE_OPS[value.op()]
+    return None
+
+
+def _is_boxed(value: Any, kind: str) -> bool:
+    return isinstance(value, torch.ScriptObject) and value._type().name() == kind

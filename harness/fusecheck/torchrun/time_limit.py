@@ -1,0 +1,63 @@
+"""A limit that holds whatever a rank is stuck in. This file is also the process that keeps it.
+
+A thread of the rank's own would need the GIL, which a call into C++ may never give back.
+"""
+
+import faulthandler
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_DUMP_STACK = signal.SIGRTMIN + 7
+
+
+class HardLimit:
+    def __init__(self) -> None:
+        self._stderr = os.dup(2)  # While pytest does not capture it.
+        faulthandler.register(_DUMP_STACK, self._stderr)
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__, str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=self._stderr,
+            bufsize=0,
+        )
+
+    def set(self, seconds: float | None, message: str = "") -> None:
+        """Unless it is set again by then, print `message` and this process's stack, and kill it."""
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps([seconds, message]).encode() + b"\n")
+
+    @contextmanager
+    def of(self, seconds: float, message: str) -> Iterator[None]:
+        self.set(seconds, message)
+        try:
+            yield
+        finally:
+            self.set(None)
+
+
+def _keep_limit(rank_process: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    seconds, message = None, ""
+    with open(0, "rb", buffering=0) as orders:
+        while select.select([orders], [], [], seconds and min(seconds, 1e8))[0]:
+            if not (order := orders.readline()):
+                return
+            seconds, message = json.loads(order)
+    if os.getppid() == rank_process:
+        print(message, file=sys.stderr, flush=True)
+        os.kill(rank_process, _DUMP_STACK)
+        time.sleep(1)
+        os.kill(rank_process, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _keep_limit(int(sys.argv[1]))
