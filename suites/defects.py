@@ -45,6 +45,12 @@ DEFECTS = (
         launches=3,
     ),
     Cost(
+        "written_overlap",
+        "A matmul is moved out from beside an all-reduce",
+        "test_overlaps.py::test_a_matmul_beside_an_all_reduce[{}]",
+        overlapped=True,
+    ),
+    Cost(
         "nested_reductions",
         "A norm and its group quantisation stay apart",
         "test_quantisation.py::test_kernel_count[norm_groups-{}]",

@@ -31,6 +31,8 @@ class Cost:
     phase: str | None = None
     first_call: str | None = None
     """The op that must be called before any other."""
+    overlapped: bool = False
+    """Whether every collective must have work beside it."""
     suite: str | None = None
     """The defect's suite, if that is not the test's."""
 
@@ -42,6 +44,8 @@ class Cost:
             return None
         graphs = [graph for graph in ranks_of(plan)[0].graphs if self.phase in (None, graph.phase)]
         limits = (self.launches, self.kernels, self.allocations, self.peak, self.traffic)
+        if self.overlapped:
+            return any(x.kind == "collective" and x.wait is None for x in graphs[0].launches)
         if self.first_call:
             return next(x for x in graphs[0].launches if not x.is_kernel).ops != [self.first_call]
         if not graphs or set(limits) == {None}:

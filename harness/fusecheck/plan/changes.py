@@ -230,6 +230,8 @@ def _regroupings(
         if len(gone) == len(come):
             for old, new in zip(gone, come, strict=True):
                 yield from _detail_changes(old, new) if old.kind == new.kind else ()
+                if (old.kind, new.kind) == ("pointwise", "reduction") and new.dtypes is not None:
+                    yield Change("regression", "a pointwise kernel now reduces", [str(new)])
         elif _in_fp64(come) and not _in_fp64(gone):
             yield Change("regression", "this launch works in fp64", [str(_in_fp64(come)[0])])
         summary = f"{count(len(gone), 'launch', 'launches')} became {len(come)}"

@@ -38,19 +38,28 @@ def mismatch(checks: Any, code: str) -> str | None:
     message = "\n".join([line[:200] for line in lines if line.strip(" ^~")][:_MESSAGE_LINES])
     if done.returncode not in (0, 1):
         raise UsageError(f"FileCheck cannot use these checks: {message}")
-    return message if done.returncode else None
+    if not done.returncode:
+        return None
+    if not (error := re.match(r"checks:(\d+):\d+: error: (.*)", message)):
+        return message
+    check = _lines(checks)[int(error[1]) - 1]
+    outcome = f"{check!r} matches" if "excluded string" in error[2] else f"no match for {check!r}"
+    return f"{outcome}\n{message}"
 
 
-def _program() -> Path:
+def _program() -> str:
     for folder in getattr(find_spec("triton"), "submodule_search_locations", ()):
         if (program := Path(folder, "FileCheck")).exists():
-            return program
+            return str(program)
     raise UsageError("this Triton has no FileCheck: pass a torch.testing.FileCheck as the checks")
 
 
+def _lines(checks: str) -> list[str]:
+    return [line.strip() for line in checks.splitlines() if line.strip()]
+
+
 def _in_posix_syntax(checks: str) -> str:
-    lines = [line.strip() for line in checks.splitlines() if line.strip()]
-    if not lines:
+    if not (lines := _lines(checks)):
         raise UsageError(f"no checks given; write lines that start with {_FORMS}")
     for line in lines:
         if not _DIRECTIVE.fullmatch(line):  # FileCheck would pass over it.

@@ -33,6 +33,7 @@ QUERY, KEY, VALUE = (
 LOGITS = "logits = self.lm_head(hidden_states)"
 LAYER_CALL = "hidden_states = decoder_layer("
 BREAK = "torch._dynamo.graph_break()"
+SCOPE = "class Scope:\n    def __enter__(self): pass\n    def __exit__(self, *_): pass\n"
 NEXT = "\n        "
 VIT_MLP = "self.mlp(self.norm2(x))"
 VIT_SECOND = f"x = x + self.drop_path2(self.ls2({VIT_MLP}))"
@@ -50,13 +51,11 @@ SHARDED = [
     (OUTPUT, f"{OUTPUT}{NEXT}attn_output = {ATTENTION_SUM}"),
     (MLP_END, f"return {MLP_SUM}"),
 ]
-PREFETCH = (
-    "torch.ops._c10d_functional.all_gather_into_tensor(self.down_proj.weight, 2, across.group_name)"
-)
-WAIT = "weight = funcol.wait_tensor(weight)"
+PREFETCH = "torch.ops._c10d_functional.all_reduce(x.sin(), 'sum', across.group_name)"
+WAIT = "other = funcol.wait_tensor(other)"
 HIDDEN = "g = self.act_fn(self.gate_proj(x)) * self.up_proj(x)"
 PREFETCHING = [
-    (MLP, NEXT.join([f"weight = {PREFETCH}", HIDDEN, WAIT, "down_proj = g @ weight[:1024].t()"]))
+    (MLP, NEXT.join([f"other = {PREFETCH}", HIDDEN, WAIT, "down_proj = self.down_proj(g) + other"]))
 ]
 BASES = {"llama": [], "vit": [], "sharded": SHARDED, "prefetching": PREFETCHING}
 
@@ -117,11 +116,9 @@ REGRESSIONS = {
     "a break in a context manager": on(
         "llama",
         MLP,
-        f"with torch.profiler.ExecutionTraceObserver and Scope(): {BREAK}; {MLP}".replace(
-            "torch.profiler.ExecutionTraceObserver and ", ""
-        ),
+        f"with Scope(): {BREAK}; {MLP}",
         "def rotate_half",
-        "class Scope:\n    def __enter__(self): pass\n    def __exit__(self, *_): pass\ndef rotate_half",
+        SCOPE + "def rotate_half",
         told="skipped all of",
     ),
     "a disabled function": on(
@@ -136,7 +133,7 @@ REGRESSIONS = {
     "activations that are kept": on(
         "llama", *gated("(CALLS.clear(), CALLS.append(g.float()), g)[2]"), told="alive at the peak"
     ),
-    "no reuse of buffers": on(
+    "logits that are repeated": on(
         "llama", LOGITS, f"{LOGITS}.repeat(1, 1, 64)", told="alive at the peak"
     ),
     "recomputing in the backward": on(
@@ -173,7 +170,7 @@ REGRESSIONS = {
     "a collective in eager": on(
         "sharded",
         MLP_SUM,
-        "(torch.compiler.disable(torch.distributed.all_reduce)(down_proj, group=pair), down_proj)[1]",
+        f"torch.compiler.disable(lambda: {MLP_SUM} + 0)()",
         told="all_reduce",
     ),
     "a wait that comes too early": on(

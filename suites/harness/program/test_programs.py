@@ -51,9 +51,10 @@ def test_a_step_counts_each_graph_as_often_as_it_ran(project, command):
     result.stderr.fnmatch_lines(["read an invented value: train.py:*: print(f*loss.item()*"])
 
     golden = str(Golden({plan.release: str(plan)}))
-    assert golden.startswith("fusecheck golden 3")
+    assert golden.startswith("fusecheck golden 4")
     recorded = Golden.parse(golden.encode(), "golden").plans[plan.release]
     assert [graph.calls for graph in ranks_of(recorded)[0].graphs] == [3, 3]
+    assert "x all_gather_base" in recorded  # FSDP's, between the blocks.
     oftener = Plan.load("fusecheck-plan.json")
     for rank in oftener.ranks:
         rank.graphs[0].calls = 6
@@ -100,6 +101,26 @@ def test_a_program_is_a_test_with_a_golden_file(project):
     )
     (golden,) = project.path.rglob("*.a100.txt")
     assert "forward graph, 3 calls:" in golden.read_text()
+
+
+def test_work_that_leaves_the_compiled_function(record):
+    source = """
+import sys
+weight = torch.ones(256, 256, device="cuda")
+inside = sys.argv[1] == "inside"
+step = torch.compile(lambda x: (x @ weight).relu() if inside else x @ weight)
+for _ in range(int(sys.argv[2])):
+    y = step(weight)
+    y = y if inside else y.relu()
+"""
+    before, after, longer = (
+        record("serve.py", *words, source=source)
+        for words in (("inside", "2"), ("outside", "2"), ("outside", "3"))
+    )
+    change = diff(before, after)
+    assert change.regressed
+    assert "y.relu()\n    because: it is outside torch.compile" in str(change)
+    assert str(after) == str(longer) and "eager      relu: fp32" in str(after)
 
 
 def test_a_compiled_optimiser_ends_a_step_and_is_part_of_it(record):

@@ -28,7 +28,7 @@ from ..interpreter.tensors import BackedMode, data_of
 from ..peers import NoPeers
 from .codegen import generating_code
 from .driver import install_fake_driver
-from .tensors import allow_swapping
+from .tensors import allocate_in, allow_swapping
 
 
 class DescribedGpu(Target):
@@ -71,8 +71,12 @@ class DescribedGpu(Target):
             allow_swapping(patches)
             yield
 
-    def compiling(self) -> AbstractContextManager[None]:
-        return generating_code(self._mode, self._compiles_kernels)
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        with generating_code(self._mode, self._compiles_kernels), Patches() as patches:
+            if not isinstance(self._mode, BackedMode):  # For what Dynamo leaves to eager.
+                allocate_in(patches, self._mode)
+            yield
 
     @contextmanager
     def eagerly(self, mode: AbstractContextManager[object] | None = None) -> Iterator[None]:

@@ -46,7 +46,7 @@ def fake_cuda_tensors(patches: Patches, mode: Any, tracked: values.Values) -> No
     patches.replace(mode, "dispatch", _Dispatch(mode, tracked))
     patches.replace(mode, "allow_fallback_kernels", False)
     patches.replace(mode, "shape_env", None)  # Eager sizes are plain numbers.
-    _allocate_in(patches, mode)
+    allocate_in(patches, mode)
     _read_through(patches, mode, tracked)
     # torch.tensor(..., device="cuda") turns fake tensors off: let it build on the host, then move.
     patches.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
@@ -161,7 +161,7 @@ def _has_data_dependent_shape(func: Any) -> bool:
     return torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor
 
 
-def _allocate_in(patches: Patches, mode: Any) -> None:
+def allocate_in(patches: Patches, mode: Any) -> None:
     def on_fake(op: Any) -> Callable[..., torch.Tensor]:
         @torch._disable_dynamo
         def allocate(*args: Any, **kwargs: Any) -> torch.Tensor:
