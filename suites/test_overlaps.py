@@ -10,7 +10,9 @@ from suites.releases import releases
 def test_a_matmul_beside_an_all_reduce(fusion, sizes, scheduler):
     plan = fusion.run(all_reduce_beside_matmul, params=sizes, world_size=2, scheduler=scheduler)
     with fusion.known_defect(
-        "the wait comes before the matmul", releases=releases(), when=scheduler == "stock"
+        "the wait comes before the matmul",
+        releases=releases(last="2.14"),
+        when=scheduler == "stock",
     ):
         plan.assert_overlaps("all_reduce")
     fusion.assert_golden(plan)

@@ -1,5 +1,7 @@
 """A collective's group and reduce op, from the arguments of any of its forms."""
 
+import sys
+import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -28,8 +30,20 @@ def reduce_op_among(arguments: Iterable[Any]) -> str | None:
         if isinstance(value, str) and value.lower() in _REDUCE_OPS:
             return value.lower()
         if _is_boxed(value, "ReduceOp"):
-            return _REDUCE_OPS[value.op()]
+            return _REDUCE_OPS[value.op()] if value._has_method("op") else _callers_reduce_op()
     return None
+
+
+def _callers_reduce_op() -> str | None:
+    """Torch 2.8 cannot open a boxed ReduceOp, but `dist.all_reduce` is still running."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals is vars(dist.distributed_c10d) and "op" in frame.f_locals:
+            return next((x for x in _REDUCE_OPS if frame.f_locals["op"] == _named(x)), None)
+    return None
+
+
+def _named(reduce_op: str) -> Any:
+    return getattr(dist.ReduceOp, reduce_op.upper())
 
 
 def _is_boxed(value: Any, kind: str) -> bool:

@@ -174,7 +174,10 @@ REGRESSIONS = {
         told="all_reduce",
     ),
     "a wait that comes too early": on(
-        "prefetching", f"{HIDDEN}{NEXT}{WAIT}", f"{WAIT}{NEXT}{HIDDEN}", told="lost overlap"
+        "prefetching",
+        f"{HIDDEN}{NEXT}{WAIT}",
+        WAIT + NEXT + HIDDEN.replace("(x)", "(x + other)"),
+        told="lost overlap",
     ),
 }
 REFUSED = {

@@ -81,4 +81,5 @@ def _keep_order_in_schedule(
 
 
 def _computes(node: Any) -> bool:
-    return node.is_template() or _is_library_call(getattr(node.node, "op_overload", None))
+    is_matmul = node.is_template() or isinstance(node.node, ir.ExternKernelOut)
+    return is_matmul or _is_library_call(getattr(node.node, "op_overload", None))

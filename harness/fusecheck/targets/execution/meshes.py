@@ -20,7 +20,7 @@ _jobs = itertools.count(-1, -1)
 def own_meshes() -> Iterator[None]:
     job = next(_jobs)
 
-    def create(stock: Callable[..., None], mesh: Any, *args: Any, **kwargs: Any) -> None:
+    def create(stock: Callable[..., None], mesh: Any, /, *args: Any, **kwargs: Any) -> None:
         with unset_fake_temporarily():
             stock(mesh, *map(_with_values, args), **{k: _with_values(v) for k, v in kwargs.items()})
         # DeviceMesh.__eq__ compares this. DTensor's sharding cache would otherwise return an
