@@ -21,7 +21,7 @@ from .trace import Nest
 
 WORKSPACE = "<partial results>"
 """The name under which a kernel reads or writes the partial results of column sums."""
-SPLIT = ir.symbol("split_id")
+SPLIT = ir.symbol("workspace_row")  # Inductor takes a name that begins with "s" for a size.
 """The row of that workspace that a program writes."""
 
 Coordinates = Mapping[sympy.Symbol, sympy.Expr]
