@@ -13,7 +13,7 @@ from .results import Timing
 Replays = dict[str, torch.cuda.CUDAGraph]
 """A graph for each phase."""
 
-_FLUSH_BYTES = 256 << 20
+FLUSH_BYTES = 256 << 20
 
 
 def record(fn: Callable[..., Any], args: Sequence[Any], kept: list[Any]) -> Replays:
@@ -49,7 +49,7 @@ def record_copies(moved_bytes: int, kept: list[Any]) -> list[torch.cuda.CUDAGrap
 
 def time_replays(contenders: Mapping[str, Replays], phase: str, repeats: int) -> dict[str, Timing]:
     """They take turns, so that a drifting clock slows all alike. Each starts from a cold cache."""
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     events: dict[str, list[Any]] = {name: [] for name in contenders}
     for _ in range(repeats + 1):
         for name, graphs in contenders.items():

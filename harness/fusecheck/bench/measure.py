@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,11 +26,13 @@ from ..scheduler.patches import Patches
 from ..targets.execution import executor as execution
 from ..targets.execution.passes import running_passes
 from ..targets.outcome import Done, Raised
+from ..targets.peers import Peers
 from ..targets.real import RealRank
 from ..workload import Case, Env
 from ..workload.job import Job
 from . import liger
 from .cuda_graphs import Replays, record, record_copies, time_replays
+from .profiles import attach_launches, new_profiler, profile_replays
 from .results import Row
 from .trial import Trial
 
@@ -64,6 +66,10 @@ class _RecordingExecutor(execution.Executor):
 
     contenders: _Contenders
     name: str
+    timing_only = False
+
+    def _peers_to_compare_with(self, job: Job) -> Peers | None:
+        return None if self.timing_only else super()._peers_to_compare_with(job)
 
     def _compile_and_check(self, job: Job, env: Env, case: Case, sizes: dict[str, int]) -> Done:
         contenders = self.contenders
@@ -71,7 +77,7 @@ class _RecordingExecutor(execution.Executor):
         if done.mismatches:
             contenders.problems[self.name] = f"its results differ from eager: {done.mismatches[0]}"
             return done
-        if "eager" not in {**contenders.replays, **contenders.problems}:
+        if not self.timing_only and "eager" not in {**contenders.replays, **contenders.problems}:
             with torch.compiler.set_stance("force_eager"):
                 contenders.enter("eager", case.fn, case.args)
                 if liger_call := liger.same_op(case):
@@ -112,6 +118,8 @@ def _executor() -> _RecordingExecutor:
     # The first compilation pays for imports, which would count against whoever comes first.
     weight = torch.ones(8, 8, device="cuda", requires_grad=True)
     torch.compile(lambda x: x.softmax(1) * x)(weight).sum().backward()
+    with new_profiler():  # Its first start takes seconds, which others should not wait for.
+        pass
     return _RecordingExecutor(rank)
 
 
@@ -134,8 +142,10 @@ def measure(trial: Trial, repeats: int, gpu_lock: Path) -> list[Row]:
     tuned: dict[tuple[str, ...], list[float]] = {}
     executor, seconds = _executor(), {}
     executor.contenders = found = _Contenders()
+    executor.timing_only = trial.timing_only
+    caches = nullcontext if trial.timing_only else _empty_caches
     for executor.name, (job, fixes) in trial.entries().items():
-        with Patches() as patches, _empty_caches(), fixed_scheduler(fixes):
+        with Patches() as patches, caches(), fixed_scheduler(fixes):
             patches.wrap(CachingAutotuner, "benchmark_all_configs", autotune)
             patches.wrap(execution, "verify", with_gpu_lock)
             answer = executor.run(job)
@@ -143,7 +153,7 @@ def measure(trial: Trial, repeats: int, gpu_lock: Path) -> list[Row]:
             if answer.wrong_usage:
                 raise UsageError(answer.summary)
             found.problems[executor.name] = answer.summary.strip().partition("\n")[0]
-        else:
+        elif not trial.timing_only:
             seconds[executor.name] = round(answer.compile_seconds, 2)
     phases = [x for x in trial.phases if any(x in graphs for graphs in found.replays.values())]
     if found.replays and not phases:
@@ -173,7 +183,7 @@ def _row(row: Row, found: _Contenders, repeats: int, seconds: dict[str, float]) 
     contenders = {name: x for name, x in found.replays.items() if row.phase in x}
     compiled = [name for name in contenders if name in found.compiled]
     copies = []
-    if compiled:
+    if compiled and "eager" in {*contenders, *found.problems}:
         # A graph may touch only a slice of an input, and then its launches tell better.
         launched = (
             sum(x.bytes for graph in graphs(name) for x in graph.launches) for name in compiled
@@ -185,8 +195,11 @@ def _row(row: Row, found: _Contenders, repeats: int, seconds: dict[str, float]) 
     if copies:
         times = [row.timings.pop(name) for name in timed if name not in contenders]
         row.timings["copy"] = min(times, key=lambda timing: timing.median)
+    profiles = profile_replays({name: contenders[name] for name in compiled}, row.phase)
     for name in compiled:
+        row.timings[name].profile = profiles.get(name, [])
+        attach_launches(row.timings[name].profile, [x for g in graphs(name) for x in g.launches])
         row.timings[name].kernels = sum(len(graph.kernels) for graph in graphs(name))
-        row.timings[name].compile_seconds = seconds[name]
+        row.timings[name].compile_seconds = seconds.get(name)
         row.timings[name].code = _digest(launch.code for x in graphs(name) for launch in x.launches)
     return row

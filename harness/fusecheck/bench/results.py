@@ -10,6 +10,18 @@ FORMAT = 1
 
 
 @dataclass
+class KernelTime:
+    """One of a replay's kernels, as the profiler saw it."""
+
+    name: str
+    microseconds: float
+    launch: str | None = None
+    """For a generated kernel: its kind, loops and ops."""
+    estimate: float | None = None
+    work: dict[str, Any] | None = None
+
+
+@dataclass
 class Timing:
     """In microseconds: the median, and the quartiles around it."""
 
@@ -22,6 +34,12 @@ class Timing:
     """For the forward and the backward together, with empty caches."""
     code: str | None = None
     """A digest of the launches. Contenders that share it differ only by noise and autotuning."""
+    profile: list[KernelTime] = field(default_factory=list)
+
+    @property
+    def generated(self) -> float:
+        """The microseconds in generated kernels."""
+        return sum(x.microseconds for x in self.profile if x.name.startswith("triton"))
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Timing":

@@ -1,6 +1,9 @@
 """A benchmark as a table, which is also valid Markdown."""
 
-from .results import Report, Row
+from collections import Counter
+from collections.abc import Iterator
+
+from .results import KernelTime, Report, Row
 
 
 def as_table(report: Report) -> str:
@@ -48,3 +51,31 @@ def _summary(report: Report) -> list[str]:
     for row in report.rows:
         lines += [f"{row.label}: {name} was not timed: {why}" for name, why in row.problems.items()]
     return lines
+
+
+def kernel_differences(report: Report) -> list[str]:
+    """For each row whose code differs, the kernels that only one scheduler has."""
+    lines = []
+    for row in report.rows:
+        stock, fixed = (row.timings.get(name) for name in ("stock", "fixed"))
+        if not (stock and fixed and stock.profile and fixed.profile) or stock.code == fixed.code:
+            continue
+        times = f"{stock.generated:.1f} -> {fixed.generated:.1f}"
+        lines += ["", f"{row.label}: {times} microseconds in generated kernels"]
+        for sign, own, other in (("-", stock, fixed), ("+", fixed, stock)):
+            lines += (f"  {sign} {line}" for line in _only_in(own.profile, other.profile))
+    return lines
+
+
+def _only_in(own: list[KernelTime], other: list[KernelTime]) -> Iterator[str]:
+    def what(kernel: KernelTime) -> tuple[str, bool]:
+        return kernel.launch or kernel.name[:80], kernel.name.startswith("triton_blk")
+
+    surplus = Counter(map(what, own)) - Counter(map(what, other))
+    found = []
+    for key, times in surplus.items():
+        kernels = [kernel for kernel in own if what(kernel) == key][-times:]
+        estimates = [kernel.estimate for kernel in kernels if kernel.estimate is not None]
+        note = f" (estimated {sum(estimates):.1f})" * bool(estimates)
+        found.append((sum(x.microseconds for x in kernels), f"{times}x {key[0]}{note}"))
+    return (f"{total:8.1f}  {text}" for total, text in sorted(found, reverse=True))

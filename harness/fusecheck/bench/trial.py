@@ -22,6 +22,8 @@ class Trial:
     phases: Sequence[str] = ("forward", "backward")
     without: Sequence[str] = ()
     """Fixes or purposes. The fixed scheduler without each is a further contender."""
+    timing_only: bool = False
+    """Without eager, the comparison with it, and empty caches."""
 
     def entries(self) -> dict[str, tuple[Job, list[str]]]:
         """For each contender that Inductor compiles, its job and its fixes."""

@@ -17,6 +17,7 @@ from ..plan import Graph, Launch, Op
 from ..plan.model import LiveBuffers
 from .access import access_patterns, passes_in
 from .collectives import group_among, reduce_op_among
+from .costs import add_estimate, price
 from .dtypes import dtype_names, dtypes_of
 from .misses import RefusalLog, find_misses
 from .provenance import Provenance, source_line
@@ -64,6 +65,7 @@ def describe_graph(
             elif launch.is_kernel and step.kind != "template" and step.finishes is None:
                 launch.access = access_patterns(step, sizes)
                 launch.passes = 1 if step.kind == "cpp" else passes_in(text)
+            add_estimate(launch, step, sizes)
         launches.append(launch)
     phase = "backward" if graph.is_backward else "inference" if graph.is_inference else "forward"
     described = Graph(
@@ -71,6 +73,8 @@ def describe_graph(
     )
     described.at_peak = _alive_at_peak(run, provenance, graph)
     described.missed = find_misses(described, steps, sizes, refusals)
+    for miss in described.missed:
+        price(miss, launches, steps)
     return described
 
 
@@ -93,7 +97,8 @@ def _op_names(step: ScheduledLaunch, ops: Sequence[Op]) -> list[str]:
 
 def _size(step: ScheduledLaunch, sizes: Sizes) -> str:
     if step.finishes is not None:
-        return sizes.text(step.finishes.fused.group[1][1:])
+        rows, row = step.finishes.fused.group[1][:2]
+        return sizes.text([row if step.finishes.kind == "mix_order" else rows])
     if step.kind in ("extern", "collective"):
         return ", ".join(dict.fromkeys(sizes.text(part.get_size()) for part in results(step)))
     nodes = step.nodes if step.kind in ("combo", "cpp") else [step.fused]

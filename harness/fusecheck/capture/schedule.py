@@ -131,9 +131,9 @@ def _block_step(node: BlockNode, name: str, earlier: Sequence[ScheduledLaunch]) 
     if earlier and earlier[-1].fused is node:
         epilogue = [part for part in node.get_nodes() if part not in earlier[-1].nodes]
         return ScheduledLaunch("reduction", name, epilogue, V.graph, node, finishes=earlier[-1])
-    step = ScheduledLaunch("reduction", name, node.kernels.main.program.nodes, V.graph, node)
+    program = node.kernels.main.program
+    step = ScheduledLaunch(program.kind, name, program.nodes, V.graph, node)
     if shape := node.workspace_shape:
-        step.kind = "mix_order"
         step.partials.append(", ".join(map(V.graph.wrapper_code.codegen_python_sizevar, shape)))
     return step
 

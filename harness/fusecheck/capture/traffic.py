@@ -20,7 +20,7 @@ from .sizes import Sizes
 def bytes_moved(step: ScheduledLaunch, sizes: Sizes) -> tuple[int, int]:
     """Its traffic, and the rest of the buffers whose slices it writes."""
     if step.finishes is not None:
-        return _partial_bytes(step.finishes.partials[0], sizes), 0
+        return partial_bytes(step.finishes.partials[0], sizes), 0
     if step.kind in ("extern", "collective"):
         return _bytes_of_call(step, sizes)
     produced = {name for node in step.nodes for name in node.get_buffer_names()}
@@ -38,7 +38,7 @@ def bytes_moved(step: ScheduledLaunch, sizes: Sizes) -> tuple[int, int]:
     writes = {
         dep: node for dep, node in writes.items() if dep.name not in step.graph.removed_buffers
     }
-    partials = sum(_partial_bytes(shape, sizes) for shape in step.partials)
+    partials = sum(partial_bytes(shape, sizes) for shape in step.partials)
     # After an earlier write to another slice, that ordering has the earlier write's name.
     real = step.nodes[0].scheduler.mutation_real_name if step.nodes else {}
     targets = {real.get(name, name) for name in mutated}
@@ -65,7 +65,7 @@ def _bytes_of_call(step: ScheduledLaunch, sizes: Sizes) -> tuple[int, int]:
     return moved, untouched
 
 
-def _partial_bytes(shape: str, sizes: Sizes) -> int:
+def partial_bytes(shape: str, sizes: Sizes) -> int:
     dimensions = getattr(ast.parse(shape, mode="eval").body, "elts", ())
     return 4 * math.prod(evaluate(size, sizes.symbols) or 0 for size in dimensions)  # float32
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ..bench.plot import as_picture, check_can_plot
 from ..bench.results import Row
 from ..bench.run import run
-from ..bench.table import as_table
+from ..bench.table import as_table, kernel_differences
 from ..bench.trial import Trial
 from ..common.errors import UsageError
 from ..common.files import write_atomically
@@ -34,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--phase", choices=("forward", "backward"), help="default: each that there is")
     add("--repeats", type=_at_least(2), default=100, metavar="N")
     add("--jobs", type=_at_least(1), default=1, metavar="N", help="compile N cases at once")
+    add("--timing-only", action="store_true", help="leave out eager, and the comparison with it")
+    add("--kernels", action="store_true", help="show which kernels make each difference")
     add("--json", action="store_true", help="print one JSON object in place of the table")
     add("--plot", type=output_file, metavar="FILE", help="draw it as .png, .svg or .pdf")
 
@@ -58,6 +60,7 @@ def trials(options: argparse.Namespace) -> list[Trial]:
             dict(options.also),
             phases,
             options.without,
+            options.timing_only,
         )
         for workload in options.workloads
         for values in itertools.product(*varied.values())
@@ -76,9 +79,12 @@ def main(options: argparse.Namespace) -> int:
     if options.plot:
         check_can_plot(options.plot)
     report = run(trials(options), options.repeats, options.jobs, _show_progress)
-    print(
-        json.dumps(report.to_json(), default=repr) if options.json else printable(as_table(report))
-    )
+    if options.json:
+        print(json.dumps(report.to_json(), default=repr))
+    else:
+        print(
+            printable("\n".join([as_table(report), *kernel_differences(report) * options.kernels]))
+        )
     if options.plot:
         write_atomically(options.plot, as_picture(report, options.plot))
     return int(report.failed)

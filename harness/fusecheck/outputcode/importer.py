@@ -24,6 +24,7 @@ LIMITS = (
 _PHASE = re.compile(r"# AOT ID: \['\d+_(inference|forward|backward)")
 _ORIGINS = re.compile(r"Original ATen: \[(.*?)\]")
 _ELEMENTS_OF_A_PROGRAM = re.compile(r"'fusecheck_elements': (\d+)")
+_OUR_KIND = re.compile(r"'fusecheck_kind': '(pointwise|reduction|mix_order)'")
 _POINTERS = re.compile(r"'(\w+)': '\*(\w+)'")
 _FINAL_REDUCTION = re.compile(r"workspace\w*\.view\.(sum|amax|amin|prod)\b")
 _LIBRARY_CALL = re.compile(
@@ -137,7 +138,9 @@ def kernel_kind(name: str, source: str) -> str | None:
         return None
     if name.startswith("triton_for_") or "ComboKernelGrid" in source:
         return "combo"
-    if "MixOrderReductionGrid" in source or "'fusecheck_kind': 'mix_order'" in source:
+    if ours := _OUR_KIND.search(source):
+        return ours[1]
+    if "MixOrderReductionGrid" in source:
         return "mix_order"
     is_pointwise = name.startswith("triton_poi_") or "@triton_heuristics.pointwise" in source
     return "pointwise" if is_pointwise else "reduction"
@@ -160,7 +163,7 @@ def _size_and_bytes(call: Call, source: str, kind: str) -> tuple[str, int]:
     loops = call.numbers[len(call.numbers) - signature.count("numel'") :] if signature else ()
     if kind == "pointwise" and loops:
         loops = (math.prod(loops),)
-    if kind == "reduction" and (each := _ELEMENTS_OF_A_PROGRAM.search(source)):
+    if kind != "mix_order" and (each := _ELEMENTS_OF_A_PROGRAM.search(source)):
         loops = (*loops, int(each[1]))
     most = math.prod(loops) if loops and kind in ("pointwise", "reduction") else None
     moved = 0

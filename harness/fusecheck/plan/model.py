@@ -55,6 +55,10 @@ class Launch:
     """For an asynchronous collective, the position of the first launch after its wait."""
     untouched_bytes: int = field(default=0, repr=False)
     """The rest of a buffer whose slice it writes. Older formats count that in `bytes`."""
+    microseconds: float | None = None
+    """An estimate for a generated GPU kernel. A call has none."""
+    work: dict[str, Any] | None = field(default=None, repr=False)
+    """What the estimate is made from."""
 
     @property
     def is_kernel(self) -> bool:
@@ -102,6 +106,8 @@ class Missed:
     """Positions in `Graph.launches`: the producer and the consumer, or all readers."""
     buffer: str
     accesses: list[Access]
+    microseconds: float | None = None
+    """An estimate of the time that fusing would save, the launch included."""
 
     @property
     def sources(self) -> list[str]:
@@ -245,6 +251,13 @@ class RankPlan:
             kernels=sum(times for launch, times in counted if launch.is_kernel),
             bytes=sum(times * launch.bytes for launch, times in counted if launch.is_kernel),
         )
+
+    def microseconds(self, per_step: bool = True) -> float | None:
+        """The estimated time in generated kernels. None if one of them has no estimate."""
+        counted = [(x, g.times if per_step else 1) for g in self.graphs for x in g.launches]
+        if any(x.is_kernel and x.kind != "template" and x.microseconds is None for x, _ in counted):
+            return None
+        return sum(times * (launch.microseconds or 0) for launch, times in counted)
 
     def launches(self, phase: str | None = None) -> Iterator[Launch]:
         for graph in self.graphs:

@@ -73,6 +73,7 @@ FIXES = (
     Fix("chunked_writes", "memory"),
     Fix("nested_reductions", "speed"),
     Fix("mix_order_shapes", "speed"),
+    Fix("repeated_functions", "speed"),
     Fix("rows_in_registers", "speed"),
 )
 

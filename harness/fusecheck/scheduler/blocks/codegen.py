@@ -30,6 +30,11 @@ class Source:
         self._program = tiling.program
         self._names: dict[Value, Any] = {}
         self._masks: dict[Dim, str] = {}
+        indices = [x.index for x in self._program.values if isinstance(x, ir.Indexed)]
+        self._runs = {
+            dim: dict.fromkeys(run for index in indices for run in self._runs_in(index, dim))
+            for dim in tiling.dims
+        }
 
     def write(self) -> None:
         program, loop = self._program, self._tiling.loop
@@ -81,10 +86,30 @@ class Source:
         if not V.graph.sizevars.statically_known_multiple_of(dim.size, dim.block):
             self._masks[dim] = f"{name}_mask"
             self._line(f"{name}_mask = {name} < {self._text(dim.size)}")
+        for run in self._runs[dim]:
+            self._define(run, dim, name)
         for axis in reversed(dim.axes[1:]):
             self._line(f"{axis} = {name} % ({self._text(sizes[axis])})")
             self._line(f"{name} = {name} // ({self._text(sizes[axis])})")
         self._line(f"{dim.axes[0]} = {name}")
+
+    def _define(self, run: tuple[sympy.Symbol, ...], dim: Dim, position: str) -> None:
+        sizes = self._program.axes.sizes
+        faster = dim.axes[dim.axes.index(run[-1]) + 1 :]
+        if faster:
+            position = f"{position} // ({self._text(sympy.prod(sizes[x] for x in faster))})"
+        if run[0] != dim.axes[0]:
+            position = f"{position} % ({self._text(sympy.prod(sizes[x] for x in run))})"
+        self._line(f"{_joined(run)} = {position}")
+
+    def _runs_in(self, index: sympy.Expr, dim: Dim) -> list[tuple[sympy.Symbol, ...]]:
+        """Axes that an index counts as one. Taken apart, Triton could not see that they adjoin."""
+        axes = self._program.axes
+        strides = axes.strides(index)
+        rest = index - sum(stride * axis for axis, stride in strides.items())
+        is_linear = sympy.expand(rest).free_symbols.isdisjoint(dim.axes)
+        runs = dim.runs(strides, axes.sizes) if is_linear and len(dim.axes) > 1 else ()
+        return [run for run in runs if len(run) > 1 and run[-1] in strides]
 
     def _loop(self, loop: Dim, roots: list[Value]) -> None:
         program, kernel, tiling = self._program, self._kernel, self._tiling
@@ -174,6 +199,8 @@ class Source:
         names = {
             lookup_symbol(i): symbol(str(self._names[x])) for i, x in enumerate(access.lookups)
         }
+        for run in (run for dim in self._tiling.dims for run in self._runs_in(access.index, dim)):
+            names |= {**dict.fromkeys(run, sympy.S.Zero), run[-1]: _joined(run)}
         text = self._text(access.index.xreplace(names))
         spanned = self._program.axes.among(access.index)
         if spanned and self._shape(spanned) == self._shape(axes):
@@ -235,6 +262,10 @@ class Source:
                 helper = self._kernel.helper_functions.add(combine)
                 block = f"tl.reduce({block}, {position}, {helper}, keep_dims=True)"
         return self._assign(block, dtype, value.axes)
+
+
+def _joined(run: tuple[sympy.Symbol, ...]) -> sympy.Symbol:
+    return symbol(f"{run[0]}_to_{run[-1]}")
 
 
 def _literal(number: float) -> str:

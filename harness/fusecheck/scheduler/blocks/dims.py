@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from itertools import pairwise
+from typing import Any
 
 import sympy
 from torch.utils._sympy.functions import CeilDiv, Min
@@ -32,6 +34,15 @@ class Dim:
     def blocks(self) -> sympy.Expr:
         return self.size if self.block == 1 else CeilDiv(self.size, self.block)
 
+    def runs(self, strides: Mapping[Any, Any], sizes: Mapping[Any, Any]) -> list[tuple[Any, ...]]:
+        """Its axes in groups, within each of which an index with these strides steps evenly."""
+        runs = [[self.axes[0]]]
+        for outer, inner in pairwise(self.axes):
+            if sympy.expand(strides.get(outer, 0) - strides.get(inner, 0) * sizes[inner]) != 0:
+                runs.append([])
+            runs[-1].append(inner)
+        return [*map(tuple, runs)]
+
     def grow(self) -> bool:
         if self.block >= estimate(self.size):
             return False
@@ -56,16 +67,15 @@ def dims_for(program: Program) -> list[Dim]:
         return Dim(axes, size, Role.LOOPED if role is Role.PERSISTENT else role, 1)
 
     order = sorted((axis for axis in sizes if axis in used), key=slowness, reverse=True)
-    grid = [axis for axis in order if axis in program.parallel - program.grid_strided]
+    whole = {x for x in order if x not in program.parallel or x == program.repeating_axis}
+    grid = [x for x in order if x not in whole | program.grid_strided]
     contiguous = [axis for axis in grid if any(each.get(axis) == 1 for each in strides)]
     dims = [dim([axis], Role.GRID) for axis in contiguous]
-    dims += [dim([axis], Role.PERSISTENT) for axis in order if axis not in program.parallel]
+    dims += [dim([axis], Role.PERSISTENT) for axis in order if axis in whole]
     if rows := [axis for axis in grid if axis not in contiguous]:
         dims.append(dim(rows, Role.GRID))
-    if program.grid_strided:
-        dims.append(
-            dim((axis for axis in order if axis in program.grid_strided), Role.GRID_STRIDED)
-        )
+    if strided := [axis for axis in order if axis in program.grid_strided - whole]:
+        dims.append(dim(strided, Role.GRID_STRIDED))
     if not dims:
         raise Unsupported("nothing but scalars")
     return sorted(dims, key=lambda dim: order.index(dim.axes[-1]))

@@ -58,6 +58,8 @@ SIGNATURES = {
 SIGNATURES.pop("ldexp", None)  # Its operands differ in dtype.
 EXPENSIVE = ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos", "pow", "sqrt")
 """About ten instructions each, and not one."""
+TRIGONOMETRY = ("sin", "cos")
+"""Several times that."""
 
 
 def known(dtype: torch.dtype) -> torch.dtype:

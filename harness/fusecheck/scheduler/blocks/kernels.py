@@ -9,7 +9,7 @@ import torch
 from torch._inductor import config
 from torch._inductor.virtualized import V
 
-from .device import Device
+from ..device import Device
 from .dtypes import Unsupported
 from .ir import Load, Reduce, Store, Values, symbol
 from .program import SPLIT, WORKSPACE, Program, Space, dtype_of, estimate
@@ -48,6 +48,8 @@ def plan(nodes: Sequence[Any], with_column_sums: bool) -> Kernels:
     if not with_column_sums:
         return Kernels(Tiling(Program(nests, stored, Space(nests)), device))
     sums = [nest for nest in nests if is_column_sum(nest)]
+    if not sums:
+        sums = [nest for nest in nests if _is_plain_sum(nest)]  # Such as over N, H and W.
     names = {nest.nodes[-1].get_name() for nest in sums}
     later = [nest for nest in nests if any(names & set(node.ancestors) for node in nest.nodes)]
     earlier = [nest for nest in nests if nest not in later]
@@ -64,17 +66,26 @@ def plan(nodes: Sequence[Any], with_column_sums: bool) -> Kernels:
 
 def is_column_sum(nest: Nest) -> bool:
     """Whether the nest is one float32 reduction across the rows of the largest thing it reads."""
-    result = nest.store.value
-    if not isinstance(result, Reduce) or result.dtype != torch.float32 or not nest.loads:
+    if not _is_plain_sum(nest):
         return False
     index = sympy.expand(max(nest.loads, key=lambda load: len(load.axes)).index)
+    return any(index.coeff(loop) == 1 for loop in nest.kept)
+
+
+def _is_plain_sum(nest: Nest) -> bool:
+    result = nest.store.value
     is_alone = sum(isinstance(value, Reduce) for value in nest.values) == 1
-    return is_alone and any(index.coeff(loop) == 1 for loop in nest.kept)
+    return (
+        isinstance(result, Reduce)
+        and result.dtype == torch.float32
+        and is_alone
+        and bool(nest.loads)
+    )
 
 
 def _check_order(sums: list[Nest], earlier: list[Nest], later: list[Nest]) -> None:
-    if not sums or not any(nest.reduced for nest in earlier if nest not in sums):
-        raise Unsupported("no reduction along rows beside one along columns")
+    if not sums or not set(sums).isdisjoint(later):
+        raise Unsupported("no sum that programs can share")
     columns = max(estimate(_flat_index(nest)[1]) for nest in sums)
     written = {
         x for nest in earlier if nest not in sums for x in (nest.store.buffer, *nest.mutated)

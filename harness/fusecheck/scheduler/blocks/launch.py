@@ -7,9 +7,9 @@ from typing import Any
 from torch._inductor.codegen.common import KernelArgs, WorkspaceArg
 from torch._inductor.virtualized import V
 
+from ..device import WARP
 from ..patches import Patches
 from ..ranges import guard_int32
-from .device import WARP
 from .kernels import stored_by
 from .node import BlockNode
 from .program import WORKSPACE

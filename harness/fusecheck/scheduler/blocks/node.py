@@ -15,9 +15,10 @@ class BlockNode(FusedSchedulerNode):
         super().__init__(scheduler, list(nodes))
         self.kernels, program = kernels, kernels.main.program
         widest = max((x.axes | x.reduced for x in program.values), key=program.elements)
+        kept = program.parallel if program.reduces_rows else program.parallel - program.grid_strided
         rows, row = (
             sympy.prod((program.axes.sizes[axis] for axis in axes), sympy.S.One)
-            for axes in (program.parallel, widest - program.parallel)
+            for axes in (kept, widest - kept)
         )
         self.group = (self.get_device(), (rows, row))
 

@@ -2,7 +2,9 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 from ..releases import size_estimate
 from . import ir
 from .axes import Axes
-from .dtypes import Unsupported
+from .dtypes import TRIGONOMETRY, Unsupported
 from .ir import Access, Indexed, Load, Lookup, Reduce, Store, Value, Values
 from .multiples import Multiples
 from .trace import Nest
@@ -23,6 +25,8 @@ WORKSPACE = "<partial results>"
 """The name under which a kernel reads or writes the partial results of column sums."""
 SPLIT = ir.symbol("workspace_row")  # Inductor takes a name that begins with "s" for a size.
 """The row of that workspace that a program writes."""
+
+_scale = ContextVar("scale", default=1.0)
 
 Coordinates = Mapping[sympy.Symbol, sympy.Expr]
 
@@ -33,7 +37,35 @@ def dtype_of(buffer: str) -> torch.dtype:
 
 def estimate(size: sympy.Expr) -> int:
     size = sympy.sympify(size)
-    return int(size) if size.is_Integer else size_estimate(V.graph.sizevars, size)
+    if size.is_Integer:
+        return int(size)
+    if (scale := _scale.get()) != 1:
+        size = size.xreplace({symbol: _scaled(symbol, scale) for symbol in size.free_symbols})
+    return size_estimate(V.graph.sizevars, size)
+
+
+@contextmanager
+def sizes_scaled(scale: float) -> Iterator[None]:
+    """Within, `estimate` takes each dynamic size for a multiple of its usual value."""
+    token = _scale.set(scale)
+    try:
+        yield
+    finally:
+        _scale.reset(token)
+
+
+def _scaled(symbol: sympy.Symbol, scale: float) -> sympy.Expr:
+    bounds = V.graph.sizevars.shape_env.var_to_range.get(symbol)
+    if bounds is None or not symbol.is_integer:
+        return symbol
+    # Not below 8, so that a shard of an eighth still has a row.
+    usual = size_estimate(V.graph.sizevars, symbol)
+    wanted = max(round(usual * scale), min(usual, 8))
+    return sympy.Integer(int(min(max(wanted, bounds.lower), bounds.upper)))
+
+
+def has_dynamic_sizes(program: "Program") -> bool:
+    return not all(size.is_Integer for size in program.axes.sizes.values())
 
 
 class Space:
@@ -147,6 +179,33 @@ class Program:
         return not any(
             ir.is_expensive(value) and value.axes - self.parallel for value in self.values
         )
+
+    @cached_property
+    def repeating_axis(self) -> sympy.Symbol | None:
+        """A short axis along which its sines and cosines repeat, as a rotation's do over heads."""
+        waves = (x for x in self.values if isinstance(x, ir.Apply) and x.op in TRIGONOMETRY)
+        varying = frozenset().union(*(value.axes for value in waves))
+        strides = self.axes.strides(self.large_accesses[0].index)
+        if not any(strides.get(axis) == 1 for axis in varying):
+            return None
+        sizes = {x: self.axes.sizes[x] for x in strides if x in self.parallel - varying}
+        most = min(64, 8192 // self.elements(varying - self.parallel))  # It must fit in a block.
+        short = [x for x, size in sizes.items() if size.is_Integer and 4 <= size <= most]
+        # An axis that is summed must not be all that is left for the programs to share.
+        short = [axis for axis in short if self.grid_strided != {axis}]
+        return max(short, key=sizes.__getitem__, default=None)
+
+    @cached_property
+    def reduces_rows(self) -> bool:
+        """Whether it has a reduction that finishes within a program."""
+        return any(x.reduced and not x.reduced <= self.grid_strided for x in self.values)
+
+    @property
+    def kind(self) -> str:
+        """As a Plan calls it."""
+        if self.grid_strided:
+            return "mix_order" if self.reduces_rows else "reduction"
+        return "reduction" if any(value.reduced for value in self.values) else "pointwise"
 
     @cached_property
     def is_aligned(self) -> bool:

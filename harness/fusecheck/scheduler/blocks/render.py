@@ -78,7 +78,7 @@ class Kernel(TritonKernel):
         covered = (x.block if x.role is Role.GRID else estimate(x.size) for x in tiling.dims)
         return {
             **super().inductor_meta_common(),
-            "fusecheck_kind": "mix_order" if tiling.program.grid_strided else "reduction",
+            "fusecheck_kind": tiling.program.kind,
             "fusecheck_elements": math.prod(covered),
         }
 

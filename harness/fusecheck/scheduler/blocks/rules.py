@@ -76,9 +76,7 @@ def _applied(rule: Callable[["Graph"], None], scheduler: Any, nodes: list[Any]) 
         except Exception as error:
             failures.report("a graph stays as stock scheduled it", error)
             return nodes
-        accepted = [
-            _compiles(node) for node in graph.merged
-        ]  # A list, so that all failures are marked.
+        accepted = [*map(_compiles, graph.merged)]  # A list, so that all failures are marked.
         if all(accepted):
             graph.commit()
             return graph.nodes
@@ -154,6 +152,18 @@ def unfused(parts: Iterable[Any]) -> list[Any]:
     return sorted({x for part in parts for x in part.get_nodes()}, key=lambda x: x.min_order)
 
 
+def _forms(parts: Sequence[Any], with_column_sums: Sequence[bool]) -> list[Kernels]:
+    forms, obstacles = [], []
+    for choice in with_column_sums:
+        try:
+            forms.append(plan(unfused(parts), choice))
+        except Unsupported as obstacle:
+            obstacles.append(str(obstacle))
+    if not forms:
+        raise Unsupported("; ".join(obstacles))
+    return forms
+
+
 class Graph:
     """A draft of the scheduler's nodes, kept in an order in which they can run."""
 
@@ -204,10 +214,10 @@ class Graph:
     def merge_if(
         self,
         parts: Sequence[Any],
-        wanted: Callable[[Kernels], bool],
-        with_column_sums: bool = False,
+        gain: Callable[[Kernels], float],
+        with_column_sums: Sequence[bool] = (False,),
     ) -> bool:
-        """Make one node of `parts`, if they can be block kernels and those are `wanted`."""
+        """Make one node of `parts`, in the form that gains most, if that gains anything."""
         try:
             if not all(is_candidate(x) and x.get_device() == parts[0].get_device() for x in parts):
                 raise Unsupported("another kind of kernel")
@@ -215,8 +225,9 @@ class Graph:
                 raise Unsupported("an earlier attempt has failed")
             if self._between(parts) is None:
                 raise Unsupported("something else must run in between")
-            kernels = plan(unfused(parts), with_column_sums)
-            if not wanted(kernels):
+            gains = [(gain(x), x) for x in _forms(parts, with_column_sums)]
+            most, kernels = max(gains, key=lambda pair: pair[0])
+            if most <= 0:
                 return False
         except Unsupported as obstacle:
             log.debug("%s stay apart: %s", [part.get_name() for part in parts], obstacle)

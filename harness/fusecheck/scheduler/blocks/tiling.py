@@ -6,26 +6,42 @@ constants are the best of sweeps on an H100.
 
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 import sympy
 from torch.utils._sympy.functions import Min
 
-from .device import WARP, Device
+from ..device import SECTOR_BYTES, WARP, Device
 from .dims import Dim, Role, dims_for, stride_along
 from .dtypes import Unsupported
 from .ir import Access
 from .liveness import live_values
 from .program import WORKSPACE, Program, estimate
 
-SECTOR_BYTES = 32
 _LINE_BYTES = 128
 _ONE_WARP_BLOCK = 256
 _SMALL_BLOCK = 1024
+_SHORT_ROW = 128
 _WARPS_TO_FILL_AN_SM = 8
 """The warps that hide memory latency on an SM with one resident program."""
 _BANK_PADDING = 1.125
 _STEP = 8192
 """The elements that an SM should work on in one step of a loop."""
+
+
+class _LightShape(NamedTuple):
+    step: int
+    """The elements of a block."""
+    per_thread: int
+    warps_per_sm: int
+    is_pipelined: bool = False
+
+
+def _least_padded(size: int, block: int) -> int:
+    """`block`, or a narrower one if that would leave over a fifth of the lanes without work."""
+    while block > 16 and size < 0.8 * block * math.ceil(size / block):
+        block //= 2
+    return min(block, 1 << (size - 1).bit_length())
 
 
 class Tiling:
@@ -37,6 +53,7 @@ class Tiling:
         self.hoists = True
         """Whether what is the same in each step of the loop stays in registers."""
         self.is_pipelined = False
+        self._per_thread: int | None = None
         loops = [dim for dim in self.dims if dim.role in (Role.LOOPED, Role.GRID_STRIDED)]
         self.loop = loops[0] if loops else None
         self._widen_contiguous_dims()
@@ -46,6 +63,10 @@ class Tiling:
             raise Unsupported("a row does not fit in registers")
         if self.loop is None:
             self._widen_grid_dims()
+            if program.repeating_axis is not None:
+                self._per_thread = 32  # A thread then has each sine for four places.
+        elif self.loop.role is Role.GRID_STRIDED and (shape := self._light_shape(self.loop)):
+            self._plan_light_loop(self.loop, shape)
         elif self.loop.role is Role.GRID_STRIDED:
             self._plan_grid_stride_loop(self.loop)
         else:
@@ -96,6 +117,8 @@ class Tiling:
 
     @property
     def warps(self) -> int:
+        if self._per_thread:
+            return max(1, min(self._block_words // (WARP * self._per_thread), 32))
         if self.loop or any(load.buffer == WORKSPACE for load in self.program.loads):
             return max(1, min(self._block_words // (WARP * 32), 16))
         per_thread = 32
@@ -198,6 +221,31 @@ class Tiling:
         ):
             pass
         self.is_pipelined = is_alone and self._can_pipeline(loop, resident=1)
+
+    def _light_shape(self, loop: Dim) -> _LightShape | None:
+        """Where the time goes to arithmetic or to short rows, many small programs hide it best."""
+        program = self.program
+        if program.repeating_axis is not None:
+            return _LightShape(2048, 16, 16) if self.block <= 4096 else None
+        if not program.reduces_rows:
+            is_along_memory = loop is self.dims[-1]
+            return _LightShape(1024, 8, 64) if is_along_memory else _LightShape(2048, 16, 32, True)
+        if not program.is_cheap:
+            return _LightShape(1024, 16, 32) if self.block <= 2048 else None
+        return _LightShape(2048, 8, 32) if self.block <= _SHORT_ROW else None
+
+    def _plan_light_loop(self, loop: Dim, shape: _LightShape) -> None:
+        grid = [dim for dim in self.dims if dim.role is Role.GRID]
+        for dim in grid[-1:] if self.dims[-1].role is Role.GRID else ():
+            widest = _LINE_BYTES // min(x.stored_as.itemsize for x in self.program.large_accesses)
+            dim.block = _least_padded(estimate(dim.size), min(widest, 64))
+        while self._block_words < shape.step and loop.grow():
+            pass
+        self._per_thread = shape.per_thread
+        resident = max(1, shape.warps_per_sm // self.warps)
+        self.is_pipelined = shape.is_pipelined and self._can_pipeline(loop, min(resident, 4))
+        others = estimate(sympy.prod(dim.blocks for dim in grid))
+        self.max_splits = max(1, resident * self.device.sm_count // max(others, 1))
 
     def _plan_grid_stride_loop(self, loop: Dim) -> None:
         """Few programs keep the workspace small, and software pipelining keeps DRAM busy."""

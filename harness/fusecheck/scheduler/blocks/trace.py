@@ -1,7 +1,7 @@
 """Tracing one of Inductor's nodes into our IR, as a nest of loops around a few values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -123,6 +123,14 @@ def _check_fits_int64(reach: Range) -> None:
         raise Unsupported("an index that may overflow")
 
 
+def _is_positional(value: Value) -> bool:
+    """Whether it is one comparison of a position with a constant."""
+    parts = value.inputs
+    return bool(parts) and all(
+        isinstance(x, ir.Position | ir.Constant) and not x.inputs for x in parts
+    )
+
+
 class _Tracer:
     """Takes the calls that a node's body makes to Inductor's `ops`, and spells out each cast."""
 
@@ -182,9 +190,17 @@ class _Tracer:
         return self._add(ir.Bitcast(value, dtype, src_dtype))
 
     def where(self, condition: Value, *choices: Any) -> Value:
-        return self._add(
-            ir.Where(self.values.cast(condition, torch.bool), *self._promoted(choices))
-        )
+        condition = self.values.cast(condition, torch.bool)
+        chosen, otherwise = self._promoted(choices)
+        return self._add(ir.Where(condition, self._only_where(chosen, condition), otherwise))
+
+    def _only_where(self, value: Value, condition: Value) -> Value:
+        """`select_scatter` loads its source for every place, and keeps it for one."""
+        is_spread = isinstance(value, ir.Load) and condition.axes - value.axes
+        if not (is_spread and _is_positional(condition)):
+            return value
+        assert isinstance(value, ir.Load)
+        return self._add(replace(value, guard=self.values.both(value.guard, condition)))
 
     def _indexed(self, index: Any) -> tuple[sympy.Expr, tuple[ir.Lookup, ...]]:
         index = sympy.sympify(index).replace(Identity, lambda inner: inner)

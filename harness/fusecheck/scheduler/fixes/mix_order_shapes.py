@@ -31,7 +31,7 @@ from ..blocks.render import draft
 from ..blocks.rules import Graph, is_candidate, unfused
 from ..blocks.splits import chain_from
 from ..blocks.trace import nests_of
-from ..cost.merges import is_profitable
+from ..cost.merges import gain
 from ..patches import Patches
 
 _FARTHEST = 64
@@ -65,7 +65,7 @@ def _would_merge(*pair: Any) -> bool:
         return False
     try:
         kernels = plan(nodes, with_column_sums=True)
-        return is_profitable(kernels, units) and bool(draft(BlockNode(owner, nodes, kernels)))
+        return gain(kernels, units) > 0 and bool(draft(BlockNode(owner, nodes, kernels)))
     except Unsupported:
         return False
     except Exception as error:
@@ -87,16 +87,14 @@ def _merge_column_sums(graph: Graph) -> None:
             continue
         sums = graph.with_all_levels(node)
         if type(node).__name__ == "FusedMixOrderReductions":
-            graph.merge_if(sums, lambda kernels: True, with_column_sums=True)
+            graph.merge_if(sums, lambda kernels: True, with_column_sums=[True])
             continue
         for other in graph.in_order(holder[name] for buffer in inputs for name in users[buffer]):
             if other in sums or graph.distance(node, other) > _FARTHEST:
                 continue
             rows = graph.with_all_levels(other)
             parts = graph.in_order([*rows, *sums])
-            if graph.merge_if(
-                parts, partial(is_profitable, units=[rows, sums]), with_column_sums=True
-            ):
+            if graph.merge_if(parts, partial(gain, units=[rows, sums]), with_column_sums=[True]):
                 break
 
 

@@ -21,8 +21,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ..blocks.rules import STOCK_NESTED, Graph, add_rule
-from ..cost.merges import is_profitable
+from ..blocks.program import estimate
+from ..blocks.rules import STOCK_NESTED, Graph, add_rule, option, unfused
+from ..blocks.splits import chain_from
+from ..cost.merges import gain
 from ..patches import Patches
 
 
@@ -44,10 +46,19 @@ def _merge_one(graph: Graph, node: Any, refused: set[tuple[Any, ...]]) -> bool:
         parts = graph.in_order(part for unit in units for part in unit)
         if tuple(parts) in refused or not any(part.is_reduction() for part in parts):
             continue
-        if graph.merge_if(parts, partial(is_profitable, units=units)):
+        if graph.merge_if(parts, partial(gain, units=units), _forms(parts)):
             return True
         refused.add(tuple(parts))
     return False
+
+
+def _forms(parts: list[Any]) -> list[bool]:
+    """A sum that stock splits, or that has few results, may be shared among programs."""
+    reductions = [node for node in unfused(parts) if node.is_reduction()]
+    is_long = any(
+        chain_from(x) or estimate(x.group[1][1]) > estimate(x.group[1][0]) for x in reductions
+    )
+    return [False, True] if is_long and option("triton.mix_order_reduction", True) else [False]
 
 
 def _offers(graph: Graph, node: Any) -> Iterator[list[list[Any]]]:

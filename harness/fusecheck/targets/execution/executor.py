@@ -114,9 +114,12 @@ class Executor:
         self._import_effects[file] = torch_settings.changes(before, torch_settings.current())
         return job.workload.load()
 
+    def _peers_to_compare_with(self, job: Job) -> Peers | None:
+        return self.target.peers(job)
+
     def _compile_and_check(self, job: Job, env: Env, case: Case, sizes: dict[str, int]) -> Done:
         _check_compile_arguments(case)
-        self.peers = peers = self.target.peers(job)
+        self.peers = peers = self._peers_to_compare_with(job)
         calls = case.all_calls
         state = State(case) if peers else None
         recorder = Recorder(peers.check_order if peers else None, sizes)

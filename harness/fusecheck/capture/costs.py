@@ -1,0 +1,89 @@
+"""Estimated times for a graph's launches, and for what its misses cost."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from ..plan import Launch, Missed
+from ..scheduler.blocks.node import BlockNode
+from ..scheduler.cost import blocks, stock
+from ..scheduler.cost.model import microseconds
+from ..scheduler.cost.work import Work
+from ..scheduler.device import Device
+from .schedule import ScheduledLaunch
+from .sizes import Sizes
+from .traffic import partial_bytes
+
+_RECOMPUTED = ("broadcast", "different_numel", "repeat")
+"""Fused, such a producer would be computed for each of its consumer's elements."""
+
+
+def add_estimate(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> None:
+    if (work := _work_of(step, sizes)) is not None:
+        launch.work = dataclasses.asdict(work)
+        launch.microseconds = round(microseconds(work, _device(step)), 2)
+
+
+def _device(step: ScheduledLaunch) -> Device:
+    return Device.of(_place(step))
+
+
+def _place(step: ScheduledLaunch) -> torch.device:
+    return (step.finishes or step).fused.get_device()
+
+
+def _work_of(step: ScheduledLaunch, sizes: Sizes) -> Work | None:
+    if isinstance(step.fused, BlockNode):
+        return blocks.works_of(step.fused.kernels)[step.finishes is not None]
+    if step.finishes is not None:  # The eager sum that ends stock's mix-order reduction.
+        partials = partial_bytes(step.finishes.partials[0], sizes)
+        columns = sizes.number(step.finishes.fused.group[1][1])
+        return Work("columns", partials / 4, columns, read=partials, written=4 * columns)
+    is_generated = step.kind in ("pointwise", "reduction", "mix_order", "combo")
+    if not is_generated or _place(step).type != "cuda":
+        return None
+    nodes = [node for node in step.nodes if hasattr(node, "_body")]
+    stored = {x for node in nodes for x in node.get_buffer_names()} - step.graph.removed_buffers
+    work = stock.work_of(nodes, stored, sizes.number)
+    if step.kind == "mix_order":
+        work.kind, work.reread = "mix_order", 0
+        work.rows = sizes.number(step.fused.group[1][0])
+        work.written += sum(partial_bytes(shape, sizes) for shape in step.partials)
+    return work
+
+
+def price(miss: Missed, launches: Sequence[Launch], steps: Sequence[ScheduledLaunch]) -> None:
+    """A miss whose repair would be slower is not fixable."""
+    first, second = (launches[access.launch] for access in miss.accesses)
+    if not (miss.fixable and first.work and second.work):
+        return
+    device = _device(steps[miss.accesses[1].launch])
+    pairs = len(miss.launches) - 1
+    fused = _fused(Work(**first.work), Work(**second.work), miss, miss.bytes / pairs)
+    saved = (first.microseconds or 0) + (second.microseconds or 0) - microseconds(fused, device)
+    miss.microseconds = round(saved * pairs, 2)
+    if saved < 0:
+        miss.fixable = False
+        miss.reason += "; one kernel would be slower, by the cost model's estimate"
+
+
+def _fused(first: Work, second: Work, miss: Missed, saved_bytes: float) -> Work:
+    """At best: with the rows of the one that has fewer, and without the bytes between the two."""
+    reductions = [work for work in (first, second) if work.kind != "pointwise"]
+    fused = dataclasses.replace(max(reductions or (first, second), key=lambda x: x.elements))
+    if miss.category == "split_reduction":
+        fused.rows = second.rows
+    fused.elements = max(first.elements, second.elements)
+    for name in ("reread", "transposed", "scalars", "scattered", "atomics"):
+        setattr(fused, name, getattr(first, name) + getattr(second, name))
+    moved = first.read + first.written + second.read + second.written
+    kept = max(0, 1 - saved_bytes / max(moved, 1))
+    for name in ("read", "written", "vector_bytes"):
+        setattr(fused, name, kept * (getattr(first, name) + getattr(second, name)))
+    is_recomputed = miss.category in _RECOMPUTED and first.kind == "pointwise" and not miss.shared
+    repeats = fused.elements / max(first.elements, 1) if is_recomputed else 1
+    fused.ops = dict(second.ops)
+    for op, count in first.ops.items():
+        fused.count(op, count * repeats)
+    return fused

@@ -1,0 +1,269 @@
+"""The work of the kernel that Inductor generates for a group of nodes."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.virtualized import V
+
+from ..device import SECTOR_BYTES, VECTOR_BYTES
+from .indices import as_function, divisions_in
+from .work import Work
+
+Number = Callable[[Any], int]
+_LONGEST_PERSISTENT = {"rows": 1024, "columns": 64}
+_SAMPLES = (0.31830988, 0.70710678)
+"""Two accesses that agree at these places in their loops are one."""
+
+
+@dataclass
+class _Access:
+    buffer: str
+    is_store: bool
+    touched: int
+    strides: list[tuple[int, int]]
+    """For each loop, slowest first: its length and its stride."""
+    is_indirect: bool
+    is_atomic: bool
+    later_pass: int
+    elements: int
+    """The points of its node's loops."""
+
+
+@dataclass(frozen=True)
+class _Value:
+    key: Hashable
+    varies_in_row: bool
+    later_pass: int = 0
+
+
+def work_of(nodes: Sequence[Any], stored: Collection[str], number: Number) -> Work:
+    """`nodes` are unfused. `stored` are their results that reach memory."""
+    return _Counter(nodes, stored, number).work
+
+
+class _Counter:
+    def __init__(self, nodes: Sequence[Any], stored: Collection[str], number: Number) -> None:
+        self._stored, self._number = stored, number
+        reduction = next((node for node in nodes if node.is_reduction()), None)
+        self._row = math.prod(map(number, reduction._body.sizes[1])) if reduction else 1
+        self._results: dict[str, _Value] = {}
+        self._accesses: dict[Hashable, _Access] = {}
+        self._keys: dict[Hashable, int] = {}
+        self._counted: set[Hashable] = set()
+        self.work = Work("rows" if reduction else "pointwise")
+        for node in nodes:
+            self._add_node(node._body)
+        self.work.rows = self.work.elements / max(self._row, 1)
+        self._count_accesses(self._accesses.values())
+
+    def _add_node(self, body: Any) -> None:
+        self._body = body
+        self._lengths = {loop: max(1, self._number(x)) for loop, x in body.var_ranges.items()}
+        self._elements = math.prod(self._lengths.values())
+        self.work.elements = max(self.work.elements, self._elements)
+        self._indirect: dict[Any, _Value] = {}
+        self._add_block(body.root_block.graph)
+
+    def _add_block(self, graph: torch.fx.Graph) -> _Value | None:
+        values: dict[Any, _Value] = {}
+        for node in graph.nodes:
+            inputs = [values[x] for x in node.all_input_nodes if x in values]
+            target = node.target if isinstance(node.target, str) else "getitem"
+            if node.op == "output":
+                return inputs[0] if inputs else None
+            if node.op == "placeholder" or target == "get_index":
+                continue
+            if target.startswith("masked_subblock"):
+                inputs += filter(None, [self._add_block(self._body.subblocks[target].graph)])
+                values[node] = self._op("where", inputs, ())
+            elif target.startswith("set_indirect"):
+                self._indirect[target.removeprefix("set_")] = self._op("indirect", inputs, ())
+            elif target in ("load", "store", "store_reduction", "index_expr", "value_expr"):
+                values[node] = self._indexed(node, target, inputs)
+            else:
+                plain = (x for x in node.args[1:] if not isinstance(x, torch.fx.Node | tuple))
+                values[node] = self._op(
+                    target.rstrip("0123456789") if node.op == "call_module" else target,
+                    inputs,
+                    tuple(map(repr, plain)),
+                )
+        return None
+
+    def _op(self, op: str, inputs: Sequence[_Value], constants: tuple[str, ...]) -> _Value:
+        later = max((x.later_pass for x in inputs), default=0)
+        varies = any(x.varies_in_row for x in inputs)
+        # Nodes repeat each other's work, which the kernel does once.
+        what = op, *(x.key for x in inputs), *constants
+        is_new, key = what not in self._keys, self._keys.setdefault(what, len(self._keys))
+        if is_new and inputs:
+            name = op
+            if op == "reduction":
+                name = "welford" if "welford" in str(constants) else "reduction"
+                name = "online_softmax" if "softmax" in str(constants) else name
+            elif op == "to_dtype" and "float64" in constants[0]:
+                name = "to_float64"
+            self.work.count(name, self._times(varies or op == "reduction"))
+            if op in ("scan", "sort"):
+                self.work.kind = "scan"
+        if op == "reduction":
+            return _Value(key, False, later + 1)
+        return _Value(key, varies, later)
+
+    def _times(self, varies_in_row: bool) -> float:
+        is_per_row = self._row > 1 and self._elements >= self.work.elements and not varies_in_row
+        return self._elements / self._row if is_per_row else self._elements
+
+    def _indexed(self, node: Any, target: str, inputs: Sequence[_Value]) -> _Value:
+        asked = next(x for x in node.all_input_nodes if x.target == "get_index")
+        index = sympy.sympify(self._body.indexing_exprs[asked.args[0]])
+        lookups = [self._indirect[x.name] for x in index.free_symbols if x.name in self._indirect]
+        unknown = (
+            x for x in index.free_symbols - self._lengths.keys() if x.name not in self._indirect
+        )
+        sizes, at = {symbol: self._number(symbol) for symbol in unknown}, as_function(index)
+        strides = [
+            (length, int(at(sizes | {loop: 1}) - at(sizes)) if loop in index.free_symbols else 0)
+            for loop, length in self._lengths.items()
+            if length > 1
+        ]
+        place = (*(at(sizes | self._point(x)) for x in _SAMPLES), frozenset(x.key for x in lookups))
+        varies = self._row == 1 or any(x.varies_in_row for x in lookups)
+        varies |= any(stride for _, stride in _innermost(strides, self._row))
+        self._count_divisions(index, strides, varies)
+        if target.endswith("expr"):
+            return self._op("index", [_Value(place, varies)], ())
+        name, is_store = node.args[1], target != "load"
+        if is_store:
+            self._results[name] = inputs[-1] if inputs else _Value(name, varies)
+        elif name in self._results:
+            return self._results[name]
+        if not is_store or name in self._stored:
+            used = (n for loop, n in self._lengths.items() if loop in index.free_symbols)
+            touched = self._times(varies) if lookups else math.prod(used)
+            later = self._pass_of_node()
+            is_atomic = "atomic_add" in (*node.args[4:], node.kwargs.get("mode"))
+            self._accesses.setdefault(
+                (name, place, is_store, later * (not is_store)),
+                _Access(
+                    name,
+                    is_store,
+                    int(touched),
+                    strides,
+                    bool(lookups),
+                    is_atomic,
+                    later,
+                    int(self._times(varies)),
+                ),
+            )
+        return _Value((name, place), varies)
+
+    def _pass_of_node(self) -> int:
+        read = (
+            entry.buffer_name
+            for kind, entries in self._body.memory_usage.items()
+            if kind.name == "LOAD"
+            for entry in entries
+        )
+        return max((self._results[x].later_pass for x in read if x in self._results), default=0)
+
+    def _point(self, share: float) -> dict[sympy.Symbol, int]:
+        flat, point = int(share * self._elements), {}
+        for loop, length in reversed(self._lengths.items()):
+            flat, point[loop] = divmod(flat, length)
+        return point
+
+    def _count_divisions(self, index: Any, strides: list[tuple[int, int]], varies: bool) -> None:
+        """Those in the index, and those that take the flat loop apart where it does not merge."""
+        found: list[tuple[str, Any]] = []
+        for division in divisions_in(index):
+            is_static = all(part.is_Integer for part in division.args[1:])
+            found.append(("index_div" if is_static else "dynamic_div", division))
+        inner = 1
+        for (_, outer_stride), (length, stride) in reversed([*pairwise(strides)]):
+            inner *= length
+            if outer_stride != length * stride and inner != self._row:
+                found.append(("index_div", inner))
+        for kind, what in found:
+            if (kind, what) not in self._counted:
+                self._counted.add((kind, what))
+                self.work.count(kind, self._times(varies))
+        if (terms := len(index.atoms(sympy.Min, sympy.Max))) and index not in self._counted:
+            self._counted.add(index)
+            self.work.count("minimum", terms * self._times(varies))
+
+    def _count_accesses(self, accesses: Collection[_Access]) -> None:
+        work, largest = self.work, max(accesses, key=lambda x: x.touched, default=None)
+        if work.kind == "rows" and largest:
+            is_along_row = any(stride == 1 for _, stride in _innermost(largest.strides, self._row))
+            is_across = any(stride == 1 for _, stride in largest.strides)
+            work.kind = "columns" if is_across and not is_along_row else "rows"
+        loops = self._row > _LONGEST_PERSISTENT.get(work.kind, math.inf)
+        moved: Counter[tuple[str, bool, int]] = Counter()
+        for access in accesses:
+            size = V.graph.get_dtype(access.buffer).itemsize
+            strides = [abs(stride) for _, stride in access.strides]
+            shortest = min(filter(None, strides), default=SECTOR_BYTES * access.is_indirect or 1)
+            later = access.later_pass * (not access.is_store)
+            moved[access.buffer, access.is_store, later] += access.touched * max(
+                size, min(shortest * size, SECTOR_BYTES)
+            )
+            self._count_instructions(access, size, shortest)
+        first: dict[tuple[str, bool], int] = {}
+        for (name, is_store, _), size in moved.items():
+            whole = (
+                self._number(V.graph.get_numel(_real_name(name))) * V.graph.get_dtype(name).itemsize
+            )
+            size = min(size, whole)
+            again = min(size, first.get((name, is_store), 0))
+            first[name, is_store] = first.get((name, is_store), 0) + size - again
+            work.reread += again * loops
+        work.read = sum(size for (_, is_store), size in first.items() if not is_store)
+        work.written = sum(size for (_, is_store), size in first.items() if is_store)
+
+    def _count_instructions(self, access: _Access, size: int, shortest: int) -> None:
+        work, strides = self.work, access.strides
+        if access.is_atomic:
+            work.atomics += access.elements
+            return
+        if work.kind == "columns":  # Threads lie along the rows.
+            strides = strides[: len(strides) - len(_innermost(strides, self._row))] or strides
+        length, fastest = strides[-1] if strides else (1, 0)
+        run = length
+        for outer_length, stride in reversed(strides[:-1]):
+            if stride != run * fastest:
+                break
+            run *= outer_length
+        is_aligned = all(
+            x * size % VECTOR_BYTES == 0
+            for x in (run, *(s for _, s in access.strides if abs(s) >= run))
+        )
+        if fastest == 1 and is_aligned:
+            work.vector_bytes += access.elements * size
+        elif fastest == 0 and not (access.is_indirect and shortest > 1):
+            work.scalars += access.elements / (4 if run % 4 == 0 else 1)
+        elif abs(fastest) > 1 and shortest == 1:
+            work.transposed += access.elements * size
+        else:
+            work.scalars += access.elements
+            work.scattered += (
+                access.elements * (shortest > 1) * min(1, shortest * size / SECTOR_BYTES)
+            )
+
+
+def _innermost(strides: list[tuple[int, int]], elements: int) -> list[tuple[int, int]]:
+    """The fastest loops, which together make a row of so many elements."""
+    covered, count = 1, 0
+    while covered < elements and count < len(strides):
+        count += 1
+        covered *= strides[-count][0]
+    return strides[len(strides) - count :]
+
+
+def _real_name(name: str) -> str:
+    return str(V.graph.scheduler.mutation_real_name.get(name, name))

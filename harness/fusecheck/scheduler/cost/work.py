@@ -1,0 +1,38 @@
+"""What a kernel has to do, as plain numbers."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Work:
+    kind: str
+    """Inductor's `pointwise`, `rows`, `columns`, `scan` or `mix_order`, or our `block`."""
+    elements: float = 0
+    """The points of its loops."""
+    rows: float = 0
+    """The parts that can run side by side: a reduction's results, or a block kernel's programs."""
+    read: float = 0
+    written: float = 0
+    """Bytes, each once, in whole sectors."""
+    reread: float = 0
+    """Bytes that later passes over a row load again."""
+    transposed: float = 0
+    """Bytes that are adjacent along another loop than the kernel's fastest."""
+    vector_bytes: float = 0
+    """What its loads and stores ask of L1 and L2, where they can be vectors."""
+    scalars: float = 0
+    """The elements that are loaded or stored one by one."""
+    scattered: float = 0
+    """Those of them that each lie in another sector."""
+    atomics: float = 0
+    ops: dict[str, float] = field(default_factory=dict)
+    """For each op, the elements that it is computed for. `index_div` takes an index apart."""
+    warps: int = 0
+    registers: float = 0
+    """For a block kernel: the warps of a program, and the registers of a thread's data."""
+    steps: float = 1
+    """How often a block kernel's program goes round its loop."""
+    is_pipelined: bool = False
+
+    def count(self, op: str, elements: float) -> None:
+        self.ops[op] = self.ops.get(op, 0) + elements

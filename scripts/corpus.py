@@ -1,0 +1,98 @@
+"""Time the corpus on a GPU: `python -m scripts.corpus OUT.jsonl.gz [PART]...`. `--show` reads one.
+
+Each row is written as it is measured. The file is also what `scripts.fit_costs` fits.
+"""
+
+import argparse
+import dataclasses
+import gzip
+import json
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from fixtures.corpus import NAMES
+from fusecheck.bench.results import Report, Row
+from fusecheck.bench.run import run
+from fusecheck.bench.table import kernel_differences
+from fusecheck.bench.trial import Trial
+from fusecheck.common.files import from_plain_data
+from scripts.speed_tables import TABLES, at_token_counts, trial
+
+EVERYDAY = (
+    *("bias_gelu", "split_heads", "conv_gelu", "head_norm_rotation", "conv_avg_pool"),
+    *("conv_norm_max_pool", "token_loss", "vocabulary_softmax", "embedding_table"),
+)
+PARTS = {
+    "models": [trial("corpus:model", name=name) for name in NAMES],
+    "chains": [trial("chains:chain", seed=seed) for seed in range(40)],
+    "everyday": [trial(f"everyday:{name}") for name in EVERYDAY],
+    "seams": [x for name, cases in TABLES.items() if name != "harm" for x in cases],
+    "small": [x for x in at_token_counts() if "transformers" not in x.workload][::3],
+}
+
+
+def read(file: Path) -> Iterator[Row]:
+    with gzip.open(file, "rt") as lines:
+        yield from (from_plain_data(json.loads(line), Row) for line in lines)
+
+
+def steps(rows: list[Row]) -> Iterator[str]:
+    """Forward and backward together, as a Markdown table."""
+    cases: dict[str, list[Row]] = {}
+    for row in rows:
+        cases.setdefault(row.label.removesuffix(" backward"), []).append(row)
+    yield "| Case | Stock | Fixed | Speed | In generated kernels | Its worst changed graph |"
+    yield "|---|--:|--:|--:|--:|--:|"
+    speeds: dict[str, list[tuple[float, float]]] = {}
+    for label, phases in sorted(cases.items()):
+        if not all({"stock", "fixed"} <= row.timings.keys() for row in phases):
+            yield f"| {label} | not timed: {phases[0].problems} | | | | |"
+            continue
+        pairs = [(row.timings["stock"], row.timings["fixed"]) for row in phases]
+        stock, fixed = (sum(pair[side].median for pair in pairs) for side in (0, 1))
+        generated = [sum(pair[side].generated for pair in pairs) or 1 for side in (0, 1)]
+        changed = [a.generated / b.generated for a, b in pairs if a.code != b.code and b.generated]
+        ratios = stock / fixed, generated[0] / generated[1]
+        speeds.setdefault(phases[0].workload, []).append(ratios)
+        worst = f"{min(changed):.2f}" if changed else "-"
+        times = f"{stock:.0f} | {fixed:.0f} | {ratios[0]:.3f}"
+        yield f"| {label} | {times} | {ratios[1]:.2f} | {worst} |"
+    for workload, found in speeds.items():
+        if len(found) > 9:
+            whole, own = (statistics.geometric_mean(column) for column in zip(*found, strict=True))
+            yield (
+                f"{workload}, {len(found)} cases: {whole:.3f} as a geometric mean, "
+                f"{min(found)[0]:.3f} at worst; {own:.3f} in generated kernels"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--jobs", type=int, default=1, help="compile this many cases at once")
+    parser.add_argument("--repeats", type=int, default=20)
+    parser.add_argument("--show", action="store_true", help="measure nothing")
+    parser.add_argument("--kernels", action="store_true", help="show the kernels that differ")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no part is called {min(unknown)}")
+
+    def keep(case: Trial, rows: list[Row]) -> None:
+        with gzip.open(options.file, "at") as file:
+            file.writelines(json.dumps(dataclasses.asdict(row)) + "\n" for row in rows)
+
+    if not options.show:
+        if options.file.exists():
+            parser.error(f"{options.file} exists: name another file, or pass --show")
+        cases = (case for part in options.parts or PARTS for case in PARTS[part])
+        trials = [dataclasses.replace(case, timing_only=True, also={}) for case in cases]
+        run(trials, options.repeats, options.jobs, keep)
+    rows = list(read(options.file))
+    differences = kernel_differences(Report("", "", options.repeats, rows)) * options.kernels
+    print(*steps(rows), *differences, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
