@@ -25,6 +25,12 @@ def add_estimate(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> None:
         launch.microseconds = round(microseconds(work, _device(step)), 2)
 
 
+def copy_rate() -> float:
+    size = 1 << 27
+    copy = Work("pointwise", size / 4, size / 4, size, size, vector_bytes=2 * size)
+    return round(2 * size / microseconds(copy, Device.of(torch.device("cuda"))))
+
+
 def _device(step: ScheduledLaunch) -> Device:
     return Device.of(_place(step))
 

@@ -17,7 +17,7 @@ from ..plan import Graph, Launch, Op
 from ..plan.model import LiveBuffers
 from .access import access_patterns, passes_in
 from .collectives import group_among, reduce_op_among
-from .costs import add_estimate, price
+from .costs import add_estimate, copy_rate, price
 from .dtypes import dtype_names, dtypes_of
 from .misses import RefusalLog, find_misses
 from .provenance import Provenance, source_line
@@ -71,6 +71,7 @@ def describe_graph(
     described = Graph(
         phase, launches, run.allocations, run.peak_bytes, code=code, dataflow=dataflow
     )
+    described.copy_rate = copy_rate() if any(x.microseconds for x in launches) else None
     described.at_peak = _alive_at_peak(run, provenance, graph)
     described.missed = find_misses(described, steps, sizes, refusals)
     for miss in described.missed:

@@ -71,7 +71,9 @@ def main(options: argparse.Namespace) -> int:
     if options.json:
         fields = ("verdict", "summary", "details", "ranks", "times")
         listed = [{name: getattr(change, name) for name in fields} for change in changes.changes]
-        print(json.dumps({"format": 1, "regressed": changes.regressed, "changes": listed}))
+        times = {"before": before.microseconds, "after": after.microseconds}
+        verdict = {"regressed": changes.regressed, "changes": listed, "microseconds": times}
+        print(json.dumps({"format": 1, **verdict}))
     else:
         print(printable(str(changes)))
     return int(changes.regressed)

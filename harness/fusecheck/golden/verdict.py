@@ -9,9 +9,10 @@ from typing import Any
 from ..common.files import from_plain_data
 from ..common.text import count, megabytes
 from ..plan import Plan, RankPlan
-from ..plan.changes import VERDICTS, Change, changes_between, comparable_totals
+from ..plan.changes import VERDICTS, Change, are_counted, changes_between, comparable_totals
 from ..plan.details import DETAILS
 from ..plan.eager import with_most_eager_work
+from ..plan.estimates import time_change
 from ..plan.outline import Ranks, outline
 from ..plan.text_diff import short_diff
 from .format import Golden, has_calls, has_details, ranks_of
@@ -125,6 +126,7 @@ def _judge(before: str | None, after: Plan | str) -> Verdict:
     reasons = [line for change in changes[:_CHANGES_SHOWN] for line in _told(change, new)]
     if rest := changes[_CHANGES_SHOWN:]:
         reasons.append(f"and {count(len(rest), 'more change')}")
+    reasons += filter(None, [time_change(old[0], new[0], are_counted(old[0], new[0]))])
     first = changes[0]
     summary = first.summary + f" ({first.times} times)" * (first.times > 1)
     return Verdict(first.verdict, summary, reasons, short_diff(before, text), _totals(old, new))

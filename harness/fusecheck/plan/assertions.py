@@ -15,6 +15,7 @@ from . import filecheck, rules
 from .categories import CATEGORIES
 from .dataflow import Feed, answers_to, feeds
 from .eager import explained
+from .estimates import without_estimates
 from .model import CALL_KINDS, KERNEL_KINDS, Graph, Launch, RankPlan
 from .outline import alive_at_peak, launch_line, rank_groups
 from .text_diff import short_diff
@@ -180,6 +181,34 @@ class PlanAssertions:
                 limit = f"over {factor:g} times eager's {eager:,}"
                 alive = alive_at_peak(max(rank.graphs, key=lambda graph: graph.peak_bytes))
                 self._fail(rank, f"the peak is {compiled:,} bytes, {limit}", [], alive)
+
+    def assert_time_within(self, other: PlanAssertions, factor: float) -> None:
+        """Its generated kernels take at most `factor` times as long as those of `other`.
+
+        The times are estimates. A call that `other` lacks fails, since calls have none.
+        """
+        __tracebackhide__ = True
+        if not isinstance(other, PlanAssertions):
+            raise UsageError(f"expected another Plan to compare with, not {other!r:.60}")
+        if not isinstance(factor, int | float) or not factor > 0:
+            raise UsageError(f"the factor must be a number above 0, such as 1.02, not {factor!r}")
+        others = {rank.rank: rank for rank in other.ranks}
+        for rank in self.ranks:
+            theirs = others.get(rank.rank, other.ranks[0])
+            ours, limit = rank.microseconds(), theirs.microseconds()
+            if ours is None or limit is None or not (rank.has_details and theirs.has_details):
+                raise UsageError("only a plan that was captured for a GPU has estimated times")
+            if ours > factor * limit:
+                lines = Counter(map(launch_line, rank.launches()))
+                lines -= Counter(map(launch_line, theirs.launches()))
+                message = f"its kernels take an estimated {ours:.1f} microseconds a step, "
+                message += f"over {factor:g} times the other plan's {limit:.1f}"
+                self._fail(rank, message, [x for x in rank.launches() if launch_line(x) in lines])
+            if unknown := without_estimates(rank) - without_estimates(theirs):
+                message = "it has calls that the other plan lacks, and whose time is not known:"
+                self._fail(
+                    rank, message, [], [f"  {n}x {x}" for x, n in unknown.most_common(_LISTED)]
+                )
 
     def assert_code(self, checks: Any, *, phase: str | None = None) -> None:
         """Match FileCheck directives against the output code."""

@@ -227,6 +227,8 @@ def _regroupings(
         verdict = _verdict(len(come) - len(gone))
         if verdict == "neutral" and abs(more) > _NOISE * _bytes(gone) and not _resized(gone, come):
             verdict = _verdict(more)
+        if verdict == "neutral" and _is_slower(gone, come):
+            verdict = "regression"
         if len(gone) == len(come):
             for old, new in zip(gone, come, strict=True):
                 yield from _detail_changes(old, new) if old.kind == new.kind else ()
@@ -238,6 +240,14 @@ def _regroupings(
         details = [*(f"- {launch}" for launch in gone), *(f"+ {launch}" for launch in come)]
         details = list(dict.fromkeys(details))
         yield Change(verdict, summary, [*details, *_because(come, news)], before=gone, after=come)
+
+
+def _is_slower(gone: list[Launch], come: list[Launch]) -> bool:
+    """Well beyond the estimates' error, and not for another size."""
+    if _resized(gone, come) or not all(x.microseconds for x in (*gone, *come)):
+        return False
+    before, after = (sum(x.microseconds or 0 for x in side) for side in (gone, come))
+    return after > 1.2 * before + 1
 
 
 def _in_fp64(launches: list[Launch]) -> list[Launch]:

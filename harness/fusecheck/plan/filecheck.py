@@ -40,10 +40,10 @@ def mismatch(checks: Any, code: str) -> str | None:
         raise UsageError(f"FileCheck cannot use these checks: {message}")
     if not done.returncode:
         return None
-    if not (error := re.match(r"checks:(\d+):\d+: error: (.*)", message)):
+    if not (fault := re.match(r"checks:(\d+):\d+: error: (.*)", message)):
         return message
-    check = _lines(checks)[int(error[1]) - 1]
-    outcome = f"{check!r} matches" if "excluded string" in error[2] else f"no match for {check!r}"
+    check = _lines(checks)[int(fault[1]) - 1]
+    outcome = f"{check!r} matches" if "excluded string" in fault[2] else f"no match for {check!r}"
     return f"{outcome}\n{message}"
 
 

@@ -169,6 +169,8 @@ class Graph:
     """How often it ran in a step. None where that is not known, as in a log."""
     at_peak: list[LiveBuffers] = field(default_factory=list, repr=False)
     """The largest first."""
+    copy_rate: float | None = field(default=None, repr=False)
+    """The bytes that a plain kernel moves in a microsecond, by the cost model."""
 
     def __post_init__(self) -> None:
         if self.times < 0:

@@ -20,7 +20,7 @@ from .model import Graph, Launch, Missed, RankPlan, Totals
 from .outline import outline, rank_groups
 
 FORMAT = 2
-"""2 adds eager work, dtypes, access patterns, collectives' details and the buffers at the peak."""
+"""2 adds eager work, launches' details, the buffers at the peak, and estimated times."""
 SIZE_LIMIT = 512 << 20
 EXCERPT = "parts of the code were cut out, so launches may be missing"
 _ITEMS = {"ranks": "captured rank", "graphs": "graph", "launches": "launch", "missed": "miss"}
@@ -63,6 +63,11 @@ class Plan(PlanAssertions):
     def step(self) -> Totals:
         """The first rank's totals for one step."""
         return self.ranks[0].totals()
+
+    @property
+    def microseconds(self) -> float | None:
+        """An estimate of the first rank's time in generated GPU kernels, for one step."""
+        return self.ranks[0].microseconds()
 
     @property
     def invented(self) -> list[str]:

@@ -7,6 +7,7 @@ from ..common.text import megabytes
 from ..plan import Plan, RankPlan
 from ..plan.changes import Change, are_counted, changes_between, comparable_totals
 from ..plan.details import DETAILS
+from ..plan.estimates import time_change
 from ..plan.plan import EXCERPT
 from .phrases import title
 
@@ -29,6 +30,11 @@ class Diff:
         verdict = "a regression" if self.regressed else "no regression"
         return f"{old.kernels} -> {new.kernels} kernels{' a step' * repeats}, {moved}: {verdict}"
 
+    @property
+    def time(self) -> str | None:
+        ranks = self.before.ranks[0], self.after.ranks[0]
+        return None if self.before.is_imported else time_change(*ranks, are_counted(*ranks))
+
     def heading(self, change: Change) -> str:
         return change.heading
 
@@ -45,7 +51,8 @@ class Diff:
             for plan in (self.before, self.after)
             if not plan.is_imported and not plan.ranks[0].has_details
         )
-        return "\n".join([*lines, "", self.totals(), *dict.fromkeys([*notes, *older])])
+        lines += ["", *filter(None, [self.time]), self.totals()]
+        return "\n".join([*lines, *dict.fromkeys([*notes, *older])])
 
 
 def diff(before: Plan, after: Plan) -> Diff:

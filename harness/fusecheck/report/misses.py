@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from ..common.text import megabytes
 from ..plan import Graph, Launch, Missed
 
 
@@ -13,12 +14,22 @@ class Entry:
     miss: Missed
     graph: Graph
     bytes: int = 0
+    microseconds: float = 0
     pairs: dict[tuple[int, ...], int] = field(default_factory=dict)
     """How often each pair of launches runs in a step."""
 
     @property
     def times(self) -> int:
         return sum(self.pairs.values())
+
+    @property
+    def cost(self) -> str:
+        return cost_of([self])
+
+
+def cost_of(entries: Sequence[Entry]) -> str:
+    moved, time = sum(x.bytes for x in entries), sum(x.microseconds for x in entries)
+    return megabytes(moved) + f", about {time:.1f} microseconds" * (time > 0)
 
 
 def fixable_misses(graphs: Sequence[Graph]) -> list[Entry]:
@@ -32,8 +43,11 @@ def fixable_misses(graphs: Sequence[Graph]) -> list[Entry]:
                 cause = graph.phase, miss.category, miss.reason, *(places[at] for at in pair)
                 entry = entries.setdefault(cause, Entry(miss, graph))
                 entry.bytes += miss.bytes * graph.times
+                # Two launches become one only once, however many buffers they share.
+                if (number, *pair) not in entry.pairs:
+                    entry.microseconds += (miss.microseconds or 0) * graph.times
                 entry.pairs[(number, *pair)] = graph.times
-    return sorted(entries.values(), key=lambda entry: -entry.bytes)
+    return sorted(entries.values(), key=lambda entry: (-entry.microseconds, -entry.bytes))
 
 
 def _place(graph: Graph, launch: Launch) -> Hashable:

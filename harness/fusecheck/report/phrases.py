@@ -66,6 +66,8 @@ def unavoidable(graphs: Sequence[Graph]) -> str | None:
 
 def remarks(plan: Plan, everything: bool = False) -> Iterator[str]:
     yield from filter(None, [step_totals(plan.ranks[0])])
+    if time := plan.microseconds:
+        yield f"about {time:.0f} microseconds (us) a step in generated kernels; times are estimates"
     yield from (f"graph break: {reason}" for reason in dict.fromkeys(plan.ranks[0].graph_breaks))
     if works := plan.ranks[0].eager_between_graphs:
         yield f"in eager, {count(sum(work.times for work in works), 'call')}:"

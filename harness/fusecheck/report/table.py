@@ -9,6 +9,7 @@ from .phrases import access_text
 _COLUMNS = (
     *("rank", "graph", "phase", "category", "fixable", "shared", "bytes", "buffer", "launches"),
     *("reason", "first_access", "first_source", "second_access", "second_source", "calls"),
+    "microseconds",
 )
 
 
@@ -23,7 +24,7 @@ def misses_as_csv(plan: Plan) -> str:
                 row = [rank.rank, number, graph.phase, miss.category, miss.fixable, miss.shared]
                 row += [miss.bytes, miss.buffer, launches, miss.reason]
                 row += [part for x in miss.accesses for part in (access_text(x), x.source or "")]
-                writer.writerow(map(_inert, [*row, graph.calls]))
+                writer.writerow(map(_inert, [*row, graph.calls, miss.microseconds]))
     return text.getvalue()
 
 

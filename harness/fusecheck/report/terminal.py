@@ -8,7 +8,7 @@ from ..common.sequences import runs
 from ..common.text import count, megabytes, name_ranks, printable, short_source
 from ..plan import Graph, Launch, Plan
 from ..plan.details import group_text
-from .misses import Entry, fixable_misses
+from .misses import Entry, cost_of, fixable_misses
 from .phrases import access_text, distinct_ranks, graph_heading, remarks, title, unavoidable
 
 _LAUNCHES_SHOWN, _MISSES_SHOWN, _NAME_WIDTH = 40, 6, 100
@@ -28,6 +28,7 @@ def explanation(plan: Plan, everything: bool = False) -> str:
 
 def _launch(launch: Launch) -> str:
     facts = [megabytes(launch.bytes)] if launch.bytes else []
+    facts += [f"about {launch.microseconds:.1f} us"] if launch.microseconds else []
     facts += ["fp64"] * ("fp64" in (launch.dtypes or ())) + launch.access
     facts += [f"{launch.passes} passes"] * (launch.passes > 1)
     facts += [group_text(launch.group)] if launch.group else []
@@ -62,19 +63,23 @@ def _distinct_launches(graph: Graph) -> Iterator[str]:
     yield "      each distinct launch once, with its mean traffic (--all shows the sequence):"
     for first, *others in places.values():
         mean = sum(graph.launches[at].bytes for at in (first, *others)) // (1 + len(others))
-        line = _launch(dataclasses.replace(graph.launches[first], bytes=mean))
+        times = [graph.launches[at].microseconds or 0 for at in (first, *others)]
+        mean_time = sum(times) / len(times)
+        line = _launch(
+            dataclasses.replace(graph.launches[first], bytes=mean, microseconds=mean_time)
+        )
         yield f"{first + 1:>5} {line}" + f", {1 + len(others)} times" * bool(others)
 
 
 def _misses(graphs: list[Graph], everything: bool) -> Iterator[str]:
     entries = fixable_misses(graphs)
     shown = entries if everything else entries[:_MISSES_SHOWN]
-    total = megabytes(sum(entry.bytes for entry in entries))
+    total = cost_of(entries)
     yield f"fixable misses, costing {total}:" if entries else "no fixable misses"
     for entry in shown:
         yield from _miss(entry, len(graphs) > 1)
     if rest := entries[len(shown) :]:
-        cost = megabytes(sum(entry.bytes for entry in rest))
+        cost = cost_of(rest)
         yield f"  and {len(rest)} more, costing {cost} (--all shows them)"
     yield from filter(None, [unavoidable(graphs)])
 
@@ -82,7 +87,7 @@ def _misses(graphs: list[Graph], everything: bool) -> Iterator[str]:
 def _miss(entry: Entry, name_phase: bool) -> Iterator[str]:
     miss = entry.miss
     where = f", {entry.graph.phase}" * name_phase + f", {entry.times} times" * (entry.times > 1)
-    yield f"  {megabytes(entry.bytes)}  {miss.category} on {miss.buffer}{where}: {miss.reason}"
+    yield f"  {entry.cost}  {miss.category} on {miss.buffer}{where}: {miss.reason}"
     for access in miss.accesses:
         yield f"      launch {access.launch + 1} {access_text(access)}"
         if access.source:

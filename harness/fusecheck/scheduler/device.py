@@ -24,7 +24,10 @@ class Device:
 
     @classmethod
     def of(cls, device: torch.device) -> "Device":
-        found: Any = torch.cuda.get_device_properties(device)
+        return cls.with_properties(torch.cuda.get_device_properties(device))
+
+    @classmethod
+    def with_properties(cls, found: Any) -> "Device":
         return cls(
             found.multi_processor_count,
             found.regs_per_multiprocessor,

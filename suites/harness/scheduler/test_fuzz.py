@@ -24,6 +24,7 @@ def test_a_seed_always_gives_the_same_program_and_seeds_cover_the_ops():
         assert sum(sign in program for program in programs) >= 5, sign
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", [random_program, random_blocks.random_blocks])
 def test_programs_run_in_eager_and_stay_finite(workload):
     for seed in range(60):
@@ -55,6 +56,7 @@ def test_only_a_failure_that_stock_shares_is_excused(errors, kind):
     assert verdict.kind == kind
 
 
+@pytest.mark.slow
 def test_a_failing_drawn_program_is_shrunk():
     def run(workload, scheduler, params, **options):
         if scheduler == "fixed" and "table[" in params["text"]:

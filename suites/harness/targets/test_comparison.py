@@ -8,6 +8,8 @@ from fusecheck import Case, RankError
 from fusecheck.targets.checks.compare import difference
 from suites.targets import is_described
 
+pytestmark = pytest.mark.starts_ranks
+
 
 @pytest.fixture
 def real(request, fusion):

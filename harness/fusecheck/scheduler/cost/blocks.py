@@ -3,6 +3,7 @@
 import math
 
 from ..blocks import ir
+from ..blocks.dims import Role
 from ..blocks.kernels import Kernels
 from ..blocks.program import WORKSPACE, estimate
 from ..blocks.tiling import Tiling
@@ -42,6 +43,8 @@ def _work_of(tiling: Tiling) -> Work:
     work.written = sum(size for name, size in sizes.items() if name in stored)
     work.read = sum(sizes.values()) - work.written
     work.reread = (passes - 1) * work.read
+    if loop and loop.role is Role.LOOPED and tiling.dims[-1].role is Role.GRID:
+        work.narrow = work.read + work.written + work.reread
 
     def times(value: ir.Value) -> float:
         """Each thread computes its own copy of a value that is broadcast across threads."""
@@ -52,7 +55,7 @@ def _work_of(tiling: Tiling) -> Work:
         copies = min(threads * vector, max(tiling.block, threads))
         return max(tiling.block_of(axes), copies) * work.rows * steps
 
-    divisions = set()
+    divisions: set[object] = set()
     for value in program.values:
         if isinstance(value, ir.Access):
             _count_access(work, tiling, value, times(value), sizes[value.buffer])

@@ -27,6 +27,8 @@ def gain(kernels: Kernels, units: Iterable[Sequence[Any]]) -> float:
 
     `units` are the scheduler's nodes that they replace, each with its later levels.
     """
+    if not _is_understood(kernels):
+        return -math.inf
     parts = list(dict.fromkeys(part for unit in units for part in unit))
     error = 1 + fitted()["error"]
     before, after = _times(kernels, parts)
@@ -39,6 +41,16 @@ def gain(kernels: Kernels, units: Iterable[Sequence[Any]]) -> float:
                 log.debug("but at %g times the size, %.1f against %.1f", scale, ours, theirs)
                 return -math.inf
     return before - after * error
+
+
+def _is_understood(kernels: Kernels) -> bool:
+    """In these loops Triton changes layouts at every step, at a cost that the model misses."""
+    tiling, program = kernels.main, kernels.main.program
+    if tiling.loop is None:
+        return True
+    if tiling.loop.role is Role.LOOPED:
+        return program.repeating_axis is None
+    return program.reduces_rows or not blocks.works_of(kernels)[0].transposed
 
 
 def _times(kernels: Kernels, parts: Sequence[Any]) -> tuple[float, float]:

@@ -23,6 +23,8 @@ _OP_CLASSES = {
     "random": "rand randn randint64 rand_eager",
     **{name: name for name in ("index_div", "reduction", "welford", "online_softmax", "scan")},
     "to_float64": "to_float64",
+    "indirect": "indirect",
+    "comparison": "index lt le gt ge eq ne and_ or_ minimum maximum",
     "sort": "sort",
 }
 _CLASS_OF = {op: name for name, ops in _OP_CLASSES.items() for op in ops.split()}
@@ -75,6 +77,7 @@ def _memory(work: Work, device: Device, sms: float, warps: float, c: Constants) 
     missed = 1 / (1 + (c["cache_share"] * device.cache_bytes / max(in_flight, 1)) ** 2)
     moved = once * (1 - cached) + work.reread * (c["cache_hit"] + missed * c["cache_miss"])
     moved += c["transposed"] * work.transposed + c["atomic"] * work.atomics
+    moved += c["narrow"] * work.narrow + c["collision"] * work.collisions
     moved += c["scattered"] * work.scattered + c["vector"] * work.vector_bytes
     dram = moved * c.get(work.kind, 1) / (c["bandwidth"] * device.bytes_per_microsecond)
     # An SM can only have so much under way.
@@ -88,9 +91,20 @@ def _instructions(work: Work, device: Device, sms: float, warps: float, c: Const
     issued = sum(c[name] * count for name, count in classes if name != "free")
     issued += c["scalar"] * work.scalars + c["vector_issue"] * work.vector_bytes
     issued += c["transposed_issue"] * work.transposed + c["element"] * work.elements
+    issued += c["exchange"] * _exchanges(work)
     issued *= c.get(f"{work.kind}_issue", 1)
     busy = warps / (warps + c["warps_for_instructions"])
     return issued / (_LANES * sms * busy * device.cycles_per_microsecond)
+
+
+def _exchanges(work: Work) -> float:
+    """To finish a reduction, each thread trades its part with the others of its row."""
+    reduced = work.ops.get("reduction", 0) + 2 * work.ops.get("welford", 0)
+    if work.kind == "block":
+        per_thread = work.elements / (work.rows * work.steps * work.warps * WARP)
+        return reduced / max(1, per_thread) * (work.steps == 1)
+    row = max(1, work.elements / max(work.rows, 1))
+    return reduced / 8 * 2 ** math.ceil(math.log2(row)) / row * (work.kind == "rows" and row <= 512)
 
 
 def _latency(work: Work, c: Constants) -> float:

@@ -204,6 +204,12 @@ class _Counter:
             is_across = any(stride == 1 for _, stride in largest.strides)
             work.kind = "columns" if is_across and not is_along_row else "rows"
         loops = self._row > _LONGEST_PERSISTENT.get(work.kind, math.inf)
+        votes: Counter[int] = Counter()
+        for access in accesses:
+            steps = [abs(stride) for _, stride in reversed(access.strides)]
+            votes[steps.index(1) if 1 in steps else 0] += access.touched
+        self._fastest = max(votes, key=votes.__getitem__, default=0)
+        """How many loops lie within the one along which most accesses are adjacent."""
         moved: Counter[tuple[str, bool, int]] = Counter()
         for access in accesses:
             size = V.graph.get_dtype(access.buffer).itemsize
@@ -230,9 +236,13 @@ class _Counter:
         work, strides = self.work, access.strides
         if access.is_atomic:
             work.atomics += access.elements
+            places = self._number(V.graph.get_numel(_real_name(access.buffer)))
+            work.collisions += access.elements * (16 * places < access.elements)
             return
         if work.kind == "columns":  # Threads lie along the rows.
             strides = strides[: len(strides) - len(_innermost(strides, self._row))] or strides
+        elif work.kind == "pointwise" and strides and len(strides) > self._fastest > 0:
+            strides = strides[: -self._fastest]
         length, fastest = strides[-1] if strides else (1, 0)
         run = length
         for outer_length, stride in reversed(strides[:-1]):
@@ -249,6 +259,8 @@ class _Counter:
             work.scalars += access.elements / (4 if run % 4 == 0 else 1)
         elif abs(fastest) > 1 and shortest == 1:
             work.transposed += access.elements * size
+            adjacent = next(n for n, stride in access.strides if abs(stride) == 1)
+            work.scalars += access.elements * (min(adjacent, length) < 8)  # Too thin for a tile.
         else:
             work.scalars += access.elements
             work.scattered += (

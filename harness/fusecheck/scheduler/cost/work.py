@@ -18,6 +18,8 @@ class Work:
     """Bytes that later passes over a row load again."""
     transposed: float = 0
     """Bytes that are adjacent along another loop than the kernel's fastest."""
+    narrow: float = 0
+    """Bytes that a program moves as it walks down a few columns, which DRAM serves badly."""
     vector_bytes: float = 0
     """What its loads and stores ask of L1 and L2, where they can be vectors."""
     scalars: float = 0
@@ -25,6 +27,8 @@ class Work:
     scattered: float = 0
     """Those of them that each lie in another sector."""
     atomics: float = 0
+    collisions: float = 0
+    """Atomic adds into a buffer that is much smaller than their number."""
     ops: dict[str, float] = field(default_factory=dict)
     """For each op, the elements that it is computed for. `index_div` takes an index apart."""
     warps: int = 0

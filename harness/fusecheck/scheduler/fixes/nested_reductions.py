@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from ..blocks.kernels import Kernels
 from ..blocks.program import estimate
 from ..blocks.rules import STOCK_NESTED, Graph, add_rule, option, unfused
 from ..blocks.splits import chain_from
@@ -46,10 +47,15 @@ def _merge_one(graph: Graph, node: Any, refused: set[tuple[Any, ...]]) -> bool:
         parts = graph.in_order(part for unit in units for part in unit)
         if tuple(parts) in refused or not any(part.is_reduction() for part in parts):
             continue
-        if graph.merge_if(parts, partial(gain, units=units), _forms(parts)):
+        if graph.merge_if(parts, partial(_gain, units), _forms(parts)):
             return True
         refused.add(tuple(parts))
     return False
+
+
+def _gain(units: list[list[Any]], kernels: Kernels) -> float:
+    """Sums beside a reduction along rows are left to `mix_order_shapes`, which sees them all."""
+    return 0 if kernels.main.program.kind == "mix_order" else gain(kernels, units)
 
 
 def _forms(parts: list[Any]) -> list[bool]:
