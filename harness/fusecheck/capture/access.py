@@ -14,6 +14,8 @@ _SMALL = 8
 """An access of under one part in so many of the kernel's largest does not count."""
 _SECTOR_BYTES = 32
 _BRANCH = re.compile(r"(el)?if (pid|.*num_xblocks)")
+_ENDS_OF_A_ROW = "tl.range(0, 1):"
+"""A block kernel's step for what lies outside whole vectors."""
 
 
 def passes_in(code: str) -> int:
@@ -21,7 +23,7 @@ def passes_in(code: str) -> int:
     branches, unread = [0], None
     for line in code.rpartition("@triton.jit")[2].split("\n"):
         text, depth = line.lstrip(), len(line) - len(line.lstrip())
-        if text.startswith("for "):
+        if text.startswith("for ") and not text.endswith(_ENDS_OF_A_ROW):
             unread = depth
         elif text and unread is not None and (depth <= unread or "tl.load(" in text):
             branches[-1] += depth > unread

@@ -15,6 +15,7 @@ from ..outputcode.module import OutputModule
 from ..outputcode.walk import Call, Walk, walk
 from ..plan import Graph, Launch, Op
 from ..plan.model import LiveBuffers
+from ..scheduler.blocks.node import BlockNode, loops_of
 from .access import access_patterns, passes_in
 from .collectives import group_among, reduce_op_among
 from .costs import add_estimate, copy_rate, price
@@ -102,15 +103,18 @@ def _size(step: ScheduledLaunch, sizes: Sizes) -> str:
         return sizes.text([row if step.finishes.kind == "mix_order" else rows])
     if step.kind in ("extern", "collective"):
         return ", ".join(dict.fromkeys(sizes.text(part.get_size()) for part in results(step)))
+    if step.kind == "combo" and isinstance(step.fused, BlockNode):
+        loops = (loops_of(tiling.program) for tiling in step.fused.kernels.launches[0])
+        return ", ".join(dict.fromkeys(_loops(each, sizes) for each in loops))
     nodes = step.nodes if step.kind in ("combo", "cpp") else [step.fused]
     if step.kind == "pointwise" or (step.kind == "reduction" and step.fused.is_foreach()):
         nodes = sorted(step.nodes, key=lambda node: not node.is_reduction())[:1] or nodes
-    return ", ".join(dict.fromkeys(_loops(node, sizes) for node in nodes))
+    return ", ".join(dict.fromkeys(_loops(node.group[1], sizes) for node in nodes))
 
 
-def _loops(node: Any, sizes: Sizes) -> str:
+def _loops(loops: Any, sizes: Sizes) -> str:
     outer, reduced, *_ = (
-        sympy.prod(part) if isinstance(part, Sequence) else part for part in node.group[1]
+        sympy.prod(part) if isinstance(part, Sequence) else part for part in loops
     )
     return sizes.text([outer] if reduced == 1 else [outer, reduced])
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
+from torch.utils._sympy.functions import Identity
 
 UNBACKED_SIZE = 8192
 """Stands in for a size that is unknown while compiling."""
@@ -64,7 +65,7 @@ class Sizes:
         return show(size, self._letters)
 
     def _at_example(self, expr: Any) -> sympy.Expr:
-        return self.simple(expr).xreplace(self._values)
+        return self.simple(expr).xreplace(self._values).replace(Identity, lambda inner: inner)
 
     def _strides(self, index: sympy.Expr, loops: tuple[sympy.Symbol, ...]) -> dict[Any, int]:
         """How far the first step of each loop moves `index`, for those that move it."""
@@ -73,7 +74,6 @@ class Sizes:
 
         def at(point: dict[Any, Any]) -> int:
             value = index.xreplace(origin | point)
-            value = value.replace(lambda x: type(x).__name__ == "Identity", lambda x: x.args[0])
             return int(value) if value.is_number else 0
 
         try:

@@ -71,10 +71,15 @@ FIXES = (
     Fix("equal_sizes", "correctness"),
     Fix("nested_divisions", "correctness"),
     Fix("chunked_writes", "memory"),
+    Fix("embedding_gradients", "speed"),
+    Fix("joined_in_place", "speed"),
+    Fix("small_top_k", "speed"),
     Fix("nested_reductions", "speed"),
     Fix("mix_order_shapes", "speed"),
     Fix("repeated_functions", "speed"),
     Fix("rows_in_registers", "speed"),
+    Fix("long_rows", "speed"),
+    Fix("shared_launches", "speed"),
 )
 
 

@@ -72,6 +72,18 @@ class Axes:
         while self._align_once(self.strides(self.resolve(left)), self.strides(self.resolve(right))):
             pass
 
+    def join_with_any(self, axis: sympy.Symbol) -> None:
+        """Make an axis one with another nest's of the same size, if there is one."""
+        for other, size in self.sizes.items() if axis in self.sizes else ():
+            if size == self.sizes[axis] and self._owners[other].isdisjoint(self._owners[axis]):
+                self._join(other, axis)
+                return
+
+    def _join(self, kept: sympy.Symbol, gone: sympy.Symbol) -> None:
+        self._replaced[gone] = kept
+        self._owners[kept] |= self._owners[gone]
+        del self.sizes[gone]
+
     def _divisions(self, index: sympy.Expr) -> list[sympy.Expr]:
         return sorted((x for x in index.atoms(FloorDiv, ModularIndexing) if self.among(x)), key=str)
 
@@ -123,9 +135,7 @@ class Axes:
             elif _quotient(self.sizes[a], self.sizes[b]) != 1:
                 cuts = (a, self.sizes[b]), (b, self.sizes[a])
             else:
-                self._replaced[b] = a
-                self._owners[a] |= self._owners[b]
-                del self.sizes[b]
+                self._join(a, b)
                 return True
             if any(self._cut(*cut) for cut in cuts):
                 return True

@@ -1,7 +1,7 @@
 """Writing a tiled program as Triton. Inductor's own handler spells the elementwise ops."""
 
-import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
@@ -10,16 +10,16 @@ from torch._inductor.utils import IndentedBuffer, triton_type
 from torch._inductor.virtualized import V
 
 from ..failures import is_strict
-from . import ir
+from . import ir, totals
 from .dims import Dim, Role
 from .ir import Value, lookup_symbol, needed_for, symbol
+from .peeling import Peeling
 from .program import SPLIT, WORKSPACE
 from .tiling import Tiling
 
-_IDENTITY = {"sum": 0.0, "max": -math.inf, "min": math.inf}
-# One instruction, where the helper of older releases takes three.
-_EXTREMUM = "tl.{}imum({}, {}, tl.PropagateNan.ALL)"
-_COMBINE = "@triton.jit\ndef {name}(a, b):\n    return {result}\n"
+_ALIGNED, _PLACE = symbol("aligned"), symbol("interior_place")
+_LAST_TO_FIRST = True
+_POLICIES = ("", "evict_first")
 
 
 class Source:
@@ -30,19 +30,32 @@ class Source:
         self._program = tiling.program
         self._names: dict[Value, Any] = {}
         self._masks: dict[Dim, str] = {}
+        self._blocks = {dim: dim.block for dim in tiling.dims}
+        self._totals: dict[Value, Any] = {}
+        """The variable of each reduction in the current loop."""
+        self._folded: set[Value] = set()
+        """Those that are reduced in each step. The others keep a total for each lane."""
+        self._at_ends = self._is_last_pass = False
         indices = [x.index for x in self._program.values if isinstance(x, ir.Indexed)]
         self._runs = {
             dim: dict.fromkeys(run for index in indices for run in self._runs_in(index, dim))
             for dim in tiling.dims
         }
 
-    def write(self) -> None:
-        program, loop = self._program, self._tiling.loop
-        with self._kernel.swap_buffers(self._kernel.body):
-            self._place_program()
+    def write(self, lines: IndentedBuffer, number: str) -> None:
+        """`number` is the text that tells which of the tiling's programs this is."""
+        program, tiling, loop = self._program, self._tiling, self._tiling.loop
+        with self._kernel.swap_buffers(lines):
+            self._place_program(number)
             if loop:
-                for roots in program.passes(loop.axes):
-                    self._loop(loop, roots)
+                if tiling.peeling:
+                    self._find_interior(tiling.peeling, loop)
+                passes = program.passes(loop.axes)
+                for at, roots in enumerate(passes):
+                    self._is_last_pass = roots is passes[-1]
+                    # Turning back, a pass begins with what is most likely still in L2.
+                    turns = _LAST_TO_FIRST and tiling.is_long_row and at % 2 == 1
+                    self._loop(loop, roots, turns)
             self._compute(needed_for(program.stores, program.values, self._names.__contains__))
 
     def _line(self, text: str) -> None:
@@ -53,15 +66,15 @@ class Source:
 
     def _shape(self, axes: Collection[sympy.Symbol]) -> list[int]:
         dims = self._tiling.dims_of(axes)
-        return [dim.block if dim in dims else 1 for dim in self._tiling.dims]
+        return [self._blocks[dim] if dim in dims else 1 for dim in self._tiling.dims]
 
     def _assign(self, text: str, dtype: torch.dtype, axes: Collection[sympy.Symbol]) -> Any:
         return self._kernel.new_variable(text, dtype, self._shape(axes))
 
-    def _place_program(self) -> None:
+    def _place_program(self, number: str) -> None:
         """Decode `program_id` into block offsets, the most contiguous dimension fastest."""
         tiling = self._tiling
-        self._line(f"program = tl.program_id(0).to({self._kernel.index_dtype})")
+        self._line(f"program = {number}")
         grid = [dim for dim in tiling.dims if dim.role is Role.GRID]
         for dim in reversed(grid):
             if dim is grid[0] and not self._program.grid_strided:
@@ -80,9 +93,8 @@ class Source:
         dims, sizes = self._tiling.dims, self._program.axes.sizes
         name = f"d{dims.index(dim)}"
         spread = ", ".join(":" if other is dim else "None" for other in dims)
-        self._line(
-            f"{name} = {start} + tl.arange(0, {dim.block})[{spread}].to({self._kernel.index_dtype})"
-        )
+        lanes = f"tl.arange(0, {self._blocks[dim]})[{spread}].to({self._kernel.index_dtype})"
+        self._line(f"{name} = {start} + {lanes}")
         if not V.graph.sizevars.statically_known_multiple_of(dim.size, dim.block):
             self._masks[dim] = f"{name}_mask"
             self._line(f"{name}_mask = {name} < {self._text(dim.size)}")
@@ -111,46 +123,96 @@ class Source:
         runs = dim.runs(strides, axes.sizes) if is_linear and len(dim.axes) > 1 else ()
         return [run for run in runs if len(run) > 1 and run[-1] in strides]
 
-    def _loop(self, loop: Dim, roots: list[Value]) -> None:
-        program, kernel, tiling = self._program, self._kernel, self._tiling
+    def _loop(self, loop: Dim, roots: list[Value], is_backwards: bool) -> None:
+        program, tiling = self._program, self._tiling
         needed = needed_for(roots, program.values, self._names.__contains__)
         inside = [
             x for x in needed if x in roots or not x.axes.isdisjoint(loop.axes) or not tiling.hoists
         ]
         self._compute([x for x in needed if x not in inside])
-        totals = {x: self._accumulator(x) for x in roots if isinstance(x, ir.Reduce)}
-        first, step = "0", loop.block
+        online = [x for x in roots if isinstance(x, ir.OnlineSum)]
+        self._folded = {*online, *(x.largest for x in online)}
+        self._totals = {x: self._new_total(x) for x in roots if isinstance(x, ir.Reduce)}
+        first, step, start = "0", loop.block, "start"
         if loop.role is Role.GRID_STRIDED:
             first, step = f"{SPLIT} * {loop.block}", loop.block * tiling.max_splits
+        elif is_backwards:
+            start = f"({self._text(loop.blocks - 1)}) * {loop.block} - start"
         ahead = ", num_stages=3" if tiling.is_pipelined else ""
-        self._line(f"for start in tl.range({first}, {self._text(loop.size)}, {step}{ahead}):")
-        body, outer = IndentedBuffer(), dict(self._names)
-        with kernel.swap_buffers(body):
-            self._enter(loop, "start")
-            self._compute(inside, totals)
-        with kernel.compute.indent():
-            kernel.compute.splice(body)
-        self._names = outer | dict.fromkeys(roots)
-        for value, total in totals.items():
-            self._names[value] = self._reduce(value, total)
+        with self._step(f"{first}, {self._text(loop.size)}, {step}{ahead}"):
+            self._enter(loop, start)
+            if tiling.peeling:
+                self._keep_to_interior(loop)
+            self._compute(inside)
+        for value, total in self._totals.items():
+            text = total if value in self._folded else self._reduced(value, total)
+            self._totals[value] = self._assign(text, value.dtype, value.axes)
+        if tiling.peeling:
+            self._both_ends(loop, inside, tiling.peeling.vector)
+        self._names |= {root: self._totals.get(root) for root in roots}
+        self._totals = {}
 
-    def _accumulator(self, value: ir.Reduce) -> str:
+    @contextmanager
+    def _step(self, bounds: str) -> Iterator[None]:
+        """A loop's body, whose values end with it."""
+        self._line(f"for start in tl.range({bounds}):")
+        body, outer = IndentedBuffer(), dict(self._names)
+        with self._kernel.swap_buffers(body):
+            yield
+        with self._kernel.compute.indent():
+            self._kernel.compute.splice(body)
+        self._names = outer
+
+    def _find_interior(self, peeling: Peeling, loop: Dim) -> None:
+        """Triton sees from the multiplications that these are whole vectors."""
+        start, vector = self._text(peeling.row_start), peeling.vector
+        self._line(f"{_ALIGNED} = ({start} + {vector - 1}) // {vector} * {vector}")
+        self._line(f"head = {_ALIGNED} - ({start})")
+        self._line(f"interior = ({loop.size} - head) // {vector} * {vector}")
+
+    def _keep_to_interior(self, loop: Dim) -> None:
+        self._masks[loop] = "interior_mask"
+        self._line(f"{_PLACE} = {loop.axes[0]}")
+        self._line(f"interior_mask = {_PLACE} < interior")
+        self._line(f"{loop.axes[0]} = head + {_PLACE}")
+
+    def _both_ends(self, loop: Dim, inside: list[Value], vector: int) -> None:
+        self._blocks[loop], self._folded, self._at_ends = 2 * vector, set(self._totals), True
+        (axis,) = loop.axes
+        with self._step("0, 1"):
+            self._enter(loop, "0")
+            self._line(f"{axis} = tl.where({axis} < head, {axis}, {axis} + interior)")
+            self._masks[loop] = "ends_mask"
+            self._line(f"ends_mask = {axis} < {loop.size}")
+            self._compute(inside)
+        self._blocks[loop], self._at_ends = loop.block, False
+
+    def _new_total(self, value: ir.Reduce) -> str:
         name = f"total{self._program.values.index(value)}"
-        shape, start = self._shape(value.axes | value.reduced), _literal(_IDENTITY[value.kind])
-        self._line(f"{name} = tl.full({shape}, {start}, {triton_type(value.dtype)})")
+        shape = self._shape(value.axes if value in self._folded else value.axes | value.reduced)
+        self._line(
+            f"{name} = tl.full({shape}, {totals.identity(value)}, {triton_type(value.dtype)})"
+        )
         return name
 
-    def _compute(self, values: list[Value], totals: dict[ir.Reduce, str] | None = None) -> None:
+    def _add_to_total(self, value: ir.Reduce) -> None:
+        total = so_far = self._totals[value]
+        term = self._term(value)
+        if value in self._folded:
+            term = self._reduced(value, term)
+            self._line(f"{total}_before = {total}")
+        if isinstance(value, ir.OnlineSum):
+            largest = self._totals[value.largest]
+            so_far = totals.rescaled(total, f"{largest}_before", largest, self._names[value.scale])
+        self._line(f"{total} = {totals.combined(value.kind, so_far, term)}")
+
+    def _compute(self, values: list[Value]) -> None:
         """Loads come first, so that all of them are in flight at once and precede every store."""
         loads = (x for x in values if isinstance(x, ir.Load))
         early = needed_for(loads, values, self._names.__contains__)
         for value in (*early, *(x for x in values if x not in early)):
-            if totals and isinstance(value, ir.Reduce) and value in totals:
-                kind, total, term = value.kind, totals[value], self._term(value)
-                merged = (
-                    f"{total} + {term}" if kind == "sum" else _EXTREMUM.format(kind, total, term)
-                )
-                self._line(f"{total} = {merged}")
+            if isinstance(value, ir.Reduce) and value in self._totals:
+                self._add_to_total(value)
                 continue
             self._names[value] = name = self._write(value)
             if is_strict() and not isinstance(value, ir.Store | ir.Lookup | ir.Constant):
@@ -160,7 +222,7 @@ class Source:
         operands = [self._names[x] for x in value.inputs]
         match value:
             case ir.Apply(op="maximum" | "minimum") if value.dtype == torch.float32:
-                text = _EXTREMUM.format(value.op[:3], *operands)
+                text = totals.combined(value.op[:3], *operands)
                 return self._assign(text, value.dtype, value.axes)
             case ir.Apply():
                 return getattr(V.ops, value.op)(*operands)
@@ -176,7 +238,9 @@ class Source:
                     "tl.where({}, {}, {})".format(*operands), value.dtype, value.axes
                 )
             case ir.Reduce():
-                return self._reduce(value, self._term(value))
+                return self._assign(
+                    self._reduced(value, self._term(value)), value.dtype, value.axes
+                )
             case ir.Position():
                 text = f"{self._index(value, value.axes)}.to({triton_type(value.dtype)})"
                 return self._assign(text, value.dtype, value.axes)
@@ -201,7 +265,11 @@ class Source:
         }
         for run in (run for dim in self._tiling.dims for run in self._runs_in(access.index, dim)):
             names |= {**dict.fromkeys(run, sympy.S.Zero), run[-1]: _joined(run)}
-        text = self._text(access.index.xreplace(names))
+        index, peeling = access.index.xreplace(names), self._tiling.peeling
+        if peeling and access in peeling.accesses and not self._at_ends:
+            beyond = access.index - peeling.row_start - self._tiling.dims[-1].axes[0]
+            index = _ALIGNED + _PLACE + sympy.expand(beyond)
+        text = self._text(index)
         spanned = self._program.axes.among(access.index)
         if spanned and self._shape(spanned) == self._shape(axes):
             return f"({text})"
@@ -213,6 +281,8 @@ class Source:
         options = f", {mask}, other=0.0" if (mask := self._mask(load.axes, load.guard)) else ""
         if not self._program.parallel <= load.axes:
             options += ", eviction_policy='evict_last'"  # Other programs read it too.
+        elif self._tiling.is_long_row and _POLICIES[self._is_last_pass]:
+            options += f", eviction_policy='{_POLICIES[self._is_last_pass]}'"
         elif self._tiling.evicts_first:
             options += ", eviction_policy='evict_first'"
         text = f"tl.load({pointer} + {self._index(load, load.axes)}{options})"
@@ -246,27 +316,23 @@ class Source:
     def _term(self, value: ir.Reduce) -> str:
         """A reduction's operand, with the identity in the padding."""
         term = f"{self._names[value.operand]}.to({triton_type(value.dtype)})"
+        if isinstance(value, ir.OnlineSum):
+            term = totals.exponential(term, self._totals[value.largest], self._names[value.scale])
         if mask := self._mask(value.reduced):
-            term = f"tl.where({mask}, {term}, {_literal(_IDENTITY[value.kind])})"
+            term = f"tl.where({mask}, {term}, {totals.identity(value)})"
         return f"tl.broadcast_to({term}, {self._shape(value.axes | value.reduced)})"
 
-    def _reduce(self, value: ir.Reduce, block: str) -> Any:
+    def _reduced(self, value: ir.Reduce, block: str) -> str:
         """One dimension at a time: Triton 3.6 miscompiles some reductions of a reshaped block."""
-        kind, dtype = value.kind, value.dtype
         for dim in reversed(self._tiling.dims_of(value.reduced)):
             position = self._tiling.dims.index(dim)
-            if kind == "sum":
+            if value.kind == "sum":
                 block = f"tl.sum({block}, {position}, keep_dims=True)"
             else:
-                combine = _COMBINE.format(name="{name}", result=_EXTREMUM.format(kind, "a", "b"))
-                helper = self._kernel.helper_functions.add(combine)
+                helper = self._kernel.helper_functions.add(totals.combine_function(value.kind))
                 block = f"tl.reduce({block}, {position}, {helper}, keep_dims=True)"
-        return self._assign(block, dtype, value.axes)
+        return block
 
 
 def _joined(run: tuple[sympy.Symbol, ...]) -> sympy.Symbol:
     return symbol(f"{run[0]}_to_{run[-1]}")
-
-
-def _literal(number: float) -> str:
-    return repr(number) if math.isfinite(number) else f'float("{number}")'

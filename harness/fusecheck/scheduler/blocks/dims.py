@@ -10,7 +10,6 @@ from typing import Any
 import sympy
 from torch.utils._sympy.functions import CeilDiv, Min
 
-from .dtypes import Unsupported
 from .program import Program, estimate
 
 
@@ -76,8 +75,8 @@ def dims_for(program: Program) -> list[Dim]:
         dims.append(dim(rows, Role.GRID))
     if strided := [axis for axis in order if axis in program.grid_strided - whole]:
         dims.append(dim(strided, Role.GRID_STRIDED))
-    if not dims:
-        raise Unsupported("nothing but scalars")
+    if not dims:  # Nothing but scalars.
+        return [dim([program.axes.new(sympy.S.One, frozenset())], Role.GRID)]
     return sorted(dims, key=lambda dim: order.index(dim.axes[-1]))
 
 

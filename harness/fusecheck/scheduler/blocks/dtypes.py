@@ -14,6 +14,7 @@ class Unsupported(Exception):
 FLOATS = frozenset({torch.float32, torch.float64})
 SIGNED = frozenset({torch.int8, torch.int16, torch.int32, torch.int64})
 INTEGERS = SIGNED | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
+WORDS = frozenset({torch.int32, torch.int64})
 BOOL = frozenset({torch.bool})
 HALVES = frozenset({torch.float16, torch.bfloat16})
 NUMBERS = FLOATS | INTEGERS

@@ -134,9 +134,29 @@ class Reduce(Value):
         return frozenset(self.along)
 
     def infer_dtype(self) -> torch.dtype:
-        if self.kind not in ("sum", "max", "min") or self.operand.dtype not in dtypes.FLOATS:
+        takes = dtypes.FLOATS if self.kind == "sum" else dtypes.FLOATS | dtypes.WORDS
+        if self.kind not in ("sum", "max", "min") or self.operand.dtype not in takes:
             raise Unsupported(f"the {self.kind} of {self.operand.dtype}")
         return self.operand.dtype
+
+
+@dataclass(eq=False)
+class OnlineSum(Reduce):
+    """The sum of `exp((operand - largest) * scale)`, taken in the pass that finds `largest`.
+
+    An infinite `largest` counts as 0.
+    """
+
+    largest: Reduce
+    scale: Value
+
+    def infer_dtype(self) -> torch.dtype:
+        largest = self.largest
+        if (largest.kind, largest.operand, largest.along) != ("max", self.operand, self.along):
+            raise Unsupported("an online sum beside another value's maximum")
+        if not self.scale.axes.isdisjoint(self.along):
+            raise Unsupported("an online sum whose scale varies along the row")
+        return _expect(self.scale, super().infer_dtype())
 
 
 @dataclass(eq=False)

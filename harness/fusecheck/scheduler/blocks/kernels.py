@@ -1,7 +1,8 @@
 """Turning a set of nodes into one tiled kernel, or into two if it holds column sums."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -25,10 +26,28 @@ class Kernels:
     finish: Tiling | None = None
     """Adds up the main kernel's partial column sums, and computes what follows from them."""
     workspace_width: sympy.Expr = sympy.S.Zero
+    beside: list[Tiling] = field(default_factory=list)
+    """Independent of `main`, and launched with it. Each has a range of the grid."""
 
     @property
-    def all(self) -> list[Tiling]:
-        return [self.main, self.finish] if self.finish else [self.main]
+    def launches(self) -> list[list[Tiling]]:
+        return [[self.main, *self.beside], *([[self.finish]] if self.finish else [])]
+
+    @property
+    def kind(self) -> str:
+        """Of the first launch, as a Plan calls it."""
+        return "combo" if self.beside else self.main.program.kind
+
+
+def in_one_launch(parts: Sequence[Kernels]) -> Kernels:
+    """For kernels of which none depends on another."""
+    if any(part.finish or part.main.loop for part in parts):
+        raise Unsupported("a kernel with a loop shares no launch")
+    tilings = [copy.copy(tiling) for part in parts for tiling in part.launches[0]]
+    warps = max(tiling.warps for tiling in tilings)
+    for tiling in tilings:
+        tiling.shared_warps = warps
+    return Kernels(tilings[0], beside=tilings[1:])
 
 
 def stored_by(nodes: Sequence[Any]) -> set[str]:

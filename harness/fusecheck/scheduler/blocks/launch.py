@@ -22,15 +22,15 @@ def launch(backend: Any, node: BlockNode) -> None:
     V.graph.removed_buffers |= set(node.get_buffer_names()) - stored_by(node.get_nodes())
     workspace = workspace_of(node, WorkspaceArg.unique_name()) if kernels.finish else None
     later = kernels.finish.program.nodes if kernels.finish else []
-    for tiling in kernels.all:
-        is_main = tiling is kernels.main
-        nodes = tiling.program.nodes
+    for tilings in kernels.launches:
+        is_main = tilings[0] is kernels.main
+        nodes = [node for tiling in tilings for node in tiling.program.nodes]
         owned = [x for x in nodes if x not in later] if is_main else nodes
         with Patches() as patches:
             if workspace:  # It lives from the first launch to the second.
                 skipped = "deallocation" if is_main else "allocation"
                 patches.replace(wrapper, f"generate_workspace_{skipped}", lambda workspace: None)
-            _launch_one(backend, tiling, nodes, owned, workspace)
+            _launch_one(backend, tilings, nodes, owned, workspace)
     backend.scheduler.free_buffers()
 
 
@@ -40,11 +40,11 @@ def category(stock: Callable[[str], str], source: str) -> str:
 
 
 def _launch_one(
-    backend: Any, tiling: Tiling, nodes: list[Any], owned: list[Any], workspace: Any
+    backend: Any, tilings: list[Tiling], nodes: list[Any], owned: list[Any], workspace: Any
 ) -> None:
-    kernel = Kernel(tiling, workspace)
+    kernel = Kernel(tilings, workspace)
     guard_int32(kernel.int32_guards or ())
-    source = kernel.render(partial(_reuse_inputs, tiling=tiling))
+    source = kernel.render(partial(_reuse_inputs, tilings=tilings))
     with V.set_kernel_handler(kernel):
         kernel.kernel_name = backend.define_kernel(source, nodes, kernel)
         for node in owned:
@@ -53,11 +53,18 @@ def _launch_one(
     kernel.call_kernel(kernel.kernel_name)
 
 
-def _reuse_inputs(kernel: Any, tiling: Tiling) -> None:
+def _reuse_inputs(kernel: Any, tilings: list[Tiling]) -> None:
+    """Where programs share a launch, only the inputs that no other one reads."""
+    for tiling in tilings:
+        others = (x for other in tilings if other is not tiling for x in other.program.loads)
+        _reuse_own_inputs(kernel, tiling, {load.buffer for load in others})
+
+
+def _reuse_own_inputs(kernel: Any, tiling: Tiling, shared: set[str]) -> None:
     """Write over the dying inputs that Inductor would, where each thread reads what it writes."""
     program, arguments, mutations = tiling.program, kernel.args, kernel.mutations
     stores = {store.buffer: store for store in program.stores if store.buffer != WORKSPACE}
-    loaded = {load.buffer for load in program.loads}
+    loaded = {load.buffer for load in program.loads} - shared
     for nest in program.nests:
         store = stores.get(nest.store.buffer)
         if store is None or tiling.block_of(program.stores[store]) < max(

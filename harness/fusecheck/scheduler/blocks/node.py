@@ -8,19 +8,25 @@ from torch._inductor.scheduler import FusedSchedulerNode
 
 from .ir import Reduce
 from .kernels import Kernels
+from .program import Program
+
+
+def loops_of(program: Program) -> tuple[sympy.Expr, sympy.Expr]:
+    """As Inductor counts a kernel's: its rows, and the length of one."""
+    widest = max((x.axes | x.reduced for x in program.values), key=program.elements)
+    kept = program.parallel if program.reduces_rows else program.parallel - program.grid_strided
+    rows, row = (
+        sympy.prod((program.axes.sizes[axis] for axis in axes), sympy.S.One)
+        for axes in (kept, widest - kept)
+    )
+    return rows, row
 
 
 class BlockNode(FusedSchedulerNode):
     def __init__(self, scheduler: Any, nodes: Sequence[Any], kernels: Kernels) -> None:
         super().__init__(scheduler, list(nodes))
-        self.kernels, program = kernels, kernels.main.program
-        widest = max((x.axes | x.reduced for x in program.values), key=program.elements)
-        kept = program.parallel if program.reduces_rows else program.parallel - program.grid_strided
-        rows, row = (
-            sympy.prod((program.axes.sizes[axis] for axis in axes), sympy.S.One)
-            for axes in (kept, widest - kept)
-        )
-        self.group = (self.get_device(), (rows, row))
+        self.kernels = kernels
+        self.group = (self.get_device(), loops_of(kernels.main.program))
 
     @property
     def column_reductions(self) -> set[str]:

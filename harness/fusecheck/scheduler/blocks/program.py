@@ -1,8 +1,9 @@
 """Several nests as one dataflow over shared axes, in which no result passes through memory."""
 
+import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -17,7 +18,7 @@ from ..releases import size_estimate
 from . import ir
 from .axes import Axes
 from .dtypes import TRIGONOMETRY, Unsupported
-from .ir import Access, Indexed, Load, Lookup, Reduce, Store, Value, Values
+from .ir import Access, Indexed, Load, Lookup, OnlineSum, Reduce, Store, Value, Values
 from .multiples import Multiples
 from .trace import Nest
 
@@ -91,6 +92,11 @@ class Space:
         for name in sorted(reads, key=lambda name: -max(len(x.free_symbols) for x in reads[name])):
             for pair in itertools.combinations(reads[name], 2):
                 axes.align(*pair)
+        # A sum that loads nothing along its loop, as of a one-hot row, can run along any other.
+        for nest in nests:
+            loaded = frozenset().union(*(load.axes for load in nest.loads))
+            for loop in sorted(nest.reduced - loaded, key=str):
+                axes.join_with_any(fresh[nest][loop])
         self.places = {
             nest: {loop: axes.resolve(axis) for loop, axis in fresh[nest].items()} for nest in nests
         }
@@ -231,7 +237,8 @@ class Program:
         depth: dict[Value, int] = {}
         passes: dict[int, list[Value]] = defaultdict(list)
         for value in self.values:
-            depth[value] = max((depth[x] for x in value.inputs), default=0)
+            waits_for = [value.operand, value.scale] if type(value) is OnlineSum else value.inputs
+            depth[value] = max((depth[x] for x in waits_for), default=0)
             if not value.reduced.isdisjoint(along):
                 passes[depth[value]].append(value)
                 depth[value] += 1
@@ -239,6 +246,33 @@ class Program:
         if stores := [store for store, axes in self.stores.items() if not axes.isdisjoint(along)]:
             passes[max([*passes, *(depth[store] for store in stores)])].extend(stores)
         return [passes[number] for number in sorted(passes)]
+
+    def loading_passes(self, along: Collection[sympy.Symbol]) -> list[list[Value]]:
+        """For each pass that reads the row, what it computes for each element."""
+        return [x for x in self.computed_in_passes(along) if any(type(y) is Load for y in x)]
+
+    def computed_in_passes(self, along: Collection[sympy.Symbol]) -> Iterator[list[Value]]:
+        done: set[Value] = set()
+        for roots in self.passes(along):
+            needed = ir.needed_for(roots, self.values, done.__contains__)
+            done.update(roots)
+            yield [x for x in needed if x in roots or not x.axes.isdisjoint(along)]
+
+    def rewritten(self, rewrite: Callable[[Value, Values], Value | None]) -> "Program":
+        """A copy, with what `rewrite` gives in place of each value. None keeps a value."""
+        new = copy.copy(self)
+        for name in [x for x in vars(new) if type(getattr(Program, x, None)) is cached_property]:
+            delattr(new, name)
+        new._values = values = Values(self.axes.sizes)
+        made: dict[Value, Any] = {}
+        for value in self.values:
+            moved = values.add(value.with_inputs(made))
+            made[value] = rewrite(moved, values) or moved
+        new.stores = {made[store]: axes for store, axes in self.stores.items()}
+        new.mutations = [made.get(store, store) for store in self.mutations]
+        new.values = new._in_order()
+        new.loads = [value for value in new.values if isinstance(value, Load)]
+        return new
 
     def reads_only_where_it_writes(self, buffer: str, store: Store) -> bool:
         loads = [load for load in self.loads if load.buffer == buffer]

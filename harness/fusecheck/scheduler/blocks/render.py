@@ -12,6 +12,7 @@ from torch._inductor import metrics
 from torch._inductor.codegen.common import CSE, WorkspaceArg, WorkspaceZeroMode
 from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
 from torch._inductor.codegen.triton import FixedTritonConfig, TritonKernel
+from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 from ..ranges import guards_for_int32
@@ -32,15 +33,19 @@ _NO_NODE = SimpleNamespace(current_node=SimpleNamespace(target=""))
 class Kernel(TritonKernel):
     """To Inductor, a pointwise kernel with one program for each element."""
 
-    def __init__(self, tiling: Tiling, workspace: Any) -> None:
-        self._tiling, self._workspace = tiling, workspace
-        self.int32_guards = guards_for_int32(_index_bounds(tiling))
+    def __init__(self, tilings: Sequence[Tiling], workspace: Any) -> None:
+        self._tilings, self._workspace = tilings, workspace
+        self._tiling = tiling = tilings[0]
+        """The one that is being written."""
+        programs = sum(each.programs for each in tilings)
+        self.nodes = [node for each in tilings for node in each.program.nodes]
+        self.int32_guards = guards_for_int32({programs}.union(*map(_index_bounds, tilings)))
         """What must be guarded when the kernel is launched. None if it indexes in 64 bits."""
-        features = SIMDKernelFeatures(tiling.program.nodes, tiling.programs)
+        features = SIMDKernelFeatures(self.nodes, programs)
         width = torch.int64 if self.int32_guards is None else torch.int32
         features.select_index_dtype = lambda: width
         super().__init__(
-            {"x": tiling.programs},
+            {"x": programs},
             features=features,
             fixed_config=FixedTritonConfig({"num_warps": tiling.warps, "num_stages": 1}),
             override_persistent_reduction=False,
@@ -50,18 +55,36 @@ class Kernel(TritonKernel):
             self.args.workspace_args.append(workspace)
 
     def render(self, prepare: Callable[["Kernel"], None] = lambda kernel: None) -> str:
-        verify(self._tiling)
+        for tiling in self._tilings:
+            verify(tiling)
         with self, V.set_interpreter_handler(_NO_NODE):
             prepare(self)
-            Source(self, self._tiling, self._workspace and self._workspace.inner_name).write()
+            number = f"tl.program_id(0).to({self.index_dtype})"
+            if len(self._tilings) > 1:
+                self._write_branches(number)
+            else:
+                pointer = self._workspace and self._workspace.inner_name
+                Source(self, self._tiling, pointer).write(self.body, number)
         with V.set_kernel_handler(self):
             return str(self.codegen_kernel())
 
+    def _write_branches(self, number: str) -> None:
+        """With `elif`, Triton would want each variable to have one shape in all branches."""
+        self.body.writeline(f"pid = {number}")
+        for tiling in self._tilings:
+            self._tiling, lines = tiling, IndentedBuffer()
+            count = self.kexpr(self.rename_indexing(tiling.programs))
+            Source(self, tiling, None).write(lines, "pid")
+            self.body.writeline(f"if (0 <= pid) & (pid < {count}):")
+            with self.body.indent():
+                self.body.splice(lines)
+            self.body.writeline(f"pid -= {count}")
+
     def estimate_kernel_num_bytes(self) -> int:
         """For TORCHINDUCTOR_PROFILE, which would count one element for each program."""
-        program = self._tiling.program
-        moved = traffic(program.nests, {store.buffer for store in program.stores})
-        return sum(moved.values()) + (4 * estimate(self._workspace.count) if self._workspace else 0)
+        programs = (tiling.program for tiling in self._tilings)
+        moved = (traffic(x.nests, {store.buffer for store in x.stores}).total() for x in programs)
+        return sum(moved) + (4 * estimate(self._workspace.count) if self._workspace else 0)
 
     def want_no_x_dim(self) -> bool:
         return True
@@ -75,6 +98,8 @@ class Kernel(TritonKernel):
     def inductor_meta_common(self) -> dict[str, Any]:
         """With what a reader of the output code cannot tell from the grid."""
         tiling = self._tiling
+        if len(self._tilings) > 1:
+            return {**super().inductor_meta_common(), "fusecheck_kind": "combo"}
         covered = (x.block if x.role is Role.GRID else estimate(x.size) for x in tiling.dims)
         return {
             **super().inductor_meta_common(),
@@ -105,7 +130,9 @@ def draft(node: BlockNode) -> list[str]:
     counted = metrics.generated_kernel_count
     try:
         with V.graph.set_current_device(node.get_device()):
-            return [Kernel(x, workspace_of(node, "workspace")).render() for x in node.kernels.all]
+            return [
+                Kernel(x, workspace_of(node, "workspace")).render() for x in node.kernels.launches
+            ]
     finally:
         metrics.generated_kernel_count = counted
 

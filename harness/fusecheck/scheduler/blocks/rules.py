@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -84,10 +85,10 @@ def _applied(rule: Callable[["Graph"], None], scheduler: Any, nodes: list[Any]) 
 
 def _compiles(node: BlockNode) -> bool:
     try:
-        for tiling, source in zip(node.kernels.all, draft(node), strict=True):
+        for tilings, source in zip(node.kernels.launches, draft(node), strict=True):
             if log.isEnabledFor(logging.DEBUG):
-                log.debug("%s:\n%s", node.get_name(), text_of(tiling))
-            trial.compile_with_triton(source, tiling.device.shared_bytes)
+                log.debug("%s:\n%s", node.get_name(), "\n".join(map(text_of, tilings)))
+            trial.compile_with_triton(source, node.kernels.main.device.shared_bytes)
     except Exception as error:
         leave_to_stock([node], error)
         return False
@@ -198,6 +199,10 @@ class Graph:
     def in_order(self, nodes: Iterable[Any]) -> list[Any]:
         return sorted(set(nodes), key=self._position.__getitem__)
 
+    def after(self, node: Any, count: int) -> list[Any]:
+        following = filter(None, islice(self._slots, self._position[node] + 1, None))
+        return list(islice(following, count))
+
     def distance(self, first: Any, second: Any) -> int:
         return abs(self._position[first] - self._position[second])
 
@@ -223,7 +228,7 @@ class Graph:
                 raise Unsupported("another kind of kernel")
             if has_failed(parts):
                 raise Unsupported("an earlier attempt has failed")
-            if self._between(parts) is None:
+            if self.between(parts) is None:
                 raise Unsupported("something else must run in between")
             gains = [(gain(x), x) for x in _forms(parts, with_column_sums)]
             most, kernels = max(gains, key=lambda pair: pair[0])
@@ -235,14 +240,15 @@ class Graph:
         except Exception as error:
             leave_to_stock(parts, error)
             return False
-        self._merge(parts, kernels)
+        self.merge(parts, kernels)
         return True
 
-    def _merge(self, parts: Sequence[Any], kernels: Kernels) -> None:
+    def merge(self, parts: Sequence[Any], kernels: Kernels) -> None:
+        """`between(parts)` must not be None."""
         merged = BlockNode(self.scheduler, unfused(parts), kernels)
         if type(parts[0]) is FusedSchedulerNode and len(parts) == 1:
             merged.group = parts[0].group  # The same loops, as Inductor spells them.
-        earlier, later = self._between(parts) or ([], [])
+        earlier, later = self.between(parts) or ([], [])
         places = sorted(self._position.pop(node) for node in (*parts, *earlier, *later))
         gaps = [None] * (len(parts) - 1)
         for at, node in zip(places, (*earlier, merged, *gaps, *later), strict=True):
@@ -255,7 +261,7 @@ class Graph:
         found = (self.holder.get(node.get_name()) for node in nodes)
         return self.in_order(node for node in found if node in self._position)
 
-    def _between(self, parts: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
+    def between(self, parts: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
         """Of the nodes among `parts`, those that can go before them all, and those that follow.
 
         None if one has to come after one part and before another.

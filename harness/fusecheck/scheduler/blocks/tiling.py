@@ -16,6 +16,8 @@ from .dims import Dim, Role, dims_for, stride_along
 from .dtypes import Unsupported
 from .ir import Access
 from .liveness import live_values
+from .online import as_online_sum
+from .peeling import Peeling, peeling_for
 from .program import WORKSPACE, Program, estimate
 
 _LINE_BYTES = 128
@@ -37,6 +39,12 @@ class _LightShape(NamedTuple):
     is_pipelined: bool = False
 
 
+_LONG_ROW = _LightShape(4096, 16, 64)
+_REREAD_ROW = _LightShape(16384, 16, 32)
+"""Few rows at a time, so that the second pass finds its row in L2."""
+_LONE_ROW = _LightShape(16384, 16, 32, True)
+
+
 def _least_padded(size: int, block: int) -> int:
     """`block`, or a narrower one if that would leave over a fifth of the lanes without work."""
     while block > 16 and size < 0.8 * block * math.ceil(size / block):
@@ -53,6 +61,9 @@ class Tiling:
         self.hoists = True
         """Whether what is the same in each step of the loop stays in registers."""
         self.is_pipelined = False
+        self.peeling: Peeling | None = None
+        self.shared_warps: int | None = None
+        """Of the launch, if this is one of several programs in it."""
         self._per_thread: int | None = None
         loops = [dim for dim in self.dims if dim.role in (Role.LOOPED, Role.GRID_STRIDED)]
         self.loop = loops[0] if loops else None
@@ -70,9 +81,12 @@ class Tiling:
         elif self.loop.role is Role.GRID_STRIDED:
             self._plan_grid_stride_loop(self.loop)
         else:
-            self._plan_loop(self.loop)
+            loop = frozenset(self.loop.axes)
+            self.program = program.rewritten(lambda x, values: as_online_sum(x, values, loop))
+            (self._plan_long_row if self.is_long_row else self._plan_loop)(self.loop)
         # Triton may spread its threads along one dimension and leave each thread all of another.
-        if math.prod(dim.block for dim in self.dims) > self.block:
+        is_small = self.loop is None and self.block <= _SMALL_BLOCK
+        if math.prod(dim.block for dim in self.dims) > self.block * (8 if is_small else 1):
             raise Unsupported("no value spans all dimensions")
         if not self.is_within_budget:
             raise Unsupported("its blocks do not fit the device")
@@ -82,6 +96,14 @@ class Tiling:
 
     def block_of(self, axes: Collection[sympy.Symbol]) -> int:
         return math.prod(dim.block for dim in self.dims_of(axes))
+
+    @property
+    def is_long_row(self) -> bool:
+        """Whether each program loops along one row, which lies along memory."""
+        loop = self.loop
+        if loop is None or loop.role is not Role.LOOPED or loop is not self.dims[-1]:
+            return False
+        return all(dim.block == 1 for dim in self.dims[:-1])
 
     @property
     def block(self) -> int:
@@ -117,6 +139,8 @@ class Tiling:
 
     @property
     def warps(self) -> int:
+        if self.shared_warps:
+            return self.shared_warps
         if self._per_thread:
             return max(1, min(self._block_words // (WARP * self._per_thread), 32))
         if self.loop or any(load.buffer == WORKSPACE for load in self.program.loads):
@@ -209,6 +233,22 @@ class Tiling:
                 return dim
             dim.block = whole
         return None
+
+    def _plan_long_row(self, loop: Dim) -> None:
+        self.peeling = peeling_for(self.program, loop)
+        shape = _LONG_ROW if len(self.program.loading_passes(loop.axes)) < 2 else _REREAD_ROW
+        if estimate(self.programs) <= self.device.sm_count:
+            shape = _LONE_ROW
+        step = shape.step // (1 if self.program.is_aligned or self.peeling else 2)
+        while (
+            self._block_words < step
+            and 2 * (self.live_registers + self.block) <= self.device.data_registers
+            and loop.grow()
+        ):
+            pass
+        self._per_thread = shape.per_thread
+        resident = max(1, shape.warps_per_sm // self.warps)
+        self.is_pipelined = shape.is_pipelined and self._can_pipeline(loop, resident)
 
     def _plan_loop(self, loop: Dim) -> None:
         is_alone = estimate(self.programs) <= self.device.sm_count

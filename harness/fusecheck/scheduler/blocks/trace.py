@@ -245,7 +245,8 @@ class _Tracer:
         return self.where(mask, value, other)
 
     def reduction(self, dtype: torch.dtype, source: torch.dtype, kind: str, operand: Any) -> Any:
-        if not {source, dtype} <= dtypes.FLOATS | dtypes.HALVES or not self._reduced:
+        takes = dtypes.FLOATS | dtypes.HALVES | (dtypes.WORDS if kind in ("max", "min") else set())
+        if not {source, dtype} <= takes or not self._reduced:
             raise Unsupported(f"a reduction of {source}")
         apply, wide = self.values.apply, dtypes.in_registers(source)
         operand = self.values.cast(operand, wide) if isinstance(operand, Value) else None

@@ -7,7 +7,7 @@ from torch._inductor.virtualized import V
 
 from .dims import Role
 from .dtypes import Unsupported
-from .ir import Access, Indexed, Load, Reduce, Store, Value, lookup_symbol
+from .ir import Access, Indexed, Load, OnlineSum, Reduce, Store, Value, lookup_symbol
 from .printer import text_of
 from .program import SPLIT, WORKSPACE, dtype_of
 from .tiling import Tiling
@@ -70,6 +70,8 @@ def _of_blocks(tiling: Tiling) -> Iterator[str]:
         if isinstance(value, Reduce):
             allowed = {Role.PERSISTENT, Role.LOOPED, *[Role.GRID_STRIDED] * (value in partial_sums)}
             dims = tiling.dims_of(value.reduced)
+            if isinstance(value, OnlineSum) and tiling.loop not in dims:
+                yield "an online sum is outside the loop"
             if any(dim.role not in allowed or set(dim.axes) - value.reduced for dim in dims):
                 yield "a reduction does not finish within one program"
     if not tiling.is_within_budget:

@@ -1,6 +1,7 @@
 """The work of a block kernel."""
 
 import math
+from collections import Counter
 
 from ..blocks import ir
 from ..blocks.dims import Role
@@ -10,19 +11,20 @@ from ..blocks.tiling import Tiling
 from ..blocks.traffic import traffic
 from ..device import SECTOR_BYTES, VECTOR_BYTES, WARP
 from .indices import divisions_in
-from .work import Work
+from .work import Work, side_by_side
 
 _NAMES = {
     ir.Cast: "to_dtype",
     ir.Where: "where",
     ir.Reduce: "reduction",
+    ir.OnlineSum: "online_sum",
     ir.Position: "index",
     ir.Lookup: "indirect",
 }
 
 
 def works_of(kernels: Kernels) -> list[Work]:
-    works = [_work_of(tiling) for tiling in kernels.all]
+    works = [side_by_side([*map(_work_of, tilings)]) for tilings in kernels.launches]
     workspace = 4 * estimate(kernels.workspace_width * kernels.main.splits)
     works[0].written += workspace
     works[-1].read += workspace
@@ -34,9 +36,11 @@ def _work_of(tiling: Tiling) -> Work:
     work = Work("block", rows=max(1, estimate(tiling.programs)), warps=tiling.warps)
     work.registers, work.is_pipelined = tiling.live_registers / threads, tiling.is_pipelined
     passes = 1
+    repeats: Counter[ir.Value] = Counter()
     if loop:
         work.steps = math.ceil(estimate(loop.blocks) / max(1, estimate(tiling.splits)))
-        passes = len(program.passes(loop.axes))
+        passes = max(1, len(program.loading_passes(loop.axes)))
+        repeats.update(x for each in program.computed_in_passes(loop.axes) for x in each)
     work.elements = work.rows * work.steps * tiling.block
     stored = {store.buffer for store in program.stores}
     sizes = traffic(program.nests, stored)
@@ -50,7 +54,7 @@ def _work_of(tiling: Tiling) -> Work:
         """Each thread computes its own copy of a value that is broadcast across threads."""
         axes = value.axes | value.reduced
         in_loop = loop and not (axes.isdisjoint(loop.axes) and tiling.hoists)
-        steps = work.steps * (1 + passes) / 2 if in_loop else 1
+        steps = work.steps * max(1, repeats[value]) if in_loop else 1
         vector = min(8, tiling.dims[-1].block) if tiling.dims[-1] in tiling.dims_of(axes) else 1
         copies = min(threads * vector, max(tiling.block, threads))
         return max(tiling.block_of(axes), copies) * work.rows * steps
@@ -106,6 +110,7 @@ def _count_access(work: Work, tiling: Tiling, access: ir.Access, times: float, s
     lengths = [math.prod(program.axes.sizes[axis] for axis in adjoining)]
     lengths += [stride for axis, stride in strides.items() if axis not in adjoining]
     is_vector = run >= VECTOR_BYTES and all(estimate(x) * item % VECTOR_BYTES == 0 for x in lengths)
+    is_vector |= tiling.peeling is not None and access in tiling.peeling.accesses
     if is_large and along not in fastest.axes and fastest.block > 1:
         work.transposed += times * item
     elif is_vector:

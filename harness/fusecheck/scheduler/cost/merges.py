@@ -75,7 +75,7 @@ def persistent_is_profitable(tiling: Tiling) -> bool:
     # Rows that do not lie along memory are left to Inductor's autotuning.
     if tiling.loop or not all(any(each.get(axis) == 1 for axis in persistent) for each in strides):
         return False
-    passes = len(program.passes(persistent))
+    passes = len(program.loading_passes(persistent))
     if passes != 2 or not program.is_cheap:
         return passes > 1
     # A looped kernel's second pass hits L2. That beats a persistent row whose registers allow one

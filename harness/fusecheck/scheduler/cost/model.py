@@ -22,10 +22,8 @@ _OP_CLASSES = {
     "integer_division": "dynamic_div floordiv truncdiv mod remainder",
     "random": "rand randn randint64 rand_eager",
     **{name: name for name in ("index_div", "reduction", "welford", "online_softmax", "scan")},
-    "to_float64": "to_float64",
-    "indirect": "indirect",
+    **{name: name for name in ("online_sum", "to_float64", "indirect", "sort")},
     "comparison": "index lt le gt ge eq ne and_ or_ minimum maximum",
-    "sort": "sort",
 }
 _CLASS_OF = {op: name for name, ops in _OP_CLASSES.items() for op in ops.split()}
 

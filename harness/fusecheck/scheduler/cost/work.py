@@ -1,6 +1,12 @@
 """What a kernel has to do, as plain numbers."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+_AMOUNTS = (
+    *("elements", "rows", "read", "written", "reread", "transposed", "narrow", "vector_bytes"),
+    *("scalars", "scattered", "atomics", "collisions"),
+)
 
 
 @dataclass
@@ -40,3 +46,15 @@ class Work:
 
     def count(self, op: str, elements: float) -> None:
         self.ops[op] = self.ops.get(op, 0) + elements
+
+
+def side_by_side(works: Sequence[Work]) -> Work:
+    """Of block kernels that share a launch."""
+    total = replace(works[0], ops=dict(works[0].ops))
+    for work in works[1:]:
+        for name in _AMOUNTS:
+            setattr(total, name, getattr(total, name) + getattr(work, name))
+        total.registers = max(total.registers, work.registers)
+        for op, elements in work.ops.items():
+            total.count(op, elements)
+    return total

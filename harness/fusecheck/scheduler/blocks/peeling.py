@@ -1,0 +1,49 @@
+"""Vector loads and stores in long rows that do not begin on 16 bytes, such as 50257 logits.
+
+The loop covers the row's aligned interior. One small step then takes the elements at both ends.
+"""
+
+from dataclasses import dataclass
+
+import sympy
+
+from ..device import VECTOR_BYTES
+from .dims import Dim
+from .ir import Access
+from .program import Program
+
+
+@dataclass(frozen=True)
+class Peeling:
+    vector: int
+    """The elements of 16 bytes, in the narrowest of the accesses."""
+    row_start: sympy.Expr
+    accesses: frozenset[Access]
+    """Those whose rows begin as far from a vector's start as `row_start` does."""
+
+
+def peeling_for(program: Program, loop: Dim) -> Peeling | None:
+    """None if the rows need none, or if their accesses are out of step with each other."""
+    (axis,), large = loop.axes, program.large_accesses
+    vector = VECTOR_BYTES // min(access.stored_as.itemsize for access in large)
+    starts = [sympy.expand(access.index - axis) for access in large]
+    if any(access.lookups for access in large) or not loop.size.is_Integer:
+        return None
+    factors = [_factors(start) for start in starts]
+    if not all(each is not None and axis not in each for each in factors):
+        return None
+    offsets = [
+        {key: x % vector for key, x in (each or {}).items() if x % vector} for each in factors
+    ]
+    if any(offset != offsets[0] for offset in offsets) or loop.size < 2 * vector:
+        return None
+    is_needed = offsets[0] or loop.size % vector
+    return Peeling(vector, starts[0], frozenset(large)) if is_needed else None
+
+
+def _factors(index: sympy.Expr) -> dict[sympy.Expr, int] | None:
+    """Of each variable and of 1, if the index is linear and cannot be negative."""
+    factors = dict(index.as_coefficients_dict())
+    is_linear = all(term == 1 or (term.is_Symbol and term.is_nonnegative) for term in factors)
+    is_plain = all(factor.is_Integer and factor >= 0 for factor in factors.values())
+    return factors if is_linear and is_plain else None

@@ -1,0 +1,119 @@
+"""An embedding's backward goes through a float32 copy of the whole table.
+
+Defect: the gradient of a few thousand rows fills a float32 table with zeros, adds into it, and
+reads all of it again to cast it. That is five times the result's bytes, and three times its memory.
+
+Cause: `embedding_dense_backward` is an `index_put` that accumulates into zeros, and Inductor stores
+the target of every `index_put` whole.
+
+Fix: give each row that is used a slot in a table with one row for each index, and add into that.
+Whatever uses the result reads a row's slot, or takes zero if it has none.
+
+Safe because: the same terms are added in float32 with the same atomics. It applies to any
+`index_put` or `index_add` into zeros whose one use is pointwise, if the cost model expects a gain.
+With more indices than rows, as a dynamic size can have, each row is its own slot.
+"""
+
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import inductor_prims, ir
+from torch._inductor.virtualized import V, ops
+from torch.fx import Node
+
+from ..cost.model import fitted, microseconds
+from ..cost.work import Work
+from ..device import Device
+from ..lowerings import lowered, override
+from ..patches import Patches
+from ..releases import size_estimate
+
+aten, prims = torch.ops.aten, torch.ops.prims
+_CHECKED = (aten.index_put.default, aten.index_put_.default)
+_UNCHECKED = (aten._unsafe_index_put.default, inductor_prims._unsafe_index_put_)
+
+
+def install(patches: Patches) -> None:
+    override(patches, (*_CHECKED, *_UNCHECKED), _lower)
+
+
+def _lower(node: Node, table: Any, indices: Any, terms: Any, accumulate: bool = False) -> Any:
+    index = indices[0]
+    by_rows = index is not None and all(other is None for other in indices[1:])
+    if not (accumulate and by_rows and _is_temporary(node)):
+        return None
+    if index.get_dtype() not in (torch.int32, torch.int64) or not _pays(table, index):
+        return None
+    device, (rows, *row) = table.get_device(), table.get_size()
+    slots = lowered(aten.full, [rows], -1, dtype=torch.int64, device=device)
+    # Of the places that name one row, any may win.
+    slots = lowered(aten.index_put_, slots, [index], _places(index, rows), False)
+    shape = [sympy.Min(index.get_numel(), rows), *row]
+    sums = lowered(aten.full, shape, 0, dtype=table.get_dtype(), device=device)
+    own = lowered(aten._unsafe_index, slots, [index])
+    sums = lowered(inductor_prims._unsafe_index_put_, sums, [own], terms, True)
+    slot_of, sum_at = slots.make_loader(), sums.make_loader()
+
+    def element(at: list[sympy.Expr]) -> Any:
+        def load() -> Any:
+            slot = ops.indirect_indexing(slot_of(at[:1]), shape[0], False, False)
+            return sum_at([slot, *at[1:]])
+
+        return ops.masked(ops.ge(slot_of(at[:1]), ops.constant(0, torch.int64)), load, 0.0)
+
+    return ir.Pointwise.create(
+        device=device, dtype=table.get_dtype(), inner_fn=element, ranges=table.get_size()
+    )
+
+
+def _places(index: Any, rows: sympy.Expr) -> Any:
+    """For each index, a slot that no other row gets."""
+    sizes, row_at = index.get_size(), index.make_loader()
+    strides = ir.FlexibleLayout.contiguous_strides(sizes)
+
+    def place(at: list[sympy.Expr]) -> Any:
+        flat = ops.index_expr(
+            sum(i * step for i, step in zip(at, strides, strict=True)), torch.int64
+        )
+        if V.graph.sizevars.statically_known_leq(index.get_numel(), rows):
+            return flat
+        count, end = (ops.index_expr(x, torch.int64) for x in (index.get_numel(), rows))
+        row = ops.to_dtype(row_at(at), torch.int64)
+        row = ops.where(ops.lt(row, ops.constant(0, torch.int64)), ops.add(row, end), row)
+        return ops.where(ops.le(count, end), flat, row)
+
+    return ir.Pointwise.create(
+        device=index.get_device(), dtype=torch.int64, inner_fn=place, ranges=sizes
+    )
+
+
+def _is_temporary(node: Node) -> bool:
+    """Whether it adds into new float32 zeros on a GPU, which only one pointwise op then reads."""
+    zeros, value = node.args[0], node.meta["val"]
+    is_new = isinstance(zeros, Node) and zeros.target is aten.full.default and len(zeros.users) == 1
+    if not (is_new and zeros.args[1] == 0 and len(node.users) == 1):  # type: ignore[union-attr]
+        return False
+    use = next(iter(node.users)).target
+    is_pointwise = torch.Tag.pointwise in getattr(use, "tags", ())
+    return (
+        (is_pointwise or use is prims.convert_element_type.default)
+        and (value.is_cuda and value.dtype == torch.float32 and value.dim() > 1)
+        and not torch.are_deterministic_algorithms_enabled()
+    )
+
+
+def _pays(table: Any, index: Any) -> bool:
+    device = Device.of(table.get_device())
+    rows, row, used = (
+        size_estimate(V.graph.sizevars, sympy.sympify(size))
+        for size in (table.get_size()[0], sympy.prod(table.get_size()[1:]), index.get_numel())
+    )
+
+    def fill_and_read(size: float) -> float:
+        fill = Work("pointwise", size / 4, size / 4, written=size)
+        read = Work("pointwise", size / 4, size / 4, read=size)
+        return microseconds(fill, device) + microseconds(read, device)
+
+    ours = fill_and_read(4 * used * row) + fill_and_read(8 * rows)
+    return used > 0 and fill_and_read(4 * rows * row) > ours * (1 + fitted()["error"])

@@ -1,0 +1,112 @@
+"""Small kernels that do not depend on each other are launched one by one.
+
+Defect: in a decode step the rotations of q and k, the cache writes and the mask each take a launch
+of their own, which costs more than their work. So does each BatchNorm's counter.
+
+Cause: Inductor fuses independent nodes only if they have the same loops and read the same data. Its
+combo kernels are off by default, and choose by timing or not at all.
+
+Fix: give each kernel a range of one launch's programs.
+
+Safe because: each program runs one kernel's code, and no kernel of a launch depends on another.
+Nothing is moved across a collective or a custom op, and large kernels keep their order.
+
+Limit: it stands aside if `combo_kernels` is on.
+
+Upstream: vllm#43355.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch._inductor import config, ir
+from torch._inductor.scheduler import NopKernelSchedulerNode
+
+from ..blocks.dtypes import Unsupported
+from ..blocks.kernels import Kernels, in_one_launch, plan
+from ..blocks.node import BlockNode
+from ..blocks.program import estimate
+from ..blocks.rules import Graph, add_late_rule, has_failed, is_candidate, unfused
+from ..cost.merges import gain
+from ..patches import Patches
+
+_FARTHEST, _MOST_PARTS = 16, 16
+_MOST_ELEMENTS = 2**24
+"""Beside a longer kernel, a launch is lost in the cost model's error."""
+_FEW_ELEMENTS = 2**20
+"""So little memory that such a kernel may change its place."""
+
+
+def install(patches: Patches) -> None:
+    add_late_rule(patches, _share_launches)
+
+
+def _share_launches(graph: Graph) -> None:
+    if config.combo_kernels:
+        return
+    planned: dict[Any, Kernels | None] = {}
+
+    def alone(node: Any) -> Kernels | None:
+        if node not in planned:
+            planned[node] = _planned(node)
+        return planned[node]
+
+    for first in graph.candidates():
+        if _elements(first) > _MOST_ELEMENTS:
+            continue
+        parts, best, most = [first], None, 0.0
+        for node in _neighbours(graph, first):
+            if len(parts) == _MOST_PARTS or not _can_join(graph, parts, node):
+                continue
+            forms = [alone(part) for part in (*parts, node)]
+            if all(forms):
+                kernels = in_one_launch([*filter(None, forms)])
+                if (saved := gain(kernels, [[*parts, node]])) > most:
+                    parts, best, most = [*parts, node], kernels, saved
+        if best:
+            graph.merge(parts, best)
+
+
+def _planned(node: Any) -> Kernels | None:
+    try:
+        kernels = node.kernels if isinstance(node, BlockNode) else plan(unfused([node]), False)
+    except Unsupported:
+        return None
+    return None if kernels.finish or kernels.main.loop or has_failed([node]) else kernels
+
+
+def _neighbours(graph: Graph, first: Any) -> list[Any]:
+    """The nodes that follow, up to one whose place in the order may matter."""
+    found = []
+    for node in graph.after(first, _FARTHEST):
+        if is_candidate(node):
+            found.append(node)
+        elif not isinstance(node, NopKernelSchedulerNode) and not _is_library_call(node):
+            break
+    return found
+
+
+def _is_library_call(node: Any) -> bool:
+    operation = getattr(node, "node", None)
+    op = getattr(operation, "op_overload", None)
+    is_aten = getattr(op, "namespace", None) == "aten"
+    return isinstance(operation, ir.ExternKernelOut | ir.MultiOutput) or is_aten
+
+
+def _can_join(graph: Graph, parts: Sequence[Any], node: Any) -> bool:
+    if node.get_device() != parts[0].get_device() or _elements(node) > _MOST_ELEMENTS:
+        return False
+    if any(not node.ancestors.isdisjoint(part.get_operation_names()) for part in parts):
+        return False
+    if (between := graph.between([*parts, node])) is None:
+        return False
+    earlier, later = between
+    if earlier and not all(is_candidate(x) and _elements(x) <= _FEW_ELEMENTS for x in later):
+        return False
+    moved = parts if earlier else [node] if later else []
+    return all(_elements(part) <= _FEW_ELEMENTS for part in moved)
+
+
+def _elements(node: Any) -> int:
+    outer, inner = node.group[1][:2]
+    return estimate(outer * inner)
