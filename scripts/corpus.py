@@ -10,6 +10,7 @@ import json
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fixtures.corpus import NAMES
 from fusecheck.bench.results import Report, Row
@@ -22,11 +23,26 @@ from scripts.speed_tables import TABLES, at_token_counts, trial
 EVERYDAY = (
     *("bias_gelu", "split_heads", "conv_gelu", "head_norm_rotation", "conv_avg_pool"),
     *("conv_norm_max_pool", "token_loss", "vocabulary_softmax", "embedding_table"),
+    *("norm_router_pad", "rope_cache_write", "router_top_k", "float8_layouts"),
 )
+VARIANTS: dict[str, list[dict[str, Any]]] = {
+    "token_loss": [
+        {"vocabulary": 128256},
+        *({"form": x} for x in ("capped", "smoothed", "z", "two")),
+    ],
+    "vocabulary_softmax": [{"rows": 16}, {"rows": 512, "width": 50257}],
+    "rope_cache_write": [{"tokens": 16}],
+    "router_top_k": [{"experts": 256, "k": 8}, {"tokens": 16}],
+    "float8_layouts": [{"per": "row"}],
+}
 PARTS = {
     "models": [trial("corpus:model", name=name) for name in NAMES],
     "chains": [trial("chains:chain", seed=seed) for seed in range(40)],
-    "everyday": [trial(f"everyday:{name}") for name in EVERYDAY],
+    "everyday": [
+        trial(f"everyday:{name}", **params)
+        for name in EVERYDAY
+        for params in ({}, *VARIANTS.get(name, ()))
+    ],
     "seams": [x for name, cases in TABLES.items() if name != "harm" for x in cases],
     "small": [x for x in at_token_counts() if "transformers" not in x.workload][::3],
 }

@@ -79,6 +79,7 @@ FIXES = (
     Fix("repeated_functions", "speed"),
     Fix("rows_in_registers", "speed"),
     Fix("long_rows", "speed"),
+    Fix("tiled_casts", "speed"),
     Fix("shared_launches", "speed"),
 )
 

@@ -239,6 +239,12 @@ def is_expensive(value: Value) -> bool:
     return isinstance(value, Apply) and value.op in dtypes.EXPENSIVE
 
 
+def is_slow(value: Value) -> bool:
+    """Whether it takes a special function unit, or float64."""
+    is_wide = value.dtype == torch.float64
+    return isinstance(value, Apply) and (is_wide or value.op in dtypes.SLOW)
+
+
 class Values:
     """Types each value, makes each distinct one once, and keeps them in an order that can run."""
 

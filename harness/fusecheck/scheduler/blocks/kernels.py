@@ -10,7 +10,7 @@ import torch
 from torch._inductor import config
 from torch._inductor.virtualized import V
 
-from ..device import Device
+from ..device import WARP, Device
 from .dtypes import Unsupported
 from .ir import Load, Reduce, Store, Values, symbol
 from .program import SPLIT, WORKSPACE, Program, Space, dtype_of, estimate
@@ -18,6 +18,7 @@ from .tiling import Tiling
 from .trace import Nest, nests_of
 
 _MOST_NODES = 32
+_LEAST_PER_THREAD = 2
 
 
 @dataclass
@@ -44,10 +45,16 @@ def in_one_launch(parts: Sequence[Kernels]) -> Kernels:
     if any(part.finish or part.main.loop for part in parts):
         raise Unsupported("a kernel with a loop shares no launch")
     tilings = [copy.copy(tiling) for part in parts for tiling in part.launches[0]]
-    warps = max(tiling.warps for tiling in tilings)
+    warps = max(map(_warps_in_company, tilings))
     for tiling in tilings:
         tiling.shared_warps = warps
     return Kernels(tilings[0], beside=tilings[1:])
+
+
+def _warps_in_company(tiling: Tiling) -> int:
+    """With SMs to spare, the time is that of one thread, which should have few elements."""
+    has_spare_sms = estimate(tiling.programs) <= tiling.device.sm_count
+    return max(tiling.warps, min(8, tiling.block // (_LEAST_PER_THREAD * WARP)) * has_spare_sms)
 
 
 def stored_by(nodes: Sequence[Any]) -> set[str]:

@@ -202,6 +202,17 @@ class Program:
         return max(short, key=sizes.__getitem__, default=None)
 
     @cached_property
+    def shares_functions(self) -> bool:
+        """Whether it computes a slow function of less than it stores, such as a column's scale."""
+        widest = self.large_accesses[0].axes
+        return any(ir.is_slow(x) and x.axes and x.axes < widest for x in self.values)
+
+    @cached_property
+    def transposes(self) -> bool:
+        strides = (self.axes.strides(access.index) for access in self.large_accesses)
+        return len({axis for each in strides for axis in each if each[axis] == 1}) > 1
+
+    @cached_property
     def reduces_rows(self) -> bool:
         """Whether it has a reduction that finishes within a program."""
         return any(x.reduced and not x.reduced <= self.grid_strided for x in self.values)

@@ -39,6 +39,7 @@ class _LightShape(NamedTuple):
     is_pipelined: bool = False
 
 
+_TILE, _TILE_WIDTH = _LightShape(4096, 32, 32), 64
 _LONG_ROW = _LightShape(4096, 16, 64)
 _REREAD_ROW = _LightShape(16384, 16, 32)
 """Few rows at a time, so that the second pass finds its row in L2."""
@@ -72,7 +73,9 @@ class Tiling:
             self.loop = self._slowest_dim_to_loop_over()
         if len(loops) > 1 or not self._fits(self.live_registers):
             raise Unsupported("a row does not fit in registers")
-        if self.loop is None:
+        if self.loop is None and self.is_tile:
+            self._plan_tile(_TILE)
+        elif self.loop is None:
             self._widen_grid_dims()
             if program.repeating_axis is not None:
                 self._per_thread = 32  # A thread then has each sine for four places.
@@ -104,6 +107,17 @@ class Tiling:
         if loop is None or loop.role is not Role.LOOPED or loop is not self.dims[-1]:
             return False
         return all(dim.block == 1 for dim in self.dims[:-1])
+
+    @property
+    def is_tile(self) -> bool:
+        """Whether it is a large pointwise kernel that gains from blocks of several rows."""
+        program = self.program
+        if program.kind != "pointwise" or program.repeating_axis is not None or len(self.dims) < 2:
+            return False
+        is_large = (
+            program.elements(program.large_accesses[0].axes) >= _TILE.step * self.device.sm_count
+        )
+        return is_large and (program.transposes or program.shares_functions)
 
     @property
     def block(self) -> int:
@@ -223,6 +237,23 @@ class Tiling:
                 self.block < (_SMALL_BLOCK if self._has_room() else _ONE_WARP_BLOCK) and dim.grow()
             ):
                 pass
+
+    def _plan_tile(self, shape: _LightShape) -> None:
+        """Rows of a cache line or two, and then as many of them as the block takes."""
+        grid = [dim for dim in self.dims if dim.role is Role.GRID]
+        for dim in grid:
+            dim.block = 1
+        for dim in grid[-1:]:
+            dim.block = _least_padded(estimate(dim.size), _TILE_WIDTH)
+        strides = [self.program.axes.strides(x.index) for x in self.program.large_accesses]
+        # The other dimension of a transpose comes first.
+        others = sorted(
+            grid[-2::-1], key=lambda dim: all(x.get(dim.axes[-1]) != 1 for x in strides)
+        )
+        for dim in (*others, *grid[-1:]):
+            while self.block < shape.step and dim.grow():
+                pass
+        self._per_thread = shape.per_thread
 
     def _slowest_dim_to_loop_over(self) -> Dim | None:
         """What does not fit in registers is read again, from the cache, for each pass."""

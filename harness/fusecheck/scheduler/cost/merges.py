@@ -67,6 +67,13 @@ def works_of(node: Any) -> list[Work]:
     return [stock.work_of(node.get_nodes(), stored_by(node.get_nodes()), estimate)]
 
 
+def is_bound_by_bytes(node: Any) -> bool:
+    """Whether one of stock's kernels is so near a plain copy that no other form could clear it."""
+    (work,), device = works_of(node), Device.of(node.get_device())
+    copy = Work("pointwise", work.elements, work.elements, work.read, work.written)
+    return microseconds(work, device) < (1 + 2 * fitted()["error"]) * microseconds(copy, device)
+
+
 def persistent_is_profitable(tiling: Tiling) -> bool:
     """Whether a persistent reduction beats Inductor's looped one, which reloads in each pass."""
     program = tiling.program

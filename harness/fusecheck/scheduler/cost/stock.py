@@ -54,6 +54,7 @@ class _Counter:
         self._row = math.prod(map(number, reduction._body.sizes[1])) if reduction else 1
         self._results: dict[str, _Value] = {}
         self._accesses: dict[Hashable, _Access] = {}
+        self._stores: dict[str, _Access] = {}
         self._keys: dict[Hashable, int] = {}
         self._counted: set[Hashable] = set()
         self.work = Work("rows" if reduction else "pointwise")
@@ -141,27 +142,25 @@ class _Counter:
         name, is_store = node.args[1], target != "load"
         if is_store:
             self._results[name] = inputs[-1] if inputs else _Value(name, varies)
-        elif name in self._results:
+        elif name in self._results and not self._is_spilled(name):
             return self._results[name]
+        used = (n for loop, n in self._lengths.items() if loop in index.free_symbols)
+        times, later = int(self._times(varies)), self._pass_of_node()
+        touched = times if lookups else math.prod(used)
+        is_atomic = "atomic_add" in (*node.args[4:], node.kwargs.get("mode"))
+        access = _Access(name, is_store, touched, strides, bool(lookups), is_atomic, later, times)
+        if is_store:
+            self._stores[name] = access
+        elif name in self._stores and name not in self._stored:
+            self._accesses[name] = self._stores[name]
         if not is_store or name in self._stored:
-            used = (n for loop, n in self._lengths.items() if loop in index.free_symbols)
-            touched = self._times(varies) if lookups else math.prod(used)
-            later = self._pass_of_node()
-            is_atomic = "atomic_add" in (*node.args[4:], node.kwargs.get("mode"))
-            self._accesses.setdefault(
-                (name, place, is_store, later * (not is_store)),
-                _Access(
-                    name,
-                    is_store,
-                    int(touched),
-                    strides,
-                    bool(lookups),
-                    is_atomic,
-                    later,
-                    int(self._times(varies)),
-                ),
-            )
+            self._accesses.setdefault((name, place, is_store, later * (not is_store)), access)
         return _Value((name, place), varies)
+
+    def _is_spilled(self, name: str) -> bool:
+        """A looped kernel hands a row to a later pass through memory."""
+        is_looped = self._row > _LONGEST_PERSISTENT["rows"] and self._results[name].varies_in_row
+        return is_looped and self._stores[name].later_pass < self._pass_of_node()
 
     def _pass_of_node(self) -> int:
         read = (

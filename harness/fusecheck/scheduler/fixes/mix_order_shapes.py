@@ -87,7 +87,7 @@ def _merge_column_sums(graph: Graph) -> None:
             continue
         sums = graph.with_all_levels(node)
         if type(node).__name__ == "FusedMixOrderReductions":
-            graph.merge_if(sums, lambda kernels: True, with_column_sums=[True])
+            graph.merge_if(sums, lambda x: not x.main.program.transposes, with_column_sums=[True])
             continue
         for other in graph.in_order(holder[name] for buffer in inputs for name in users[buffer]):
             if other in sums or graph.distance(node, other) > _FARTHEST:
