@@ -38,7 +38,8 @@ _STAND_ASIDE_IF_SET = (
 _STAND_ASIDE_UNLESS_SET = ("triton.persistent_reductions", "triton.codegen_upcast_to_fp32")
 _PLACEMENTS = ("node_to_stream", "node_to_mempool")
 STOCK_NESTED = ("FusedNestedReductions", "FusedStagedReduction")
-_STOCK_COMPOSITES = ("FusedMixOrderReductions", *STOCK_NESTED)
+_STOCK_MIX_ORDER = "FusedMixOrderReductions"
+_STOCK_COMPOSITES = (_STOCK_MIX_ORDER, *STOCK_NESTED)
 
 
 def add_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
@@ -216,6 +217,14 @@ class Graph:
         chains = filter(None, map(splits.chain_from, node.get_nodes()))
         return self.in_order([node, *self._holders(x for _, chain in chains for x in chain)])
 
+    def ends_stocks_sum(self, parts: Sequence[Any]) -> bool:
+        """`codegen_mix_order_reduction` drops the second level of a split sum, and its input."""
+        reads = (dep.name for node in unfused(parts) for dep in node.read_writes.reads)
+        buffers = filter(None, map(self.scheduler.name_to_buf.get, reads))
+        firsts = (x.defining_op for x in buffers if getattr(x.node, "_split_size", None))
+        holders = (self.holder[node.get_name()] for node in firsts)
+        return any(type(x).__name__ == _STOCK_MIX_ORDER and x not in parts for x in holders)
+
     def merge_if(
         self,
         parts: Sequence[Any],
@@ -228,6 +237,8 @@ class Graph:
                 raise Unsupported("another kind of kernel")
             if has_failed(parts):
                 raise Unsupported("an earlier attempt has failed")
+            if self.ends_stocks_sum(parts):
+                raise Unsupported("stock's mix-order kernel ends this sum itself")
             if self.between(parts) is None:
                 raise Unsupported("something else must run in between")
             gains = [(gain(x), x) for x in _forms(parts, with_column_sums)]

@@ -48,7 +48,7 @@ def _share_launches(graph: Graph) -> None:
 
     def alone(node: Any) -> Kernels | None:
         if node not in planned:
-            planned[node] = _planned(node)
+            planned[node] = None if graph.ends_stocks_sum([node]) else _planned(node)
         return planned[node]
 
     for first in graph.candidates():
