@@ -8,6 +8,8 @@ from typing import Any
 import sympy
 from torch.utils._sympy.functions import Identity
 
+from ..scheduler.cost.indices import as_function
+
 UNBACKED_SIZE = 8192
 """Stands in for a size that is unknown while compiling."""
 _LETTERS = "nmkpqrtvw"
@@ -70,17 +72,8 @@ class Sizes:
     def _strides(self, index: sympy.Expr, loops: tuple[sympy.Symbol, ...]) -> dict[Any, int]:
         """How far the first step of each loop moves `index`, for those that move it."""
         index = self.at_example(index)
-        origin = dict.fromkeys(index.free_symbols, sympy.S.Zero)
-
-        def at(point: dict[Any, Any]) -> int:
-            value = index.xreplace(origin | point)
-            return int(value) if value.is_number else 0
-
-        try:
-            start = at({})
-            moves = {x: abs(at({x: sympy.S.One}) - start) for x in loops if x in origin}
-        except ZeroDivisionError:
-            return {}
+        at = as_function(index)
+        moves = {x: int(abs(at({x: 1}) - at({}))) for x in loops if x in index.free_symbols}
         return {loop: stride for loop, stride in moves.items() if stride}
 
     def in_users_words(self, expr: Any, variables: Mapping[Any, str] | None = None) -> str:
