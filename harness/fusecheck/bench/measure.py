@@ -200,6 +200,7 @@ def _row(row: Row, found: _Contenders, repeats: int, seconds: dict[str, float]) 
         row.timings[name].profile = profiles.get(name, [])
         attach_launches(row.timings[name].profile, [x for g in graphs(name) for x in g.launches])
         row.timings[name].kernels = sum(len(graph.kernels) for graph in graphs(name))
+        row.timings[name].peak_bytes = max((x.peak_bytes or 0 for x in graphs(name)), default=None)
         row.timings[name].compile_seconds = seconds.get(name)
         row.timings[name].code = _digest(launch.code for x in graphs(name) for launch in x.launches)
     return row

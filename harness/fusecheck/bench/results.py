@@ -35,6 +35,8 @@ class Timing:
     code: str | None = None
     """A digest of the launches. Contenders that share it differ only by noise and autotuning."""
     profile: list[KernelTime] = field(default_factory=list)
+    peak_bytes: int | None = None
+    """The most that any of its graphs holds at once, from the Plan."""
 
     @property
     def generated(self) -> float:
