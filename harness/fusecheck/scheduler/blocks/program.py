@@ -42,6 +42,7 @@ def estimate(size: sympy.Expr) -> int:
         return int(size)
     if (scale := _scale.get()) != 1:
         size = size.xreplace({symbol: _scaled(symbol, scale) for symbol in size.free_symbols})
+        return max(1, size_estimate(V.graph.sizevars, size))  # A count of whole tiles may reach 0.
     return size_estimate(V.graph.sizevars, size)
 
 
