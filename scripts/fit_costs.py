@@ -24,7 +24,7 @@ from scripts.corpus import read
 
 JUDGED_FROM = 10.0
 """Microseconds. Shorter kernels are mostly their launch."""
-_PULL = 0.25
+_PULL = 0.6
 """Towards the present constants, for those that the corpus says little about."""
 
 

@@ -18,8 +18,6 @@ from .program import SPLIT, WORKSPACE
 from .tiling import Tiling
 
 _ALIGNED, _PLACE = symbol("aligned"), symbol("interior_place")
-_LAST_TO_FIRST = True
-_POLICIES = ("", "evict_first")
 
 
 class Source:
@@ -54,8 +52,7 @@ class Source:
                 for at, roots in enumerate(passes):
                     self._is_last_pass = roots is passes[-1]
                     # Turning back, a pass begins with what is most likely still in L2.
-                    turns = _LAST_TO_FIRST and tiling.is_long_row and at % 2 == 1
-                    self._loop(loop, roots, turns)
+                    self._loop(loop, roots, is_backwards=tiling.is_long_row and at % 2 == 1)
             self._compute(needed_for(program.stores, program.values, self._names.__contains__))
 
     def _line(self, text: str) -> None:
@@ -281,8 +278,8 @@ class Source:
         options = f", {mask}, other=0.0" if (mask := self._mask(load.axes, load.guard)) else ""
         if not self._program.parallel <= load.axes:
             options += ", eviction_policy='evict_last'"  # Other programs read it too.
-        elif self._tiling.is_long_row and _POLICIES[self._is_last_pass]:
-            options += f", eviction_policy='{_POLICIES[self._is_last_pass]}'"
+        elif self._tiling.is_long_row:
+            options += f", eviction_policy='evict_{'first' if self._is_last_pass else 'last'}'"
         elif self._tiling.evicts_first:
             options += ", eviction_policy='evict_first'"
         text = f"tl.load({pointer} + {self._index(load, load.axes)}{options})"

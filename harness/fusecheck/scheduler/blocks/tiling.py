@@ -40,10 +40,9 @@ class _LightShape(NamedTuple):
 
 
 _TILE, _TILE_WIDTH = _LightShape(4096, 32, 32), 64
-_LONG_ROW = _LightShape(4096, 16, 64)
+_LONG_ROW = _LightShape(2048, 16, 64, True)
 _REREAD_ROW = _LightShape(16384, 16, 32)
 """Few rows at a time, so that the second pass finds its row in L2."""
-_LONE_ROW = _LightShape(16384, 16, 32, True)
 
 
 def _least_padded(size: int, block: int) -> int:
@@ -266,11 +265,12 @@ class Tiling:
         return None
 
     def _plan_long_row(self, loop: Dim) -> None:
-        self.peeling = peeling_for(self.program, loop)
-        shape = _LONG_ROW if len(self.program.loading_passes(loop.axes)) < 2 else _REREAD_ROW
-        if estimate(self.programs) <= self.device.sm_count:
-            shape = _LONE_ROW
-        step = shape.step // (1 if self.program.is_aligned or self.peeling else 2)
+        program, shape = self.program, _LONG_ROW
+        self.peeling, step = peeling_for(program, loop), shape.step
+        is_alone = estimate(self.programs) <= self.device.sm_count
+        if is_alone or len(program.loading_passes(loop.axes)) > 1:
+            shape = _REREAD_ROW
+            step = shape.step // (1 if program.is_aligned else 2)
         while (
             self._block_words < step
             and 2 * (self.live_registers + self.block) <= self.device.data_registers
@@ -279,7 +279,9 @@ class Tiling:
             pass
         self._per_thread = shape.per_thread
         resident = max(1, shape.warps_per_sm // self.warps)
-        self.is_pipelined = shape.is_pipelined and self._can_pipeline(loop, resident)
+        # Triton moves no load ahead of a store unless it pipelines the loop.
+        stores = any(not axes.isdisjoint(loop.axes) for axes in program.stores.values())
+        self.is_pipelined = shape.is_pipelined and stores and self._can_pipeline(loop, resident)
 
     def _plan_loop(self, loop: Dim) -> None:
         is_alone = estimate(self.programs) <= self.device.sm_count

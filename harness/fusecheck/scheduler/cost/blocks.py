@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from typing import Any
 
 from ..blocks import ir
 from ..blocks.dims import Role
@@ -57,7 +58,9 @@ def _work_of(tiling: Tiling) -> Work:
         steps = work.steps * max(1, repeats[value]) if in_loop else 1
         vector = min(8, tiling.dims[-1].block) if tiling.dims[-1] in tiling.dims_of(axes) else 1
         copies = min(threads * vector, max(tiling.block, threads))
-        return max(tiling.block_of(axes), copies) * work.rows * steps
+        count = max(tiling.block_of(axes), copies) * work.rows * steps
+        # A thread's neighbouring elements share what differs only by a mask on their position.
+        return count / vector if _unguarded_axes(value).isdisjoint(tiling.dims[-1].axes) else count
 
     divisions: set[object] = set()
     for value in program.values:
@@ -82,6 +85,14 @@ def _work_of(tiling: Tiling) -> Work:
             kind = "index_div" if program.axes.sizes[axis].is_Integer else "dynamic_div"
             work.count(kind, indices * work.rows * (work.steps if dim is loop else 1))
     return work
+
+
+def _unguarded_axes(value: ir.Value) -> frozenset[Any]:
+    if isinstance(value, ir.Lookup):
+        return _unguarded_axes(value.operand)
+    if isinstance(value, ir.Load) and value.guard:
+        return frozenset(value.index.free_symbols).union(*map(_unguarded_axes, value.lookups))
+    return value.axes | value.reduced
 
 
 def _count_access(work: Work, tiling: Tiling, access: ir.Access, times: float, size: int) -> None:

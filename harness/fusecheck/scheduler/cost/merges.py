@@ -48,9 +48,11 @@ def _is_understood(kernels: Kernels) -> bool:
     tiling, program = kernels.main, kernels.main.program
     if tiling.loop is None:
         return True
+    work = blocks.works_of(kernels)[0]
     if tiling.loop.role is Role.LOOPED:
-        return program.repeating_axis is None
-    return program.reduces_rows or not blocks.works_of(kernels)[0].transposed
+        gathers = not tiling.is_long_row and work.scalars >= work.elements
+        return program.repeating_axis is None and not gathers
+    return program.reduces_rows or not work.transposed
 
 
 def _times(kernels: Kernels, parts: Sequence[Any]) -> tuple[float, float]:

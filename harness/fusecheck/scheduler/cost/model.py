@@ -13,6 +13,8 @@ CONSTANTS_FILE = Path(__file__).with_name("constants.json")
 Constants = Mapping[str, float]
 _LANES = 128
 """The instructions that an SM can start in a cycle, for one thread each."""
+_SAFE_REGISTERS = 192
+"""Of a thread's 255. With more for data, too few are left for addresses and temporaries."""
 _OP_CLASSES = {
     "free": "constant getitem identity to_dtype_bitcast load_seed check_bounds",
     "cast": "to_dtype",
@@ -39,7 +41,9 @@ def microseconds(work: Work, device: Device, c: Constants | None = None) -> floa
     sms, warps = _parallelism(work, device, c)
     terms = _memory(work, device, sms, warps, c), _instructions(work, device, sms, warps, c)
     overlap = 1 + c["overlap"]
-    return c["launch"] + sum(term**overlap for term in terms) ** (1 / overlap) + _latency(work, c)
+    busy = sum(term**overlap for term in terms) ** (1 / overlap)
+    spilling = 1 + c["spill"] * max(0, work.registers - _SAFE_REGISTERS) / _SAFE_REGISTERS
+    return float(c["launch"] + busy * spilling + _latency(work, c))
 
 
 def _parallelism(work: Work, device: Device, c: Constants) -> tuple[float, float]:
@@ -80,7 +84,8 @@ def _memory(work: Work, device: Device, sms: float, warps: float, c: Constants) 
     dram = moved * c.get(work.kind, 1) / (c["bandwidth"] * device.bytes_per_microsecond)
     # An SM can only have so much under way.
     per_sm = c["bytes_per_cycle"] * warps / (warps + c["warps_for_memory"])
-    through_sms = (once + work.reread) / (per_sm * sms * device.cycles_per_microsecond)
+    asked = once + work.reread + c["scalar_request"] * work.scalars
+    through_sms = asked / (per_sm * sms * device.cycles_per_microsecond)
     return float((dram**4 + through_sms**4) ** 0.25)
 
 

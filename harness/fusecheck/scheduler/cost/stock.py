@@ -240,6 +240,8 @@ class _Counter:
             return
         if work.kind == "columns":  # Threads lie along the rows.
             strides = strides[: len(strides) - len(_innermost(strides, self._row))] or strides
+        elif work.kind == "rows":  # Each row begins a vector anew.
+            strides = _innermost(strides, self._row) or strides
         elif work.kind == "pointwise" and strides and len(strides) > self._fastest > 0:
             strides = strides[: -self._fastest]
         length, fastest = strides[-1] if strides else (1, 0)

@@ -25,7 +25,7 @@ from torch._inductor import scheduler
 
 from ..blocks import rules
 from ..blocks.dtypes import Unsupported
-from ..blocks.kernels import is_column_sum, plan
+from ..blocks.kernels import Kernels, is_column_sum, plan
 from ..blocks.node import BlockNode
 from ..blocks.render import draft
 from ..blocks.rules import Graph, is_candidate, unfused
@@ -36,6 +36,7 @@ from ..patches import Patches
 
 _FARTHEST = 64
 """Merging nodes that are further apart would keep their buffers alive for long."""
+_WIDE_ROW = 2048
 
 
 def install(patches: Patches) -> None:
@@ -65,12 +66,19 @@ def _would_merge(*pair: Any) -> bool:
         return False
     try:
         kernels = plan(nodes, with_column_sums=True)
-        return gain(kernels, units) > 0 and bool(draft(BlockNode(owner, nodes, kernels)))
+        pays = _beats_stocks_form(kernels) and gain(kernels, units) > 0
+        return pays and bool(draft(BlockNode(owner, nodes, kernels)))
     except Unsupported:
         return False
     except Exception as error:
         rules.leave_to_stock(nodes, error)
         return False
+
+
+def _beats_stocks_form(kernels: Kernels) -> bool:
+    """Over wide rows we keep one program on each SM, too few warps to hide expensive ops."""
+    program = kernels.main.program
+    return not program.transposes and (program.is_cheap or kernels.main.block <= _WIDE_ROW)
 
 
 def _merge_column_sums(graph: Graph) -> None:
@@ -87,7 +95,7 @@ def _merge_column_sums(graph: Graph) -> None:
             continue
         sums = graph.with_all_levels(node)
         if type(node).__name__ == "FusedMixOrderReductions":
-            graph.merge_if(sums, lambda x: not x.main.program.transposes, with_column_sums=[True])
+            graph.merge_if(sums, _beats_stocks_form, with_column_sums=[True])
             continue
         for other in graph.in_order(holder[name] for buffer in inputs for name in users[buffer]):
             if other in sums or graph.distance(node, other) > _FARTHEST:

@@ -72,7 +72,11 @@ def _planned(node: Any) -> Kernels | None:
         kernels = node.kernels if isinstance(node, BlockNode) else plan(unfused([node]), False)
     except Unsupported:
         return None
-    return None if kernels.finish or kernels.main.loop or has_failed([node]) else kernels
+    if kernels.finish or kernels.main.loop or has_failed([node]):
+        return None
+    # Without vectors, stock's autotuning is worth more than a launch.
+    is_large_and_stocks = _elements(node) > _FEW_ELEMENTS and not isinstance(node, BlockNode)
+    return None if is_large_and_stocks and not kernels.main.program.is_aligned else kernels
 
 
 def _neighbours(graph: Graph, first: Any) -> list[Any]:
