@@ -9,7 +9,7 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,62 +20,66 @@ from fusecheck.common.files import locked
 from fusecheck.scheduler.backend import compile_graph
 
 VOCABULARIES = {"llama": 128256, "qwen3": 151936, "gemma3_text": 65536}
-_TOKENS, _REPEATS = (2, 2048), 7
-Step = Callable[[], Any]
+_TOKENS, _REPEATS = (2, 2048), 5
+
+
+class Contender(NamedTuple):
+    step: Callable[[], Any]
+    loss: float
+    peak_bytes: int
 
 
 def compare(family: str, gpu_lock: Path) -> None:
-    """Prints a row for each contender. Liger's patches cannot be undone, so this takes a process."""
+    """Liger's patches cannot be undone, so each family needs a process of its own."""
     from liger_kernel import transformers as liger
 
     torch.cuda.set_stream(torch.cuda.Stream())
     network = language_model(torch.device("cuda"), family, VOCABULARIES[family])
     ids = torch.randint(5, VOCABULARIES[family], _TOKENS, device="cuda")
     patch = getattr(liger, f"apply_liger_kernel_to_{family}")
-    steps: dict[str, Step] = {}
-    facts: dict[str, str] = {}
+    recorded: dict[str, Contender] = {}
     kept: list[Any] = []
 
     def loss_of(ids: torch.Tensor) -> torch.Tensor:
         return network(input_ids=ids, labels=ids).loss
 
-    def enter(name: str, forward: Callable[..., torch.Tensor]) -> None:
+    def contender(forward: Callable[..., torch.Tensor]) -> Contender:
         def step() -> torch.Tensor:
             loss = forward(ids)
             torch.autograd.grad(loss, [*network.parameters()])
             return loss.detach()
 
         step()
-        steps[name], before = step, torch.cuda.memory_allocated()
+        before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        loss = step().item()
-        facts[name] = f"{(torch.cuda.max_memory_allocated() - before) / 1e6:.0f} | {loss:.4f}"
+        found = Contender(step, step().item(), torch.cuda.max_memory_allocated() - before)
         torch.cuda.empty_cache()
+        return found
 
-    def report() -> None:
+    def report(name: str, forward: Callable[..., torch.Tensor]) -> None:
+        contenders = {**recorded, name: contender(forward)}
         with locked(gpu_lock):
-            rounds = [[_milliseconds(x) for x in steps.values()] for _ in range(_REPEATS)]
+            rounds = [[_milliseconds(x.step) for x in contenders.values()] for _ in range(_REPEATS)]
             torch.cuda.empty_cache()
-        for name, times in zip(steps, zip(*rounds, strict=True), strict=True):
-            print(f"| {family} | {name} | {statistics.median(times):.2f} | {facts[name]} |")
-        steps.clear()
+        for (name, x), times in zip(contenders.items(), zip(*rounds, strict=True), strict=True):
+            measured = f"{statistics.median(times):.2f} | {x.peak_bytes / 1e6:.0f} | {x.loss:.4f}"
+            print(f"| {family} | {name} | {measured} |", flush=True)
 
     for name, backend in (("stock", "inductor"), ("fixed", compile_graph)):
         forward = torch.compile(loss_of, backend=backend)
-        enter(name, forward)
+        found = contender(forward)
         # Recorded, since the patches would make Dynamo compile them again.
-        graphs = record(forward, [ids], kept)
-        steps[name] = lambda graphs=graphs: [graph.replay() for graph in graphs.values()]
+        graphs = record(forward, [ids], kept).values()
+        recorded[name] = found._replace(step=lambda graphs=graphs: [x.replay() for x in graphs])
     patch(model=network, cross_entropy=True, fused_linear_cross_entropy=False)
-    enter("Liger", loss_of)
-    enter("Liger, compiled", torch.compile(lambda ids: loss_of(ids)))
-    report()
+    report("Liger", loss_of)
     patch(model=network, fused_linear_cross_entropy=True)
-    enter("Liger with its fused linear loss", loss_of)
-    report()
+    report("Liger with its fused linear loss", loss_of)
+    del network.forward
+    report("Liger, compiled", torch.compile(lambda ids: loss_of(ids)))
 
 
-def _milliseconds(step: Step) -> float:
+def _milliseconds(step: Callable[[], Any]) -> float:
     with new_profiler() as profiler:
         step()
         torch.cuda.synchronize()
