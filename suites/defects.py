@@ -3,6 +3,7 @@
 from suites.witnesses import Cost, Fault
 
 SEAM = "test_sequence_parallel.py::test_sequence_parallel[{}-4]"
+PIECE = "test_everyday.py::test_plan[%s-{}]"
 COMBO = {"combo_kernels": True}
 ANY_SIZE = {"triton.mix_order_reduction_non_strict_mode": True}
 
@@ -74,6 +75,30 @@ DEFECTS = (
         "test_norm_backward.py::test_both_reductions_share_a_kernel[shard-{}]",
         traffic=4 * 2048 * 8192 * 2,
         phase="backward",
+    ),
+    Cost(
+        "mix_order_shapes",
+        "A bias gradient reads what a kernel has just written",
+        PIECE % "bias_gelu",
+        kernels=2,
+    ),
+    Cost(
+        "long_rows", "A softmax with a temperature makes three passes", PIECE % "softmax", passes=2
+    ),
+    Cost("tiled_casts", "Float8 casts read each row three times", PIECE % "float8", passes=2),
+    Cost(
+        "embedding_gradients",
+        "An embedding's backward fills a float32 table",
+        PIECE % "embedding",
+        peak=151936 * 1024 * 4,
+    ),
+    Cost("joined_in_place", "A pad copies a norm's result", PIECE % "pad", kernels=1),
+    Cost("small_top_k", "A router's top k splits its kernel", PIECE % "top_k", launches=1),
+    Cost(
+        "shared_launches",
+        "Rotations and cache writes are launched apart",
+        PIECE % "cache_write",
+        launches=1,
     ),
     Cost(
         "buffer_reuse",

@@ -89,4 +89,4 @@ def test_a_foreach_step_with_norms_compiles(fusion, params, scheduler):
     ):
         config = {"loop_ordering_after_fusion": True}  # The default from 2.10.
         plan = fusion.run(foreach_step, params=params, config=config, scheduler=scheduler)
-        plan.assert_kernel_count(2, kind="combo")
+        assert sum(kernel.name.startswith("triton_for") for kernel in plan.kernels) == 2

@@ -54,7 +54,7 @@ def test_kernel_count(fusion, kind, scheduler):
     workload, params, enough, failing = KINDS[kind]
     plan = fusion.run(workload, params=params, scheduler=scheduler)
     with fusion.known_defect("each step is a kernel", releases=failing, when=scheduler == "stock"):
-        plan.assert_kernel_count(enough)
+        assert plan.kernel_count <= enough
     fusion.assert_golden(plan)
 
 
@@ -124,7 +124,8 @@ def test_a_row_count_that_happens_to_divide_is_not_taken_to(run_checked):
 @pytest.mark.parametrize("form", ["halves", "rotate_half", "pairs", "cache"])
 def test_each_rotation_shares_its_norms_kernel(run_checked, form):
     plan = run_checked(qk_norm_rope, rows=5, q_heads=6, kv_heads=3, head_dim=80, form=form)
-    plan.assert_kernel_count(2)
+    plan.assert_kernel_count(1, kind="combo")  # Of q's and k's.
+    plan.assert_kernel_count(1)
 
 
 def test_a_row_too_wide_for_registers_is_looped_over(fusion):

@@ -28,6 +28,7 @@ class Cost:
     allocations: int | None = None
     peak: int | None = None
     traffic: int | None = None
+    passes: int | None = None
     phase: str | None = None
     first_call: str | None = None
     """The op that must be called before any other."""
@@ -43,7 +44,14 @@ class Cost:
         if plan is None:
             return None
         graphs = [graph for graph in ranks_of(plan)[0].graphs if self.phase in (None, graph.phase)]
-        limits = (self.launches, self.kernels, self.allocations, self.peak, self.traffic)
+        limits = (
+            self.launches,
+            self.kernels,
+            self.allocations,
+            self.peak,
+            self.traffic,
+            self.passes,
+        )
         if self.overlapped:
             return any(x.kind == "collective" and x.wait is None for x in graphs[0].launches)
         if self.first_call:
@@ -59,7 +67,9 @@ class Cost:
 
 def _measures(graph):
     traffic = sum(launch.bytes for launch in graph.launches)
-    return len(graph.launches), len(graph.kernels), graph.allocations, graph.peak_bytes, traffic
+    passes = max((launch.passes or 1 for launch in graph.launches), default=1)
+    counts = len(graph.launches), len(graph.kernels), graph.allocations
+    return *counts, graph.peak_bytes, traffic, passes
 
 
 @dataclass(frozen=True)

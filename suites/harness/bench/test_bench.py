@@ -5,8 +5,8 @@ import json
 import pytest
 
 from fusecheck.bench import run
-from fusecheck.bench.results import Report, Row, Timing
-from fusecheck.bench.table import as_table
+from fusecheck.bench.results import KernelTime, Report, Row, Timing
+from fusecheck.bench.table import as_table, kernel_differences
 from fusecheck.cli import bench, main
 from fusecheck.targets.gpus import Found, find_gpus
 
@@ -95,3 +95,26 @@ def test_only_right_results_are_timed():
     assert backward.bytes == pytest.approx(3 * 512 * 768 * 2, rel=0.01)
     assert "differ from eager" in wrong.problems["fixed"]
     assert result.failed
+
+
+def test_several_workloads_without_eager(asked):
+    main(["bench", NORM, "fixtures/everyday.py:bias_gelu", "--timing-only"])
+    assert [(trial.row("forward").workload, trial.timing_only) for trial in asked] == [
+        ("rms_norm", True),
+        ("bias_gelu", True),
+    ]
+
+
+def test_only_the_kernels_that_differ_are_listed():
+    def timing(code, *kernels):
+        return Timing(1, 1, 1, code=code, profile=[KernelTime("gemm", 90), *kernels])
+
+    shared, part = KernelTime("triton_poi_0", 5, "gelu"), KernelTime("triton_red_1", 7, "sum", 6)
+    merged = KernelTime("triton_blk_1", 9, "sum", 8)
+    timings = {"stock": timing("a", shared, part, part), "fixed": timing("b", shared, merged)}
+    lines = kernel_differences(Report("H100", "2.11", 5, [Row("mlp", {}, "forward", 0, timings)]))
+    assert [" ".join(line.split()) for line in lines[1:]] == [
+        "mlp: 19.0 -> 14.0 microseconds in generated kernels",
+        "- 14.0 2x sum (estimated 12.0)",
+        "+ 9.0 1x sum (estimated 8.0)",
+    ]

@@ -1,0 +1,32 @@
+"""The speed fixes give eager's results for the values that are easy to get wrong."""
+
+import pytest
+
+from fixtures.edge_values import masked_softmax, padded_and_changed, repeated_tokens, top_k
+
+pytestmark = pytest.mark.usefixtures("needs_triton")
+
+
+@pytest.mark.parametrize(
+    "params", [{}, {"dtype": "bfloat16", "k": 8}, {"dtype": "float16", "largest": False}], ids=str
+)
+def test_top_k_of_ties_infinities_and_nan(run_checked, params):
+    run_checked(top_k, **params).assert_kernel_count(0, kind="extern")
+
+
+def test_a_large_k_stays_a_call(fusion):
+    fusion.run(top_k, params={"k": 9}, scheduler="fixed").assert_kernel_count(1, kind="extern")
+
+
+def test_an_online_sum_of_masked_rows(run_checked):
+    run_checked(masked_softmax).assert_code("CHECK: fusecheck_kind")
+
+
+@pytest.mark.parametrize("padding", [None, 8336])
+def test_an_embedding_adds_up_repeated_tokens(run_checked, padding):
+    assert run_checked(repeated_tokens, padding=padding).graphs[-1].peak_bytes < 50021 * 72 * 4
+
+
+@pytest.mark.parametrize("form", ["returned", "changed"])
+def test_a_pad_that_must_copy_does(run_checked, form):
+    assert run_checked(padded_and_changed, form=form).graphs[0].allocations >= 3

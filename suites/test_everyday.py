@@ -1,0 +1,109 @@
+"""Pieces of ordinary models: what stock makes of each, and that ours gives eager's results."""
+
+import pytest
+
+from fixtures import everyday
+from fixtures.chains import chain
+from suites.releases import releases
+
+pytestmark = pytest.mark.usefixtures("needs_triton")
+
+
+def one_launch(plan):
+    assert len(plan.launches) == 1
+
+
+def one_kernel(plan):
+    plan.assert_kernel_count(1)
+
+
+def sums_where_it_stores(plan):
+    largest = max(plan.graphs[-1].kernels, key=lambda kernel: kernel.bytes)
+    assert "sum" in largest.ops and len(largest.ops) > 1
+
+
+def two_passes_at_most(plan):
+    assert max(kernel.passes for kernel in plan.kernels) <= 2
+
+
+def moves_vectors(plan):
+    for graph in plan.graphs:
+        work = max(graph.kernels, key=lambda kernel: kernel.bytes).work
+        assert work["scalars"] < 0.1 * work["elements"]
+
+
+def holds_little_but_the_gradient(plan):
+    assert plan.graphs[-1].peak_bytes < 1.1 * 151936 * 1024 * 2
+
+
+def heads_share_cosines(plan):
+    works = [kernel.work for kernel in plan.graphs[0].kernels]
+    assert 0 < sum(work["ops"].get("cos", 0) for work in works) <= 2 * 2048 * 16 * 128 / 4
+
+
+# The workload, its arguments, what should hold, and the releases whose stock scheduler misses it.
+PIECES = {
+    "bias_gelu": (everyday.bias_gelu, {}, sums_where_it_stores, releases()),
+    "split_heads": (everyday.split_heads, {}, sums_where_it_stores, releases()),
+    "conv_gelu": (everyday.conv_gelu, {}, sums_where_it_stores, releases()),
+    "rotation": (everyday.head_norm_rotation, {}, heads_share_cosines, releases()),
+    "loss": (everyday.token_loss, {}, moves_vectors, releases()),
+    "softmax": (everyday.vocabulary_softmax, {}, two_passes_at_most, releases()),
+    "embedding": (everyday.embedding_table, {}, holds_little_but_the_gradient, releases()),
+    "pad": (everyday.norm_router_pad, {}, one_kernel, releases()),
+    "cache_write": (everyday.rope_cache_write, {"tokens": 16}, one_launch, releases()),
+    "top_k": (everyday.router_top_k, {}, one_launch, releases()),
+    "float8": (everyday.float8_layouts, {"per": "row"}, two_passes_at_most, releases()),
+}
+
+
+@pytest.mark.parametrize("scheduler", ["stock", "fixed"])
+@pytest.mark.parametrize("piece", PIECES)
+def test_plan(fusion, piece, scheduler):
+    workload, params, check, failing = PIECES[piece]
+    plan = fusion.run(workload, params=params, scheduler=scheduler)
+    with fusion.known_defect(check.__name__, releases=failing, when=scheduler == "stock"):
+        check(plan)
+    fusion.assert_golden(plan)
+
+
+def at(name, values, **fixed):
+    return [{name: value, **fixed} for value in values]
+
+
+ODD_SIZES = {
+    **{
+        f"loss_{form}": ("token_loss", at("tokens", (7, 3), vocabulary=20011, form=form))
+        for form in ("capped", "smoothed", "z", "two")
+    },
+    "softmax": ("vocabulary_softmax", at("rows", (5, 2), width=40009)),
+    "softmax_widths": ("vocabulary_softmax", at("width", (70001, 33333, 5), rows=3)),
+    "embedding": ("embedding_table", at("tokens", (37, 300), vocabulary=50021, width=72)),
+    "pad": ("norm_router_pad", at("tokens", (37, 5), dim=72, padded=96)),
+    "cache_write": ("rope_cache_write", at("tokens", (7, 19), heads=4, kv_heads=2, slots=23)),
+    "top_k": ("router_top_k", at("tokens", (37, 5), experts=60)),
+    "bias_gelu": ("bias_gelu", at("tokens", (4001, 77), width=100)),
+    "split_heads": ("split_heads", at("batch", [21], length=197, heads=3, dim=24)),
+    "conv_gelu": ("conv_gelu", at("batch", (9, 5), side=37)),
+    "rotation": ("head_norm_rotation", at("batch", [2], length=301, heads=6, dim=80)),
+}
+
+
+@pytest.mark.parametrize("case", ODD_SIZES)
+def test_odd_and_dynamic_sizes_match_eager(run_checked, case):
+    name, sizes = ODD_SIZES[case]
+    plan = run_checked(everyday.resized, name=name, sizes=sizes)
+    plan.assert_code("CHECK: fusecheck_kind")
+    assert not plan.ranks[0].recompiles
+
+
+@pytest.mark.parametrize(
+    ("workload", "params"),
+    [(everyday.conv_avg_pool, {}), (chain, {"seed": 17})],
+    ids=["average_pool", "chain"],
+)
+def test_a_sum_behind_a_pool_stays_out_of_a_loop(fusion, workload, params):
+    """Such a loop gathers, and took up to six times as long as stock's kernels."""
+    plan = fusion.run(workload, params=params, scheduler="fixed")
+    ours = [kernel.work for kernel in plan.graphs[-1].kernels if kernel.work["kind"] == "block"]
+    assert not [work for work in ours if work["steps"] > 1 and work["scattered"]]
