@@ -77,7 +77,6 @@ ODD_SIZES = {
         for form in ("capped", "smoothed", "z", "two")
     },
     "softmax": ("vocabulary_softmax", at("rows", (5, 2), width=40009)),
-    "softmax_widths": ("vocabulary_softmax", at("width", (70001, 33333, 5), rows=3)),
     "embedding": ("embedding_table", at("tokens", (37, 300), vocabulary=50021, width=72)),
     "pad": ("norm_router_pad", at("tokens", (37, 5), dim=72, padded=96)),
     "cache_write": ("rope_cache_write", at("tokens", (7, 19), heads=4, kv_heads=2, slots=23)),

@@ -30,7 +30,7 @@ def test_kernels_outside_the_fit_are_estimated_well():
     "worse",
     [
         {"transposed": 2**27},
-        {"scalars": 2**27},
+        {"scalars": 2**27, "scattered": 2**26},
         {"ops": {"erf": 2**28}},
         {"ops": {"dynamic_div": 2**28}},
         {"kind": "rows", "rows": 8},
