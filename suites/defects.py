@@ -83,7 +83,11 @@ DEFECTS = (
         kernels=2,
     ),
     Cost(
-        "long_rows", "A softmax with a temperature makes three passes", PIECE % "softmax", passes=2
+        "long_rows",
+        "A loss and a z-loss each pass over the logits",
+        PIECE % "z_loss",
+        passes=1,
+        phase="forward",
     ),
     Cost("tiled_casts", "Float8 casts read each row three times", PIECE % "float8", passes=2),
     Cost(
@@ -93,7 +97,7 @@ DEFECTS = (
         peak=151936 * 1024 * 4,
     ),
     Cost("joined_in_place", "A pad copies a norm's result", PIECE % "pad", kernels=1),
-    Cost("small_top_k", "A router's top k splits its kernel", PIECE % "top_k", launches=1),
+    Cost("small_top_k", "A router's top k is a call between kernels", PIECE % "top_k", launches=3),
     Cost(
         "shared_launches",
         "Rotations and cache writes are launched apart",

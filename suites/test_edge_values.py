@@ -15,7 +15,7 @@ def test_top_k_of_ties_infinities_and_nan(run_checked, params):
 
 
 def test_a_large_k_stays_a_call(fusion):
-    fusion.run(top_k, params={"k": 9}, scheduler="fixed").assert_kernel_count(1, kind="extern")
+    fusion.run(top_k, params={"k": 17}, scheduler="fixed").assert_kernel_count(1, kind="extern")
 
 
 def test_an_online_sum_of_masked_rows(run_checked):

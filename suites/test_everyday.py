@@ -13,6 +13,14 @@ def one_launch(plan):
     assert len(plan.launches) == 1
 
 
+def no_call(plan):
+    plan.assert_kernel_count(0, kind="extern")
+
+
+def one_pass_forward(plan):
+    assert {kernel.passes for kernel in plan.graphs[0].kernels} == {1}
+
+
 def one_kernel(plan):
     plan.assert_kernel_count(1)
 
@@ -48,13 +56,18 @@ PIECES = {
     "conv_gelu": (everyday.conv_gelu, {}, sums_where_it_stores, releases()),
     "rotation": (everyday.head_norm_rotation, {}, heads_share_cosines, releases()),
     "loss": (everyday.token_loss, {}, moves_vectors, releases()),
+    "z_loss": (everyday.token_loss, {"form": "z"}, one_pass_forward, releases()),
     "softmax": (everyday.vocabulary_softmax, {}, two_passes_at_most, releases()),
     "embedding": (everyday.embedding_table, {}, holds_little_but_the_gradient, releases()),
     "pad": (everyday.norm_router_pad, {}, one_kernel, releases()),
     "cache_write": (everyday.rope_cache_write, {"tokens": 16}, one_launch, releases()),
-    "top_k": (everyday.router_top_k, {}, one_launch, releases()),
+    "top_k": (everyday.router_top_k, {}, no_call, releases(last="2.14")),
     "float8": (everyday.float8_layouts, {"per": "row"}, two_passes_at_most, releases()),
 }
+
+
+def is_left_to_stock(fusion, piece):
+    return piece == "softmax" and fusion.release in releases("2.14")
 
 
 @pytest.mark.parametrize("scheduler", ["stock", "fixed"])
@@ -62,7 +75,8 @@ PIECES = {
 def test_plan(fusion, piece, scheduler):
     workload, params, check, failing = PIECES[piece]
     plan = fusion.run(workload, params=params, scheduler=scheduler)
-    with fusion.known_defect(check.__name__, releases=failing, when=scheduler == "stock"):
+    is_stocks = scheduler == "stock" or is_left_to_stock(fusion, piece)
+    with fusion.known_defect(check.__name__, releases=failing, when=is_stocks):
         check(plan)
     fusion.assert_golden(plan)
 
@@ -89,10 +103,10 @@ ODD_SIZES = {
 
 
 @pytest.mark.parametrize("case", ODD_SIZES)
-def test_odd_and_dynamic_sizes_match_eager(run_checked, case):
+def test_odd_and_dynamic_sizes_match_eager(fusion, run_checked, case):
     name, sizes = ODD_SIZES[case]
     plan = run_checked(everyday.resized, name=name, sizes=sizes)
-    plan.assert_code("CHECK: fusecheck_kind")
+    assert "fusecheck_kind" in plan.code or is_left_to_stock(fusion, case)
     assert not plan.ranks[0].recompiles
 
 

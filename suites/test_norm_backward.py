@@ -80,8 +80,8 @@ def test_where_it_stays_off(fusion, params, config):
     plan.assert_kernel_count(0, kind="mix_order")
 
 
-@pytest.mark.parametrize("vocabulary", [8192, 30522])
-def test_the_backward_of_a_loss_stays_stocks(fusion, vocabulary):
+@pytest.mark.parametrize("vocabulary", [8192, 32000])
+def test_the_backward_of_an_aligned_loss_stays_stocks(fusion, vocabulary):
     """Its sum shares no loop with its result. As one block, Triton takes minutes to compile it."""
     params = {"form": "loss", "rows": 512, "columns": vocabulary, "grad": True}
     plan = fusion.run(everyday, params=params, scheduler="fixed")

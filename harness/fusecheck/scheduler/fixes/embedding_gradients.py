@@ -36,15 +36,40 @@ _UNCHECKED = (aten._unsafe_index_put.default, inductor_prims._unsafe_index_put_)
 
 def install(patches: Patches) -> None:
     override(patches, (*_CHECKED, *_UNCHECKED), _lower)
+    override(patches, [aten._unsafe_masked_index_put_accumulate.default], _lower_masked)
+
+
+def _lower_masked(node: Node, table: Any, mask: Any, indices: Any, terms: Any) -> Any:
+    """Newer releases mask indices that are out of range. Those add 0 to the nearest row."""
+    index = indices[0]
+    if not _applies(node, table, indices):
+        return None
+    dtype, rows, index_at = index.get_dtype(), table.get_size()[0], index.make_loader()
+
+    def in_range(at: list[sympy.Expr]) -> Any:
+        first, last = (ops.index_expr(x, dtype) for x in (-rows, rows - 1))
+        return ops.minimum(ops.maximum(index_at(at), first), last)
+
+    clamped = ir.Pointwise.create(
+        device=index.get_device(), dtype=dtype, inner_fn=in_range, ranges=index.get_size()
+    )
+    return _add_into_slots(table, clamped, lowered(aten.where, mask, terms, 0))
 
 
 def _lower(node: Node, table: Any, indices: Any, terms: Any, accumulate: bool = False) -> Any:
-    index = indices[0]
-    by_rows = index is not None and all(other is None for other in indices[1:])
-    if not (accumulate and by_rows and _is_temporary(node)):
+    if not (accumulate and _applies(node, table, indices)):
         return None
-    if index.get_dtype() not in (torch.int32, torch.int64) or not _pays(table, index):
-        return None
+    return _add_into_slots(table, indices[0], terms)
+
+
+def _applies(node: Node, table: Any, indices: Any) -> bool:
+    index, *others = indices
+    if index is None or any(other is not None for other in others) or not _is_temporary(node):
+        return False
+    return index.get_dtype() in (torch.int32, torch.int64) and _pays(table, index)
+
+
+def _add_into_slots(table: Any, index: Any, terms: Any) -> Any:
     device, (rows, *row) = table.get_device(), table.get_size()
     slots = lowered(aten.full, [rows], -1, dtype=torch.int64, device=device)
     # Of the places that name one row, any may win.

@@ -13,6 +13,9 @@ backwards, so that it begins with what is still in L2.
 
 Safe because: the nodes and their results are the same, up to the order and the rounding of a sum's
 terms. Rows with infinities or NaN give what eager gives.
+
+Limit: by torch 2.14, Inductor adds a test for infinities to a softmax with a temperature. That
+softmax stays stock's.
 """
 
 from functools import partial

@@ -11,7 +11,8 @@ maxima, each below the last. These are ordinary reductions, which fuse with thei
 Safe because: the integers are ordered as ATen orders floats, with NaN above all. Among equal values
 the first ones are chosen, as by ATen's GPU kernel.
 
-Limit: equal values come in the order of their positions. ATen leaves that order open.
+Limit: equal values come in the order of their positions. ATen leaves that order open. Torch 2.16
+decomposes a small top k itself, which is then left to it.
 
 Upstream: sglang#2278.
 """
