@@ -62,7 +62,7 @@ PIECES = {
     "pad": (everyday.norm_router_pad, {}, one_kernel, releases()),
     "cache_write": (everyday.rope_cache_write, {"tokens": 16}, one_launch, releases()),
     "top_k": (everyday.router_top_k, {}, no_call, releases(last="2.14")),
-    "float8": (everyday.float8_layouts, {"per": "row"}, two_passes_at_most, releases()),
+    "float8": (everyday.float8_layouts, {"per": "row"}, two_passes_at_most, releases("2.11")),
 }
 
 

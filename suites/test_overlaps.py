@@ -11,7 +11,7 @@ def test_a_matmul_beside_an_all_reduce(fusion, sizes, scheduler):
     plan = fusion.run(all_reduce_beside_matmul, params=sizes, world_size=2, scheduler=scheduler)
     with fusion.known_defect(
         "the wait comes before the matmul",
-        releases=releases(last="2.14"),
+        releases=releases(last="2.11"),
         when=scheduler == "stock",
     ):
         plan.assert_overlaps("all_reduce")
