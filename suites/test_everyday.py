@@ -110,13 +110,16 @@ def test_odd_and_dynamic_sizes_match_eager(fusion, run_checked, case):
     assert not plan.ranks[0].recompiles
 
 
-@pytest.mark.parametrize(
-    ("workload", "params"),
-    [(everyday.conv_avg_pool, {}), (chain, {"seed": 17})],
-    ids=["average_pool", "chain"],
-)
-def test_a_sum_behind_a_pool_stays_out_of_a_loop(fusion, workload, params):
-    """Such a loop gathers, and took up to six times as long as stock's kernels."""
-    plan = fusion.run(workload, params=params, scheduler="fixed")
-    ours = [kernel.work for kernel in plan.graphs[-1].kernels if kernel.work["kind"] == "block"]
-    assert not [work for work in ours if work["steps"] > 1 and work["scattered"]]
+@pytest.mark.parametrize("seed", [17, 37])
+def test_a_sum_behind_overlapping_pool_windows_stays_stocks(fusion, seed):
+    """A loop that gathers so much took up to six times as long as stock's kernels."""
+    plan = fusion.run(chain, params={"seed": seed}, scheduler="fixed")
+    gathering = max(plan.graphs[-1].kernels, key=lambda kernel: kernel.bytes)
+    assert gathering.work["kind"] == "pointwise"
+
+
+def test_a_sum_behind_an_average_pool_is_shared_among_many_programs(fusion):
+    """With one program for each channel, the merged kernel took twice as long as stock's."""
+    plan = fusion.run(everyday.conv_avg_pool, scheduler="fixed")
+    (work,) = (kernel.work for kernel in plan.graphs[-1].kernels if kernel.work["scattered"])
+    assert work["kind"] == "block" and work["rows"] > 1000

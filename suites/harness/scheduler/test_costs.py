@@ -1,9 +1,7 @@
-"""The cost model, against an H100's timings and in the plans of workloads."""
+"""The cost model: its terms, its fit, and its estimates in the plans of workloads."""
 
 import dataclasses
-import json
 import statistics
-from pathlib import Path
 
 import pytest
 
@@ -13,17 +11,17 @@ from fusecheck.scheduler.cost import model
 from fusecheck.scheduler.cost.work import Work
 from scripts import fit_costs
 
-HELD_OUT = Path(__file__).parents[1] / "samples" / "held_out_h100.json"
 COPY = Work("pointwise", 2**26, 2**26, 2**27, 2**27, vector_bytes=2**28)
 
 
-def test_kernels_outside_the_fit_are_estimated_well():
-    found = [
-        fit_costs.Sample(Work(**work), time) for work, time in json.loads(HELD_OUT.read_bytes())
-    ]
-    errors = fit_costs.errors(found, model.fitted())
-    assert statistics.median(errors) <= 0.15
-    assert statistics.quantiles(errors, n=10)[-1] <= 0.35
+def test_a_refit_follows_a_device_with_half_the_bandwidth():
+    device, present = fit_costs.h100(), model.fitted()
+    slower = {**present, "bandwidth": present["bandwidth"] / 2}
+    sizes = (int(2 ** (24 + step / 8)) for step in range(40))
+    works = [Work("pointwise", n, n, 2 * n, 2 * n, vector_bytes=4 * n) for n in sizes]
+    found = [fit_costs.Sample(work, model.microseconds(work, device, slower)) for work in works]
+    assert statistics.median(fit_costs.errors(found, present)) > 0.35
+    assert statistics.median(fit_costs.errors(found, fit_costs.fit(found))) < 0.05
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def _is_understood(kernels: Kernels) -> bool:
     if tiling.loop.role is Role.LOOPED:
         gathers = not tiling.is_long_row and work.scalars >= work.elements
         return program.repeating_axis is None and not gathers
-    return program.reduces_rows or not work.transposed
+    # Overlapping pool windows gather several times for each element, and ran no faster merged.
+    return program.reduces_rows or not (work.transposed or work.scattered > work.elements)
 
 
 def _times(kernels: Kernels, parts: Sequence[Any]) -> tuple[float, float]:
