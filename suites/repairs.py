@@ -6,7 +6,7 @@ from fusecheck import Case
 from suites.targets import is_described
 
 
-def without_speed_fixes(workload):
+def without_speed_fixes(workload, *kept):
     """The speed fixes generate kernels of their own, which would hide what the others do."""
 
     def repaired(env, **params):
@@ -14,7 +14,7 @@ def without_speed_fixes(workload):
 
         built = workload(env, **params)
         case = built if isinstance(built, Case) else Case(*built)
-        options = {"fusecheck.fixes": ["correctness", "memory"]}
+        options = {"fusecheck.fixes": ["correctness", "memory", *kept]}
         return dataclasses.replace(case, compile={"backend": compile_graph, "options": options})
 
     repaired.__name__ = workload.__name__

@@ -13,10 +13,11 @@ from fixtures.norm_backwards import (
     modulation_table,
     rms_norm,
     shifted_sequence,
+    sums_beside_a_counter,
 )
 from fusecheck.scheduler.releases import release_of
 from suites.releases import releases
-from suites.repairs import under
+from suites.repairs import under, without_speed_fixes
 from suites.targets import is_described
 
 RELEASE = release_of(metadata.version("torch"))
@@ -185,3 +186,13 @@ def test_the_code_at_full_size(fusion, workload, params, failing, check, schedul
         "the column sums are finished wrongly", releases=failing, when=scheduler == "stock"
     ):
         assert re.search(check, plan.graphs[-1].code)
+
+
+def test_a_launch_is_not_shared_with_the_level_that_stocks_kernel_drops(fusion):
+    """Stock's kernel takes over a split sum's second level, whose input then never exists."""
+    if RELEASE < (2, 11):
+        pytest.skip("2.10 fuses only sizes that are too large to interpret")
+    workload = without_speed_fixes(sums_beside_a_counter, "shared_launches")
+    plan = fusion.run(workload, config=ANY_SIZE, scheduler="fixed", interpret=is_described(fusion))
+    plan.assert_kernel_count(1, kind="mix_order")
+    assert plan.matches_eager
