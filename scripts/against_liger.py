@@ -4,10 +4,11 @@ Liger's loss waits for the GPU, which a CUDA graph cannot. So a step's time is t
 """
 
 import argparse
+import functools
 import multiprocessing
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,13 +71,18 @@ def compare(family: str, gpu_lock: Path) -> None:
         found = contender(forward)
         # Recorded, since the patches would make Dynamo compile them again.
         graphs = record(forward, [ids], kept).values()
-        recorded[name] = found._replace(step=lambda graphs=graphs: [x.replay() for x in graphs])
+        recorded[name] = found._replace(step=functools.partial(_replay, graphs))
     patch(model=network, cross_entropy=True, fused_linear_cross_entropy=False)
     report("Liger", loss_of)
     patch(model=network, fused_linear_cross_entropy=True)
     report("Liger with its fused linear loss", loss_of)
     del network.forward
     report("Liger, compiled", torch.compile(lambda ids: loss_of(ids)))
+
+
+def _replay(graphs: Iterable[torch.cuda.CUDAGraph]) -> None:
+    for graph in graphs:
+        graph.replay()
 
 
 def _milliseconds(step: Callable[[], Any]) -> float:

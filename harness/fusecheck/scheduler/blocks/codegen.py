@@ -29,7 +29,7 @@ class Source:
         self._names: dict[Value, Any] = {}
         self._masks: dict[Dim, str] = {}
         self._blocks = {dim: dim.block for dim in tiling.dims}
-        self._totals: dict[Value, Any] = {}
+        self._totals: dict[ir.Reduce, Any] = {}
         """The variable of each reduction in the current loop."""
         self._folded: set[Value] = set()
         """Those that are reduced in each step. The others keep a total for each lane."""
@@ -146,7 +146,8 @@ class Source:
             self._totals[value] = self._assign(text, value.dtype, value.axes)
         if tiling.peeling:
             self._both_ends(loop, inside, tiling.peeling.vector)
-        self._names |= {root: self._totals.get(root) for root in roots}
+        self._names |= dict.fromkeys(roots)
+        self._names.update(self._totals.items())
         self._totals = {}
 
     @contextmanager

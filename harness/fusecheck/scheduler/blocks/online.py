@@ -17,7 +17,7 @@ def as_online_sum(value: Value, values: Values, loop: frozenset[sympy.Symbol]) -
         return None
     if not (found := _operands(value.operand, "exp")):
         return None
-    one = values.add(Constant(1.0, value.dtype))
+    one: Value = values.add(Constant(1.0, value.dtype))
     exponent, scale = found[0], one
     if found := _operands(exponent, "mul"):
         exponent, scale = sorted(found, key=lambda x: x.axes.isdisjoint(loop))

@@ -117,7 +117,7 @@ def _is_temporary(node: Node) -> bool:
     """Whether it adds into new float32 zeros on a GPU, which only one pointwise op then reads."""
     zeros, value = node.args[0], node.meta["val"]
     is_new = isinstance(zeros, Node) and zeros.target is aten.full.default and len(zeros.users) == 1
-    if not (is_new and zeros.args[1] == 0 and len(node.users) == 1):  # type: ignore[union-attr]
+    if not (is_new and zeros.args[1] == 0 and len(node.users) == 1):
         return False
     use = next(iter(node.users)).target
     is_pointwise = torch.Tag.pointwise in getattr(use, "tags", ())

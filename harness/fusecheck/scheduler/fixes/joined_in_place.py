@@ -103,7 +103,7 @@ def _parts(join: Node) -> list[Any]:
         is_last = dim in (-1, join.meta["val"].dim() - 1)
         return list(tensors) if is_last else []  # type: ignore[arg-type]
     value, padding = join.args[:2]
-    amounts: list[Any] = list(padding)  # type: ignore[arg-type]
+    amounts: list[Any] = list(padding)
     is_plain = all(type(x) is int and x >= 0 for x in amounts) and not any(amounts[2:])
     is_number = all(isinstance(x, int | float) for x in join.args[2:])
     if not (is_plain and is_number and any(amounts)):
@@ -144,4 +144,4 @@ def _uses(node: Node) -> Iterator[Node]:
 
 def _may_write(use: Node) -> bool:
     is_op = isinstance(use.target, torch._ops.OpOverload)
-    return use.op != "output" and (not is_op or use.target._schema.is_mutable)  # type: ignore[union-attr]
+    return use.op != "output" and (not is_op or use.target._schema.is_mutable)

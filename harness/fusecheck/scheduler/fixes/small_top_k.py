@@ -60,7 +60,8 @@ def _lower(
         return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=ranges)
 
     x.realize()  # Each round reads it. All are one kernel, so it need not reach memory.
-    value_at, rounds = x.make_loader(), []
+    value_at = x.make_loader()
+    rounds: list[Any] = []
 
     def below(limit_at: Any) -> Any:
         def element(at: list[Any]) -> Any:
