@@ -18,5 +18,6 @@ def overridden(key: str, kernels: Mapping[str, Any]) -> Iterator[None]:
                 namespace, _, op = name.partition("::")
                 library = torch.library.Library(namespace, "IMPL")
                 stack.callback(library._destroy)
-                library.impl(op, kernel, key)
+                # They nest: vLLM's worker overrides the allocators that its target already has.
+                library.impl(op, kernel, key, allow_override=True)
         yield
