@@ -91,7 +91,9 @@ def test_only_settings_that_work_are_suggested(h100):
 
         return [suggestion.flags for suggestion in suggestions(run(h100, cause), recompile)]
 
-    assert suggested("split_reduction") == ["--config split_reductions=False"]
+    option = "--config triton.tiling_prevents_pointwise_fusion=False"
+    assert suggested("tiling") == ["--scheduler fixed", option]
+    assert suggested("split_reduction") == []  # One kernel would take five times as long.
     assert suggested("flip") == []
 
 

@@ -90,7 +90,7 @@ def sabotaged(env, stage, inner=add_norm_quant, **params):
         "trace": (program.Program, "_evaluate", fail),
         "cost": (tiling.Tiling, "run_of", fail),
         "verify": (program.Program, "__init__", retyped),
-        "codegen": (codegen.Source, "_reduce", fail),
+        "codegen": (codegen.Source, "_reduced", fail),
         "triton": (codegen.Source, "_mask", lambda *args: "no_such_mask"),
         "rule": (rules.Graph, "candidates", fail),
     }
