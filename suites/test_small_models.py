@@ -9,6 +9,7 @@ import pytest
 from fixtures import training
 from fixtures.expert_parallel import expert_block
 from fixtures.llama import decoder_stack
+from suites.extended import every_fourth
 from suites.targets import is_described
 
 pytestmark = pytest.mark.starts_ranks
@@ -30,12 +31,14 @@ def check(fusion, cpu):
 
 @pytest.mark.parametrize(
     ("form", "dtype", "step", "partition", "world_size", "scheduler"),
-    [
-        ("plain", "bf16", "decode", False, 4, "stock"),
-        ("sequence", "fp8", "decode", True, 4, "fixed"),
-        ("async", "bf16", "prefill", True, 8, "fixed"),
-        ("rewritten", "fp8", "prefill", False, 4, "fixed"),
-    ],
+    every_fourth(
+        [
+            ("sequence", "fp8", "decode", True, 4, "fixed"),
+            ("plain", "bf16", "decode", False, 4, "stock"),
+            ("async", "bf16", "prefill", True, 8, "fixed"),
+            ("rewritten", "fp8", "prefill", False, 4, "fixed"),
+        ]
+    ),
 )
 def test_llama(check, form, dtype, step, partition, world_size, scheduler):
     options = {"form": form, "dtype": dtype, "step": step, "partition": partition}
@@ -56,6 +59,7 @@ def test_training_on_two_dimensions(check):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.extended
 def test_hugging_face(check, family):
     pytest.importorskip("transformers", minversion="5.27")
     from fixtures.transformers_models import tensor_parallel

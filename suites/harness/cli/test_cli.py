@@ -45,6 +45,7 @@ def test_fixes_are_listed_with_their_status(capsys):
     assert "hook missing" not in statuses.values()
 
 
+@pytest.mark.extended
 def test_checks_and_suggestions_from_the_command_line(command):
     result = command(
         *("explain", f"{SHARDS}:unbacked_norm_quant", "--target=h100", "--param=tokens=[16]"),

@@ -61,17 +61,20 @@ def test_a_step_counts_each_graph_as_often_as_it_ran(project, command):
     assert diff(plan, oftener).regressed
 
 
+@pytest.mark.extended
 def test_ddp_splits_graphs_at_its_buckets(record):
     plan = record(SAMPLES / "train.py", "ddp", world_size=1, steps=1)
     assert [phase for phase, _ in calls(plan)].count("forward") == 2
 
 
+@pytest.mark.extended
 def test_context_parallel_ranks_differ(record):
     plan = record(SAMPLES / "train.py", "cp", world_size=2, steps=1)
     assert "all_to_all_single" in collectives(plan)
     assert not plan.ranks_agree
 
 
+@pytest.mark.extended
 def test_what_scripts_do_around_their_models(record):
     Path("trained.pt").write_text("a real checkpoint")
     plan = record(SAMPLES / "habits.py", world_size=2)
@@ -103,6 +106,7 @@ def test_a_program_is_a_test_with_a_golden_file(project):
     assert "forward graph, 3 calls:" in golden.read_text()
 
 
+@pytest.mark.extended
 def test_work_that_leaves_the_compiled_function(record):
     source = """
 import sys

@@ -12,6 +12,7 @@ RECORDED = Path(__file__).parents[1] / "samples" / "attention_h100_torch2.11.jso
 """What `write_choices` gives on an H100."""
 
 
+@pytest.mark.extended
 def test_the_choice_over_a_grid_is_the_h100s(fusion, tmp_path):
     if fusion.release != "2.11" or fusion.target not in ("h100", "cuda"):
         pytest.skip("recorded on an H100 with torch 2.11")

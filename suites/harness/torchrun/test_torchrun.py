@@ -122,6 +122,7 @@ def test_ranks_reach_one_verdict(torchrun, project):
     assert (suite.get("tests"), suite.get("failures"), suite.get("skipped")) == ("14", "5", "3")
 
 
+@pytest.mark.extended
 def test_exitfirst_on_one_rank_stops_all(torchrun, monkeypatch):
     monkeypatch.setenv("EXITFIRST_ON", "1")
     result = torchrun(2, "def test_a(): assert RANK\ndef test_b(): assert RANK < 2")
@@ -139,6 +140,7 @@ def test_ranks_that_collect_different_tests_stop(torchrun):
     assert result.statuses == [2, 2]
 
 
+@pytest.mark.extended
 def test_a_rank_that_cannot_be_interrupted_ends_the_run(torchrun):
     tests = """
 def test_warm(fusion):
@@ -157,6 +159,7 @@ def test_stuck(fusion):
     result.stderr.fnmatch_lines(["FAILED test_ranks.py::test_stuck", "rank at fault: 1"])
 
 
+@pytest.mark.extended
 def test_the_time_limit_holds_when_every_rank_is_stuck_with_the_gil(torchrun):
     tests = """
 @pytest.mark.fusion_timeout(2)
@@ -188,11 +191,13 @@ def test(fusion, size):
     torchrun(4, tests).assert_outcomes(passed=2)
 
 
+@pytest.mark.extended
 def test_the_described_gpu_works_too(torchrun):
     tests = "def test(fusion): assert fusion.run(faulty, world_size=2).ranks[1].rank == 1"
     torchrun(2, tests, "--fusion-target=h100").assert_outcomes(passed=1)
 
 
+@pytest.mark.extended
 def test_two_nodes(project, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
