@@ -96,10 +96,9 @@ def _milliseconds(step: Callable[[], Any]) -> float:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Model | Contender | Milliseconds | Peak MB beside the weights | Loss |", flush=True)
-    with tempfile.TemporaryDirectory() as gpu_lock:
-        for family in VOCABULARIES:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                pool.apply(compare, (family, Path(gpu_lock)))
+    processes = multiprocessing.get_context("spawn").Pool(len(VOCABULARIES), maxtasksperchild=1)
+    with tempfile.TemporaryDirectory() as gpu_lock, processes:
+        processes.starmap(compare, [(family, Path(gpu_lock)) for family in VOCABULARIES], 1)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ EVERYDAY = (
     *("bias_gelu", "split_heads", "conv_gelu", "head_norm_rotation", "conv_avg_pool"),
     *("conv_norm_max_pool", "token_loss", "vocabulary_softmax", "embedding_table"),
     *("norm_router_pad", "rope_cache_write", "router_top_k", "float8_layouts"),
+    *("pool_gradient", "images_to_channels_last", "bias_norm", "position_bias"),
 )
 VARIANTS: dict[str, list[dict[str, Any]]] = {
     "token_loss": [

@@ -49,6 +49,23 @@ def heads_share_cosines(plan):
     assert 0 < sum(work["ops"].get("cos", 0) for work in works) <= 2 * 2048 * 16 * 128 / 4
 
 
+def divides_no_offset(plan):
+    works = [kernel.work for kernel in plan.graphs[-1].kernels]
+    assert all(work["ops"].get("indirect", 0) < work["elements"] for work in works)
+
+
+def stores_whole_sectors(plan):
+    assert not any(kernel.work["partial_stores"] for kernel in plan.kernels)
+
+
+def sums_within_warps(plan):
+    assert not any("across_warps" in kernel.work["ops"] for kernel in plan.kernels)
+
+
+def adds_in_float32(plan):
+    assert not any(kernel.work["half_collisions"] for kernel in plan.kernels)
+
+
 # The workload, its arguments, what should hold, and the releases whose stock scheduler misses it.
 PIECES = {
     "bias_gelu": (everyday.bias_gelu, {}, sums_where_it_stores, releases()),
@@ -62,12 +79,16 @@ PIECES = {
     "pad": (everyday.norm_router_pad, {}, one_kernel, releases()),
     "cache_write": (everyday.rope_cache_write, {"tokens": 16}, one_launch, releases()),
     "top_k": (everyday.router_top_k, {}, no_call, releases(last="2.14")),
+    "pool": (everyday.pool_gradient, {}, divides_no_offset, releases()),
+    "channels_last": (everyday.images_to_channels_last, {}, stores_whole_sectors, releases()),
+    "bias_norm": (everyday.bias_norm, {}, sums_within_warps, releases()),
+    "position_bias": (everyday.position_bias, {}, adds_in_float32, releases()),
     "float8": (everyday.float8_layouts, {"per": "row"}, two_passes_at_most, releases("2.11")),
 }
 
 
 def is_left_to_stock(fusion, piece):
-    return piece == "softmax" and fusion.release in releases("2.14")
+    return piece in ("softmax", "pool") and fusion.release in releases("2.14")
 
 
 @pytest.mark.parametrize("scheduler", ["stock", "fixed"])
@@ -99,6 +120,8 @@ ODD_SIZES = {
     "split_heads": ("split_heads", at("batch", [21], length=197, heads=3, dim=24)),
     "conv_gelu": ("conv_gelu", at("batch", (9, 5), side=37)),
     "rotation": ("head_norm_rotation", at("batch", [2], length=301, heads=6, dim=80)),
+    "channels_last": ("images_to_channels_last", at("batch", (40, 2), side=67)),
+    "bias_norm": ("bias_norm", at("rows", (12001, 77), width=72)),
 }
 
 
@@ -110,16 +133,47 @@ def test_odd_and_dynamic_sizes_match_eager(fusion, run_checked, case):
     assert not plan.ranks[0].recompiles
 
 
+POOLS = {
+    "overlapping": {},
+    "side_by_side": {"window": [2], "channels_last": False},
+    "uneven": {"window": [(3, 2), (1, 2), (1, 0)], "ceil_mode": True},
+    "with_gaps": {"window": [2, 3, 1], "ceil_mode": True, "channels_last": False},
+}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_max_pools_gradient_matches_eager(fusion, run_checked, pool):
+    sizes = at("side", (13, 8), batch=2, channels=5, **POOLS[pool])
+    plan = run_checked(everyday.resized, name="pool_gradient", sizes=sizes)
+    backward = "".join(kernel.code for kernel in plan.graphs[-1].kernels)
+    assert "device_assert" not in backward or is_left_to_stock(fusion, "pool")
+
+
+def test_a_crowded_tables_gradient_matches_eager(run_checked):
+    sizes = at("pairs", (301, 90), distances=11, heads=3)
+    adds_in_float32(run_checked(everyday.resized, name="position_bias", sizes=sizes))
+
+
+def test_a_table_with_few_terms_stays_16_bits_wide(fusion):
+    params = {"pairs": 1000, "distances": 4096}
+    stock, fixed = (
+        fusion.run(everyday.position_bias, params=params, scheduler=x) for x in ("stock", "fixed")
+    )
+    assert fixed.graphs[0].peak_bytes == stock.graphs[0].peak_bytes
+
+
 @pytest.mark.parametrize("seed", [17, 37])
-def test_a_sum_behind_overlapping_pool_windows_stays_stocks(fusion, seed):
+def test_no_block_kernel_gathers_from_overlapping_pool_windows(fusion, seed):
     """A loop that gathers so much took up to six times as long as stock's kernels."""
     plan = fusion.run(chain, params={"seed": seed}, scheduler="fixed")
-    gathering = max(plan.graphs[-1].kernels, key=lambda kernel: kernel.bytes)
-    assert gathering.work["kind"] == "pointwise"
+    works = [kernel.work for kernel in plan.graphs[-1].kernels]
+    assert any("max_pool2d_with_indices_backward" in kernel.ops for kernel in plan.kernels)
+    assert all(work["scalars"] < 2 * work["elements"] for work in works if work["kind"] == "block")
 
 
 def test_a_sum_behind_an_average_pool_is_shared_among_many_programs(fusion):
     """With one program for each channel, the merged kernel took twice as long as stock's."""
     plan = fusion.run(everyday.conv_avg_pool, scheduler="fixed")
-    (work,) = (kernel.work for kernel in plan.graphs[-1].kernels if kernel.work["scattered"])
+    sums = (kernel.work for kernel in plan.graphs[-1].kernels if "sum" in kernel.ops)
+    work = max(sums, key=lambda work: work["elements"])
     assert work["kind"] == "block" and work["rows"] > 1000

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from fixtures.chains import chain
 from fixtures.combos import independent_ops
 from fixtures.experts import expert_sum
 from fixtures.inplace import copy_then_overwrite, kv_pool_write
@@ -18,6 +19,7 @@ CASES = {
     "few_experts": (expert_sum, {"experts": 3}),
     "column_sums": (both_sums, {"form": "pair"}),
     "norm_backward": (rms_norm, {"rows": 16385, "columns": 512}),
+    "loop_that_could_be_cut_in_three": (chain, {"seed": 37}),
 }
 
 

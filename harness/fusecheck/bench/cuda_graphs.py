@@ -40,6 +40,15 @@ def record(fn: Callable[..., Any], args: Sequence[Any], kept: list[Any]) -> Repl
     return graphs
 
 
+def peak_of_step(fn: Callable[..., Any], args: Sequence[Any]) -> int:
+    """The most bytes that a forward and its backward hold at once, beside their inputs."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    tracked = _tracked(fn(*args))
+    _backward(tracked, [torch.ones_like(output) for output in tracked])
+    return torch.cuda.max_memory_allocated() - before
+
+
 def record_copies(moved_bytes: int, kept: list[Any]) -> list[torch.cuda.CUDAGraph]:
     """The driver's copy and a kernel's. At some sizes the driver's is a quarter slower."""
     source = torch.ones(max(moved_bytes // 8, 1), dtype=torch.int32, device="cuda")

@@ -31,7 +31,7 @@ from ..targets.real import RealRank
 from ..workload import Case, Env
 from ..workload.job import Job
 from . import liger
-from .cuda_graphs import Replays, record, record_copies, time_replays
+from .cuda_graphs import Replays, peak_of_step, record, record_copies, time_replays
 from .profiles import attach_launches, new_profiler, profile_replays
 from .results import Row
 from .trial import Trial
@@ -41,6 +41,7 @@ from .trial import Trial
 class _Contenders:
     replays: dict[str, Replays] = field(default_factory=dict)
     compiled: dict[str, Done] = field(default_factory=dict)
+    peaks: dict[str, int] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
     boundary: Counter[str] = field(default_factory=Counter)
     """For each phase, the bytes that go into and come out of the compiled graphs."""
@@ -49,6 +50,7 @@ class _Contenders:
     def enter(self, name: str, fn: Callable[..., Any], args: Sequence[Any]) -> None:
         try:
             self.replays[name] = record(fn, args, self.kept)
+            self.peaks[name] = peak_of_step(fn, args)
         except RuntimeError as error:
             reason = str(error).strip().partition("\n")[0]
             self.problems[name] = f"it cannot run in a CUDA graph: {reason}"
@@ -195,6 +197,8 @@ def _row(row: Row, found: _Contenders, repeats: int, seconds: dict[str, float]) 
     if copies:
         times = [row.timings.pop(name) for name in timed if name not in contenders]
         row.timings["copy"] = min(times, key=lambda timing: timing.median)
+    for name in contenders:
+        row.timings[name].step_peak_bytes = found.peaks.get(name)
     profiles = profile_replays({name: contenders[name] for name in compiled}, row.phase)
     for name in compiled:
         row.timings[name].profile = profiles.get(name, [])

@@ -37,6 +37,8 @@ class Timing:
     profile: list[KernelTime] = field(default_factory=list)
     peak_bytes: int | None = None
     """The most that any of its graphs holds at once, from the Plan."""
+    step_peak_bytes: int | None = None
+    """The most that the forward and the backward hold at once, from the allocator."""
 
     @property
     def generated(self) -> float:

@@ -53,8 +53,7 @@ def _work_of(step: ScheduledLaunch, sizes: Sizes) -> Work | None:
     stored = {x for node in nodes for x in node.get_buffer_names()} - step.graph.removed_buffers
     work = stock.work_of(nodes, stored, sizes.number)
     if step.kind == "mix_order":
-        work.kind, work.reread = "mix_order", 0
-        work.rows = sizes.number(step.fused.group[1][0])
+        stock.as_mix_order(work, sizes.number(step.fused.group[1][0]))
         work.written += sum(partial_bytes(shape, sizes) for shape in step.partials)
     return work
 

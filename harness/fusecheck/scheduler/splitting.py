@@ -53,6 +53,8 @@ def _split_exactly(
                     return None
                 pieces[at].append(cut)
                 cuts.append(cut)
+            if len(cuts) > 2:  # Stock refuses that at any sizes, and its tiling counts on it.
+                return None
             builders[-1].append(_row_major_index(first_piece, cuts))
     return (pieces, builders) if all(space == 1 for space in room) else None
 

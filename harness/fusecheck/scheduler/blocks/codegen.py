@@ -13,6 +13,7 @@ from ..failures import is_strict
 from . import ir, totals
 from .dims import Dim, Role
 from .ir import Value, lookup_symbol, needed_for, symbol
+from .layouts import broadcast_loads
 from .peeling import Peeling
 from .program import SPLIT, WORKSPACE
 from .tiling import Tiling
@@ -27,6 +28,7 @@ class Source:
         self._kernel, self._tiling, self._workspace_pointer = kernel, tiling, workspace_pointer
         self._program = tiling.program
         self._names: dict[Value, Any] = {}
+        self._broadcast = broadcast_loads(tiling)
         self._masks: dict[Dim, str] = {}
         self._blocks = {dim: dim.block for dim in tiling.dims}
         self._totals: dict[ir.Reduce, Any] = {}
@@ -283,10 +285,11 @@ class Source:
             options += f", eviction_policy='evict_{'first' if self._is_last_pass else 'last'}'"
         elif self._tiling.evicts_first:
             options += ", eviction_policy='evict_first'"
-        text = f"tl.load({pointer} + {self._index(load, load.axes)}{options})"
+        axes = self._broadcast.get(load, load.axes)
+        text = f"tl.load({pointer} + {self._index(load, axes)}{options})"
         if load.stored_as != load.dtype or load.dtype == torch.bool:
             text += f".to({triton_type(load.dtype)})"
-        return self._assign(text, load.dtype, load.axes)
+        return self._assign(text, load.dtype, axes)
 
     def _store(self, store: ir.Store) -> None:
         name, axes = store.buffer, self._program.stores[store]

@@ -65,7 +65,11 @@ def dims_for(program: Program) -> list[Dim]:
             return Dim(axes, size, role, 1 << (limit - 1).bit_length())
         return Dim(axes, size, Role.LOOPED if role is Role.PERSISTENT else role, 1)
 
+    if program.interleaves:  # It goes through its result in order, and gathers from L1.
+        strides.insert(0, program.axes.strides(next(iter(program.stores)).index))
     order = sorted((axis for axis in sizes if axis in used), key=slowness, reverse=True)
+    if program.interleaves:
+        return [dim(order, Role.GRID)]
     whole = {x for x in order if x not in program.parallel or x == program.repeating_axis}
     grid = [x for x in order if x not in whole | program.grid_strided]
     contiguous = [axis for axis in grid if any(each.get(axis) == 1 for each in strides)]

@@ -26,6 +26,7 @@ WORKSPACE = "<partial results>"
 """The name under which a kernel reads or writes the partial results of column sums."""
 SPLIT = ir.symbol("workspace_row")  # Inductor takes a name that begins with "s" for a size.
 """The row of that workspace that a program writes."""
+THIN_ROW = 8
 
 _scale = ContextVar("scale", default=1.0)
 
@@ -212,6 +213,15 @@ class Program:
     def transposes(self) -> bool:
         strides = (self.axes.strides(access.index) for access in self.large_accesses)
         return len({axis for each in strides for axis in each if each[axis] == 1}) > 1
+
+    @cached_property
+    def interleaves(self) -> bool:
+        """Whether it is a transpose into rows too short for a tile, such as a pixel's colours."""
+        store, *others = self.stores
+        strides = self.axes.strides(store.index)
+        row = [self.axes.sizes[axis] for axis in strides if strides[axis] == 1]
+        is_thin = any(size.is_Integer and size < THIN_ROW for size in row)
+        return is_thin and not others and self.kind == "pointwise" and self.transposes
 
     @cached_property
     def reduces_rows(self) -> bool:

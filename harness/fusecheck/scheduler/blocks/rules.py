@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch._inductor import config, ir
+from torch._inductor import config, ir, memory
 from torch._inductor.codegen import triton
 from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.scheduler import (
@@ -38,8 +38,8 @@ _STAND_ASIDE_IF_SET = (
 _STAND_ASIDE_UNLESS_SET = ("triton.persistent_reductions", "triton.codegen_upcast_to_fp32")
 _PLACEMENTS = ("node_to_stream", "node_to_mempool")
 STOCK_NESTED = ("FusedNestedReductions", "FusedStagedReduction")
-_STOCK_MIX_ORDER = "FusedMixOrderReductions"
-_STOCK_COMPOSITES = (_STOCK_MIX_ORDER, *STOCK_NESTED)
+STOCK_MIX_ORDER = "FusedMixOrderReductions"
+_STOCK_COMPOSITES = (STOCK_MIX_ORDER, *STOCK_NESTED)
 
 
 def add_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
@@ -67,6 +67,19 @@ def add_late_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
 
     patches.wrap(Scheduler, "merge_loops", merge_loops)
     _generate_blocks(patches)
+
+
+def add_last_rule(patches: Patches, rule: Callable[["Graph"], None]) -> None:
+    """Have `rule` see each graph's kernels in the order that Inductor finds best for memory."""
+
+    def reorder(stock: Callable[..., list[Any]], nodes: list[Any], *tables: Any) -> list[Any]:
+        nodes, scheduler = stock(nodes, *tables), V.graph.scheduler
+        merged = _applied(rule, scheduler, nodes) if is_allowed(scheduler) else nodes
+        # With no method to try, it only notes again which kernels use each buffer.
+        return nodes if merged == nodes else stock(merged, *tables, methods=[])
+
+    patches.wrap(memory, "reorder_for_peak_memory", reorder)
+    add_late_rule(patches, lambda graph: None if config.reorder_for_peak_memory else rule(graph))
 
 
 def _applied(rule: Callable[["Graph"], None], scheduler: Any, nodes: list[Any]) -> list[Any]:
@@ -223,7 +236,7 @@ class Graph:
         buffers = filter(None, map(self.scheduler.name_to_buf.get, reads))
         firsts = (x.defining_op for x in buffers if getattr(x.node, "_split_size", None))
         holders = (self.holder[node.get_name()] for node in firsts)
-        return any(type(x).__name__ == _STOCK_MIX_ORDER and x not in parts for x in holders)
+        return any(type(x).__name__ == STOCK_MIX_ORDER and x not in parts for x in holders)
 
     def merge_if(
         self,

@@ -188,6 +188,12 @@ class Tiling:
                 run *= min(dim.block, estimate(dim.size))
         return run * access.stored_as.itemsize
 
+    def lies_across(self, access: Access) -> bool:
+        """Whether it spans the fastest dimension, and is adjacent in memory along another."""
+        fastest, strides = self.dims[-1], self.program.axes.strides(access.index)
+        adjacent = self.dims_of([axis for axis in strides if strides[axis] == 1])
+        return fastest in self.dims_of(strides) and adjacent not in ([], [fastest])
+
     def _fits(self, words: float) -> bool:
         """Without vector loads, each element needs an address and a mask of its own."""
         most = self.device.registers // (2 if self.program.is_aligned else 8)

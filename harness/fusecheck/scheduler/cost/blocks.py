@@ -108,6 +108,9 @@ def _count_access(work: Work, tiling: Tiling, access: ir.Access, times: float, s
         work.scattered += times * is_apart
         return
     run = tiling.run_of(access)
+    if program.interleaves and run == item:
+        work.scalars += times
+        return
     if is_large and not access.lookups:
         wasted = size * max(0, SECTOR_BYTES / run - 1)
         work.read, work.written = (

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..blocks.dims import Role
+from ..blocks.dtypes import TRIGONOMETRY
 from ..blocks.ir import Load
 from ..blocks.kernels import Kernels, stored_by
 from ..blocks.node import BlockNode
 from ..blocks.program import estimate, has_dynamic_sizes, sizes_scaled
+from ..blocks.rules import STOCK_MIX_ORDER
 from ..blocks.tiling import Tiling
 from ..device import Device
 from . import blocks, stock
@@ -50,8 +52,9 @@ def _is_understood(kernels: Kernels) -> bool:
         return True
     work = blocks.works_of(kernels)[0]
     if tiling.loop.role is Role.LOOPED:
-        gathers = not tiling.is_long_row and work.scalars >= work.elements
-        return program.repeating_axis is None and not gathers
+        gathers = work.scalars >= work.elements or any(map(tiling.lies_across, program.loads))
+        rotates = any(op in work.ops for op in TRIGONOMETRY)
+        return program.repeating_axis is None and (tiling.is_long_row or not (gathers or rotates))
     # Overlapping pool windows gather several times for each element, and ran no faster merged.
     return program.reduces_rows or not (work.transposed or work.scattered > work.elements)
 
@@ -67,7 +70,13 @@ def works_of(node: Any) -> list[Work]:
     """For each kernel that one of the scheduler's nodes becomes."""
     if isinstance(node, BlockNode):
         return blocks.works_of(node.kernels)
-    return [stock.work_of(node.get_nodes(), stored_by(node.get_nodes()), estimate)]
+    is_mix_order = type(node).__name__ == STOCK_MIX_ORDER
+    # Its column sums take what its rows' nodes load and compute anyway.
+    nodes = (node.node1 if is_mix_order else node).get_nodes()
+    work = stock.work_of(nodes, stored_by(node.get_nodes()), estimate)
+    if is_mix_order:
+        stock.as_mix_order(work, estimate(node.group[1][0]))
+    return [work]
 
 
 def is_bound_by_bytes(node: Any) -> bool:

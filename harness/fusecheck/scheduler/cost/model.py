@@ -24,7 +24,7 @@ _OP_CLASSES = {
     "integer_division": "dynamic_div floordiv truncdiv mod remainder",
     "random": "rand randn randint64 rand_eager",
     **{name: name for name in ("index_div", "reduction", "welford", "online_softmax", "scan")},
-    **{name: name for name in ("online_sum", "to_float64", "indirect", "sort")},
+    **{name: name for name in ("online_sum", "to_float64", "indirect", "sort", "across_warps")},
     "comparison": "index lt le gt ge eq ne and_ or_ minimum maximum",
 }
 _CLASS_OF = {op: name for name, ops in _OP_CLASSES.items() for op in ops.split()}
@@ -80,6 +80,7 @@ def _memory(work: Work, device: Device, sms: float, warps: float, c: Constants) 
     moved = once * (1 - cached) + work.reread * (c["cache_hit"] + missed * c["cache_miss"])
     moved += c["transposed"] * work.transposed + c["atomic"] * work.atomics
     moved += c["narrow"] * work.narrow + c["collision"] * work.collisions
+    moved += c["partial_store"] * work.partial_stores + c["half_collision"] * work.half_collisions
     moved += c["scattered"] * work.scattered + c["vector"] * work.vector_bytes
     dram = moved * c.get(work.kind, 1) / (c["bandwidth"] * device.bytes_per_microsecond)
     # An SM can only have so much under way.

@@ -11,12 +11,15 @@ import sympy
 import torch
 from torch._inductor.virtualized import V
 
+from ..blocks.program import THIN_ROW
 from ..device import SECTOR_BYTES, VECTOR_BYTES
 from .indices import as_function, divisions_in
 from .work import Work
 
 Number = Callable[[Any], int]
 _LONGEST_PERSISTENT = {"rows": 1024, "columns": 64}
+SHORT_ROW = 256
+"""Up to here, a vector of weights has fewer elements than a program's threads load at once."""
 _SAMPLES = (0.31830988, 0.70710678)
 """Two accesses that agree at these places in their loops are one."""
 
@@ -40,11 +43,18 @@ class _Value:
     key: Hashable
     varies_in_row: bool
     later_pass: int = 0
+    has_weights: bool = False
+    """Whether it comes from a load that is the same for all rows."""
 
 
 def work_of(nodes: Sequence[Any], stored: Collection[str], number: Number) -> Work:
     """`nodes` are unfused. `stored` are their results that reach memory."""
     return _Counter(nodes, stored, number).work
+
+
+def as_mix_order(work: Work, rows: int) -> None:
+    """Stock's mix-order kernel holds each row in registers."""
+    work.kind, work.reread, work.rows = "mix_order", 0, rows
 
 
 class _Counter:
@@ -99,6 +109,7 @@ class _Counter:
     def _op(self, op: str, inputs: Sequence[_Value], constants: tuple[str, ...]) -> _Value:
         later = max((x.later_pass for x in inputs), default=0)
         varies = any(x.varies_in_row for x in inputs)
+        has_weights = any(x.has_weights for x in inputs)
         # Nodes repeat each other's work, which the kernel does once.
         what = op, *(x.key for x in inputs), *constants
         is_new, key = what not in self._keys, self._keys.setdefault(what, len(self._keys))
@@ -110,11 +121,13 @@ class _Counter:
             elif op == "to_dtype" and "float64" in constants[0]:
                 name = "to_float64"
             self.work.count(name, self._times(varies or op == "reduction"))
+            if op == "reduction" and has_weights and self._row <= SHORT_ROW:
+                self.work.count("across_warps", self._elements)
             if op in ("scan", "sort"):
                 self.work.kind = "scan"
         if op == "reduction":
             return _Value(key, False, later + 1)
-        return _Value(key, varies, later)
+        return _Value(key, varies, later, has_weights)
 
     def _times(self, varies_in_row: bool) -> float:
         is_per_row = self._row > 1 and self._elements >= self.work.elements and not varies_in_row
@@ -155,7 +168,8 @@ class _Counter:
             self._accesses[name] = self._stores[name]
         if not is_store or name in self._stored:
             self._accesses.setdefault((name, place, is_store, later * (not is_store)), access)
-        return _Value((name, place), varies)
+        is_weights = self._row > 1 and varies and touched == self._row < self._elements
+        return _Value((name, place), varies, has_weights=is_weights)
 
     def _is_spilled(self, name: str) -> bool:
         """A looped kernel hands a row to a later pass through memory."""
@@ -237,6 +251,7 @@ class _Counter:
             work.atomics += access.elements
             places = self._number(V.graph.get_numel(_real_name(access.buffer)))
             work.collisions += access.elements * (16 * places < access.elements)
+            work.half_collisions += access.elements * (size == 2 and 4 * places < access.elements)
             return
         if work.kind == "columns":  # Threads lie along the rows.
             strides = strides[: len(strides) - len(_innermost(strides, self._row))] or strides
@@ -261,7 +276,11 @@ class _Counter:
         elif abs(fastest) > 1 and shortest == 1:
             work.transposed += access.elements * size
             adjacent = next(n for n, stride in access.strides if abs(stride) == 1)
-            work.scalars += access.elements * (min(adjacent, length) < 8)  # Too thin for a tile.
+            is_thin = min(adjacent, length) < THIN_ROW
+            work.scalars += access.elements * is_thin
+            # A reduction's block has few rows, so neither of these makes a tile.
+            has_no_tile = is_thin or work.kind == "rows"
+            work.partial_stores += access.elements * (access.is_store and has_no_tile)
         else:
             work.scalars += access.elements
             work.scattered += (

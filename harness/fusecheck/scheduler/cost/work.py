@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 _AMOUNTS = (
     *("elements", "rows", "read", "written", "reread", "transposed", "narrow", "vector_bytes"),
-    *("scalars", "scattered", "atomics", "collisions"),
+    *("scalars", "scattered", "partial_stores", "atomics", "collisions", "half_collisions"),
 )
 
 
@@ -32,9 +32,13 @@ class Work:
     """The elements that are loaded or stored one by one."""
     scattered: float = 0
     """Those of them that each lie in another sector."""
+    partial_stores: float = 0
+    """Elements that are each stored into a sector of their own, which L2 must merge."""
     atomics: float = 0
     collisions: float = 0
     """Atomic adds into a buffer that is much smaller than their number."""
+    half_collisions: float = 0
+    """Those of 16 bits, which wait for each other."""
     ops: dict[str, float] = field(default_factory=dict)
     """For each op, the elements that it is computed for. `index_div` takes an index apart."""
     warps: int = 0

@@ -94,7 +94,7 @@ def _merge_column_sums(graph: Graph) -> None:
         if not node.is_reduction() or not (inputs := _summed_inputs(graph, node)):
             continue
         sums = graph.with_all_levels(node)
-        if type(node).__name__ == "FusedMixOrderReductions":
+        if type(node).__name__ == rules.STOCK_MIX_ORDER:
             graph.merge_if(sums, _beats_stocks_form, with_column_sums=[True])
             continue
         for other in graph.in_order(holder[name] for buffer in inputs for name in users[buffer]):

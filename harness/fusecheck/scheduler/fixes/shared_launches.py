@@ -26,7 +26,7 @@ from ..blocks.dtypes import Unsupported
 from ..blocks.kernels import Kernels, in_one_launch, plan
 from ..blocks.node import BlockNode
 from ..blocks.program import estimate
-from ..blocks.rules import Graph, add_late_rule, has_failed, is_candidate, unfused
+from ..blocks.rules import Graph, add_last_rule, has_failed, is_candidate, unfused
 from ..cost.merges import gain
 from ..patches import Patches
 
@@ -38,7 +38,7 @@ _FEW_ELEMENTS = 2**20
 
 
 def install(patches: Patches) -> None:
-    add_late_rule(patches, _share_launches)
+    add_last_rule(patches, _share_launches)
 
 
 def _share_launches(graph: Graph) -> None:

@@ -8,6 +8,7 @@ uses it, and flattens the loops. It also fuses a transposed store into a reducti
 
 Fix: a block kernel takes a tile of several rows, across which Triton broadcasts what they share.
 It applies to any kernel that transposes or repeats a slow function, where the cost model agrees.
+A transpose into rows of a few elements, as of images to channels last, gathers and stores vectors.
 
 Safe because: the nodes and their results are the same.
 """
@@ -33,6 +34,6 @@ def _tile(graph: Graph) -> None:
 
 
 def _gain(node: Any, kernels: Kernels) -> float:
-    tiling = kernels.main
-    is_ours = tiling.is_tile or (tiling.program.reduces_rows and tiling.program.transposes)
+    tiling, program = kernels.main, kernels.main.program
+    is_ours = tiling.is_tile or program.interleaves or (program.reduces_rows and program.transposes)
     return gain(kernels, [[node]]) if is_ours else 0

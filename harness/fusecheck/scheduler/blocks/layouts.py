@@ -1,0 +1,45 @@
+"""Keeping Triton from laying a block out as it lays out a short vector of weights.
+
+It spreads a [1, 128] load over 128 threads. A sum of anything computed from that load is then taken
+across warps, through shared memory, which doubles a norm's instructions. A load of the whole
+block's shape is laid out like the data, and its copies come from L1.
+"""
+
+from collections.abc import Collection
+
+import sympy
+
+from ..device import VECTOR_BYTES, WARP
+from .ir import Apply, Cast, Load, Value, Where, needed_for
+from .tiling import Tiling
+
+
+def broadcast_loads(tiling: Tiling) -> dict[Load, frozenset[sympy.Symbol]]:
+    """The loads that should span more axes than they vary along, each with those axes."""
+    program, fastest = tiling.program, tiling.dims[-1]
+    sums = [x for x in program.values if fastest in tiling.dims_of(x.reduced)]
+    if not sums or (tiling.loop and tiling.loop in tiling.dims_of(sums[0].reduced)):
+        return {}
+    whole, threads = sums[0].axes | sums[0].reduced, WARP * tiling.warps
+    vector = VECTOR_BYTES // program.large_accesses[0].stored_as.itemsize
+    if fastest.block >= min(threads * vector, tiling.block_of(whole)):
+        return {}
+    return {
+        load: whole
+        for load in needed_for(sums, program.values)
+        if isinstance(load, Load)
+        and tiling.dims_of(load.axes) == [fastest]
+        and _only_joins(load, whole, tiling)
+    }
+
+
+def _only_joins(load: Load, whole: Collection[sympy.Symbol], tiling: Tiling) -> bool:
+    """Whether nothing but arithmetic sees the load before it meets a value of the whole shape."""
+    dims = {*tiling.dims_of(whole)}
+    larger: set[Value] = {load}
+    for value in tiling.program.values:
+        if not larger.isdisjoint(value.inputs) and not dims <= {*tiling.dims_of(value.axes)}:
+            if not isinstance(value, Apply | Cast | Where):
+                return False
+            larger.add(value)
+    return True

@@ -1,0 +1,65 @@
+"""Many 16-bit terms that are added into a small table take a hundred times too long.
+
+Defect: the gradient of a table that is read by index, such as the relative position bias of BEiT
+and Swin, can take longer than the rest of the backward. It also loses most of its terms, since a
+bf16 sum stops growing at 256 times their size.
+
+Cause: Inductor adds each term with a 16-bit atomic, which rounds every time and is slow where
+threads meet at one address.
+
+Fix: add into a float32 table, and round once.
+
+Safe because: the terms are the same, and the sum is nearer to the exact one. It applies only if
+there are several terms for each entry, so the wider table is smaller than they are.
+"""
+
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import inductor_prims
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from ..lowerings import lowered, override
+from ..patches import Patches
+from ..releases import size_estimate
+
+aten, prims = torch.ops.aten, torch.ops.prims
+_IN_PLACE = {
+    aten.index_put.default: aten.index_put_,
+    aten.index_put_.default: aten.index_put_,
+    aten._unsafe_index_put.default: inductor_prims._unsafe_index_put_,
+    inductor_prims._unsafe_index_put_: inductor_prims._unsafe_index_put_,
+}
+_TERMS_PER_ENTRY = 4
+
+
+def install(patches: Patches) -> None:
+    override(patches, _IN_PLACE, _lower)
+
+
+def _lower(node: Node, table: Any, indices: Any, terms: Any, accumulate: bool = False) -> Any:
+    if not (accumulate and _is_new_table(node) and _is_crowded(table, indices, terms)):
+        return None
+    sums = lowered(aten.full, table.get_size(), 0, dtype=torch.float32, device=table.get_device())
+    wide = lowered(prims.convert_element_type, terms, torch.float32)
+    sums = lowered(_IN_PLACE[node.target], sums, indices, wide, True)
+    return lowered(prims.convert_element_type, sums, table.get_dtype())
+
+
+def _is_new_table(node: Node) -> bool:
+    """Whether it adds into 16-bit zeros on a GPU that nothing else reads."""
+    zeros, value = node.args[0], node.meta["val"]
+    is_new = isinstance(zeros, Node) and zeros.target is aten.full.default and len(zeros.users) == 1
+    is_half = value.is_cuda and value.dtype in (torch.bfloat16, torch.float16)
+    is_atomic = not torch.are_deterministic_algorithms_enabled()
+    return is_new and zeros.args[1] == 0 and is_half and is_atomic
+
+
+def _is_crowded(table: Any, indices: Any, terms: Any) -> bool:
+    kinds = {index.get_dtype() for index in indices if index is not None}
+    entries, added = (
+        size_estimate(V.graph.sizevars, sympy.sympify(x.get_numel())) for x in (table, terms)
+    )
+    return kinds <= {torch.int32, torch.int64} and added >= _TERMS_PER_ENTRY * entries > 0
