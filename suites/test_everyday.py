@@ -135,9 +135,9 @@ def test_odd_and_dynamic_sizes_match_eager(fusion, run_checked, case):
 
 POOLS = {
     "overlapping": {},
-    "side_by_side": {"window": [2], "channels_last": False},
+    "channels_first": {"window": [3, 2], "channels_last": False},
     "uneven": {"window": [(3, 2), (1, 2), (1, 0)], "ceil_mode": True},
-    "with_gaps": {"window": [2, 3, 1], "ceil_mode": True, "channels_last": False},
+    "with_gaps": {"window": [(2, 3), (3, 2), 1], "ceil_mode": True, "channels_last": False},
 }
 
 
@@ -154,8 +154,8 @@ def test_a_crowded_tables_gradient_matches_eager(run_checked):
     adds_in_float32(run_checked(everyday.resized, name="position_bias", sizes=sizes))
 
 
-def test_a_table_with_few_terms_stays_16_bits_wide(fusion):
-    params = {"pairs": 1000, "distances": 4096}
+@pytest.mark.parametrize("params", [{"distances": 32768}, {"by_rows": True}], ids=["few", "rows"])
+def test_a_table_of_few_terms_or_of_rows_stays_16_bits_wide(fusion, params):
     stock, fixed = (
         fusion.run(everyday.position_bias, params=params, scheduler=x) for x in ("stock", "fixed")
     )

@@ -14,6 +14,7 @@ Replays = dict[str, torch.cuda.CUDAGraph]
 """A graph for each phase."""
 
 FLUSH_BYTES = 256 << 20
+_WAIT_CYCLES = 1_000_000
 
 
 def record(fn: Callable[..., Any], args: Sequence[Any], kept: list[Any]) -> Replays:
@@ -75,6 +76,20 @@ def time_replays(contenders: Mapping[str, Replays], phase: str, repeats: int) ->
         name: Timing.of([1000 * start.elapsed_time(end) for start, end in pairs[1:]])
         for name, pairs in events.items()
     }
+
+
+def least_milliseconds(launch: Callable[[], Any], repeats: int = 5) -> float:
+    """From a cold cache. The GPU first waits, so that the launch is queued before it is timed."""
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    for start, end in events:
+        torch.cuda._sleep(_WAIT_CYCLES)
+        flush.zero_()
+        start.record()
+        launch()
+        end.record()
+    torch.cuda.synchronize()
+    return float(min(start.elapsed_time(end) for start, end in events))
 
 
 def _tracked(outputs: Any) -> list[torch.Tensor]:

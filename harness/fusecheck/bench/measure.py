@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._inductor import utils
 from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._pytree import tree_leaves
 
@@ -31,7 +32,14 @@ from ..targets.real import RealRank
 from ..workload import Case, Env
 from ..workload.job import Job
 from . import liger
-from .cuda_graphs import Replays, peak_of_step, record, record_copies, time_replays
+from .cuda_graphs import (
+    Replays,
+    least_milliseconds,
+    peak_of_step,
+    record,
+    record_copies,
+    time_replays,
+)
 from .profiles import attach_launches, new_profiler, profile_replays
 from .results import Row
 from .trial import Trial
@@ -137,7 +145,9 @@ def measure(trial: Trial, repeats: int, gpu_lock: Path) -> list[Row]:
         configs = [str(launcher.config) for launcher in kernel.launchers]
         key = (kernel.fn.src.partition("(")[2], str(kernel.size_hints), *configs)
         if key not in tuned:
-            times = with_gpu_lock(stock, kernel, *args, **kwargs)
+            with Patches() as patches:
+                patches.wrap(type(benchmarker), "benchmark_gpu", _time_one_config)
+                times = with_gpu_lock(stock, kernel, *args, **kwargs)
             tuned[key] = [times[launcher] for launcher in kernel.launchers]
         return dict(zip(kernel.launchers, tuned[key], strict=True))
 
@@ -165,6 +175,11 @@ def measure(trial: Trial, repeats: int, gpu_lock: Path) -> list[Row]:
     del executor.contenders, found
     executor.target.clean_up()
     return rows
+
+
+def _time_one_config(stock: Any, benchmarker: Any, launch: Callable[[], Any], **_: Any) -> float:
+    """On a busy CPU, Inductor's own timer sees the launches, and picks configs 3 times too slow."""
+    return least_milliseconds(launch)
 
 
 def _digest(sources: Iterable[str]) -> str:

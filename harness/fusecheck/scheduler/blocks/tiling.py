@@ -167,6 +167,10 @@ class Tiling:
             per_thread = 8  # Latency counts, and not throughput.
         elif self.program.is_cheap and self._filled_share() < 2 / 3:
             per_thread = 64  # Padding loads nothing, so a thread needs more of it.
+        elif not self.program.is_cheap and self._is_one_wave():
+            per_thread = (
+                16  # No program computes while another loads, so more warps should share it.
+            )
         return max(1, min(self._block_words // (WARP * per_thread), 32))
 
     @property
@@ -208,6 +212,11 @@ class Tiling:
         skips_a_dim = any(dim.role is Role.GRID for dim in faster)
         return skips_a_dim or any(
             self.dims[-1] not in self.dims_of(x.reduced) for x in self.program.values if x.reduced
+        )
+
+    def _is_one_wave(self) -> bool:
+        return (
+            2 * estimate(self.programs) * self.block <= self.device.sm_count * self.device.registers
         )
 
     def _filled_share(self) -> float:
@@ -311,7 +320,7 @@ class Tiling:
             return _LightShape(1024, 8, 64) if is_along_memory else _LightShape(2048, 16, 32, True)
         if not program.is_cheap:
             return _LightShape(1024, 16, 32) if self.block <= 2048 else None
-        return _LightShape(2048, 8, 32) if self.block <= _SHORT_ROW else None
+        return _LightShape(2048, 16, 8, True) if self.block <= _SHORT_ROW else None
 
     def _plan_light_loop(self, loop: Dim, shape: _LightShape) -> None:
         grid = [dim for dim in self.dims if dim.role is Role.GRID]

@@ -18,8 +18,8 @@ from .work import Work
 
 Number = Callable[[Any], int]
 _LONGEST_PERSISTENT = {"rows": 1024, "columns": 64}
-SHORT_ROW = 256
-"""Up to here, a vector of weights has fewer elements than a program's threads load at once."""
+SHORT_ROW = 128
+"""Up to here, a vector of weights has no more elements than a program has threads."""
 _SAMPLES = (0.31830988, 0.70710678)
 """Two accesses that agree at these places in their loops are one."""
 
@@ -251,7 +251,8 @@ class _Counter:
             work.atomics += access.elements
             places = self._number(V.graph.get_numel(_real_name(access.buffer)))
             work.collisions += access.elements * (16 * places < access.elements)
-            work.half_collisions += access.elements * (size == 2 and 4 * places < access.elements)
+            is_alone = size == 2 and not any(step == 1 for _, step in strides[-1:])
+            work.half_collisions += access.elements * (is_alone and 4 * places < access.elements)
             return
         if work.kind == "columns":  # Threads lie along the rows.
             strides = strides[: len(strides) - len(_innermost(strides, self._row))] or strides

@@ -38,7 +38,7 @@ class Work:
     collisions: float = 0
     """Atomic adds into a buffer that is much smaller than their number."""
     half_collisions: float = 0
-    """Those of 16 bits, which wait for each other."""
+    """Those of 16 bits that are not vectors. Each is a compare-and-swap loop."""
     ops: dict[str, float] = field(default_factory=dict)
     """For each op, the elements that it is computed for. `index_div` takes an index apart."""
     warps: int = 0

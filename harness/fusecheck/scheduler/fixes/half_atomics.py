@@ -1,16 +1,17 @@
 """Many 16-bit terms that are added into a small table take a hundred times too long.
 
 Defect: the gradient of a table that is read by index, such as the relative position bias of BEiT
-and Swin, can take longer than the rest of the backward. It also loses most of its terms, since a
-bf16 sum stops growing at 256 times their size.
+and Swin, can take longer than the rest of the backward.
 
-Cause: Inductor adds each term with a 16-bit atomic, which rounds every time and is slow where
-threads meet at one address.
+Cause: Inductor adds the terms with 16-bit atomics. Unless a thread has neighbouring ones, each is a
+compare-and-swap loop, which starts again whenever another thread was first.
 
 Fix: add into a float32 table, and round once.
 
 Safe because: the terms are the same, and the sum is nearer to the exact one. It applies only if
 there are several terms for each entry, so the wider table is smaller than they are.
+
+Limit: terms that lie in rows like the table's are added in vectors, and stay stock's.
 """
 
 from typing import Any
@@ -21,6 +22,7 @@ from torch._inductor import inductor_prims
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from ..fx import fakes
 from ..lowerings import lowered, override
 from ..patches import Patches
 from ..releases import size_estimate
@@ -42,6 +44,8 @@ def install(patches: Patches) -> None:
 def _lower(node: Node, table: Any, indices: Any, terms: Any, accumulate: bool = False) -> Any:
     if not (accumulate and _is_new_table(node) and _is_crowded(table, indices, terms)):
         return None
+    if _adds_vectors(node):
+        return None
     sums = lowered(aten.full, table.get_size(), 0, dtype=torch.float32, device=table.get_device())
     wide = lowered(prims.convert_element_type, terms, torch.float32)
     sums = lowered(_IN_PLACE[node.target], sums, indices, wide, True)
@@ -49,12 +53,19 @@ def _lower(node: Node, table: Any, indices: Any, terms: Any, accumulate: bool = 
 
 
 def _is_new_table(node: Node) -> bool:
-    """Whether it adds into 16-bit zeros on a GPU that nothing else reads."""
+    """Whether it adds into 16-bit zeros on a GPU, which only its like also use."""
     zeros, value = node.args[0], node.meta["val"]
-    is_new = isinstance(zeros, Node) and zeros.target is aten.full.default and len(zeros.users) == 1
+    is_new = isinstance(zeros, Node) and zeros.target is aten.full.default
+    is_new = is_new and all(user.target in _IN_PLACE for user in zeros.users)
     is_half = value.is_cuda and value.dtype in (torch.bfloat16, torch.float16)
     is_atomic = not torch.are_deterministic_algorithms_enabled()
     return is_new and zeros.args[1] == 0 and is_half and is_atomic
+
+
+def _adds_vectors(node: Node) -> bool:
+    table, indices, terms = fakes(node.args[:3])
+    is_row = len(indices) < table.dim() or indices[-1] is None
+    return is_row and terms.stride()[-1:] == (1,)
 
 
 def _is_crowded(table: Any, indices: Any, terms: Any) -> bool:

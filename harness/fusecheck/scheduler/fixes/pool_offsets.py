@@ -13,7 +13,8 @@ channels.
 Safe because: within a window, offsets and indices match one to one, and the same gradients are
 added in the same order.
 
-Limit: by torch 2.14, Inductor scatters the gradient with atomics instead, which stays as it is.
+Limit: windows that do not overlap gain nothing, and stay stock's. By torch 2.14, Inductor
+scatters the gradient with atomics instead, which stays as it is.
 """
 
 import itertools
@@ -85,10 +86,12 @@ def _lower(node: Node, gradient: Any, x: Any, *window: Any) -> Any:
     sides = [
         _Side(*x) for x in zip(sizes, strides, paddings, gradient.get_size()[-2:], strict=True)
     ]
-    if sides[0].overlap * sides[1].overlap > _MOST_WINDOWS:
+    if not 1 < sides[0].overlap * sides[1].overlap <= _MOST_WINDOWS:
         return None
     gradient.realize_hint()
     result = _gathered(gradient, offsets, sides, x)
+    if len(node.users) > 1:  # Or each would gather again.
+        result.realize()
     strides_seen = (each.maybe_get_stride() or () for each in (x, gradient, offsets))
     is_channels_last = any(len(each) == 4 and each[1] == 1 for each in strides_seen)
     return ir.ExternKernel.require_channels_last(result) if is_channels_last else result
