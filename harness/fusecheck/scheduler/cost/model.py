@@ -27,6 +27,8 @@ _OP_CLASSES = {
     **{name: name for name in ("online_sum", "to_float64", "indirect", "sort", "across_warps")},
     "comparison": "index lt le gt ge eq ne and_ or_ minimum maximum",
 }
+_FUNCTIONS = ("special", "trigonometry", "random")
+"""They cost the same in each kind of kernel, where the rest is shared among more or fewer elements."""
 _CLASS_OF = {op: name for name, ops in _OP_CLASSES.items() for op in ops.split()}
 
 
@@ -92,11 +94,15 @@ def _memory(work: Work, device: Device, sms: float, warps: float, c: Constants) 
 
 def _instructions(work: Work, device: Device, sms: float, warps: float, c: Constants) -> float:
     classes = ((_CLASS_OF.get(op, "simple"), count) for op, count in work.ops.items())
-    issued = sum(c[name] * count for name, count in classes if name != "free")
+    costs = [(name in _FUNCTIONS, c[name] * count) for name, count in classes if name != "free"]
+    issued = sum(cost for is_function, cost in costs if not is_function)
     issued += c["scalar"] * work.scalars + c["vector_issue"] * work.vector_bytes
     issued += c["transposed_issue"] * work.transposed + c["element"] * work.elements
     issued += c["exchange"] * _exchanges(work)
+    if work.steps > 1:  # After its loop, a program adds up its threads' totals.
+        issued += c["totals"] * work.ops.get("reduction", 0) / work.steps
     issued *= c.get(f"{work.kind}_issue", 1)
+    issued += sum(cost for is_function, cost in costs if is_function)
     busy = warps / (warps + c["warps_for_instructions"])
     return issued / (_LANES * sms * busy * device.cycles_per_microsecond)
 
