@@ -28,7 +28,7 @@ _OP_CLASSES = {
     "comparison": "index lt le gt ge eq ne and_ or_ minimum maximum",
 }
 _FUNCTIONS = ("special", "trigonometry", "random")
-"""They cost the same in each kind of kernel, where the rest is shared among more or fewer elements."""
+"""They cost the same in each kind of kernel. The rest is partly shared among elements."""
 _CLASS_OF = {op: name for name, ops in _OP_CLASSES.items() for op in ops.split()}
 
 
