@@ -59,22 +59,23 @@ def steps(rows: list[Row]) -> Iterator[str]:
     cases: dict[str, list[Row]] = {}
     for row in rows:
         cases.setdefault(row.label.removesuffix(" backward"), []).append(row)
-    yield "| Case | Stock | Fixed | Speed | In generated kernels | Its worst changed graph |"
-    yield "|---|--:|--:|--:|--:|--:|"
+    yield "| Case | Stock | Fixed | Speed | Generated | Worst graph | Memory |"
+    yield "|---|--:|--:|--:|--:|--:|--:|"
     speeds: dict[str, list[tuple[float, float]]] = {}
     for label, phases in sorted(cases.items()):
         if not all({"stock", "fixed"} <= row.timings.keys() for row in phases):
-            yield f"| {label} | not timed: {phases[0].problems} | | | | |"
+            yield f"| {label} | not timed: {phases[0].problems} | | | | | |"
             continue
         pairs = [(row.timings["stock"], row.timings["fixed"]) for row in phases]
         stock, fixed = (sum(pair[side].median for pair in pairs) for side in (0, 1))
         generated = [sum(pair[side].generated for pair in pairs) or 1 for side in (0, 1)]
         changed = [a.generated / b.generated for a, b in pairs if a.code != b.code and b.generated]
+        peaks = [timing.step_peak_bytes or 1 for timing in pairs[0]]
         ratios = stock / fixed, generated[0] / generated[1]
         speeds.setdefault(phases[0].workload, []).append(ratios)
         worst = f"{min(changed):.2f}" if changed else "-"
         times = f"{stock:.0f} | {fixed:.0f} | {ratios[0]:.3f}"
-        yield f"| {label} | {times} | {ratios[1]:.2f} | {worst} |"
+        yield f"| {label} | {times} | {ratios[1]:.2f} | {worst} | {peaks[1] / peaks[0]:.2f} |"
     for workload, found in speeds.items():
         if len(found) > 9:
             whole, own = (statistics.geometric_mean(column) for column in zip(*found, strict=True))
