@@ -119,7 +119,7 @@ ODD_SIZES = {
     "bias_gelu": ("bias_gelu", at("tokens", (4001, 77), width=100)),
     "split_heads": ("split_heads", at("batch", [21], length=197, heads=3, dim=24)),
     "conv_gelu": ("conv_gelu", at("batch", (9, 5), side=37)),
-    "rotation": ("head_norm_rotation", at("batch", [2], length=301, heads=6, dim=80)),
+    "rotation": ("head_norm_rotation", at("batch", [3], length=401, heads=10, dim=80)),
     "channels_last": ("images_to_channels_last", at("batch", (40, 2), side=67)),
     "bias_norm": ("bias_norm", at("rows", (12001, 77), width=72)),
 }

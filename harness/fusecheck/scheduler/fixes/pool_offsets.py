@@ -92,9 +92,13 @@ def _lower(node: Node, gradient: Any, x: Any, *window: Any) -> Any:
     result = _gathered(gradient, offsets, sides, x)
     if len(node.users) > 1:  # Or each would gather again.
         result.realize()
-    strides_seen = (each.maybe_get_stride() or () for each in (x, gradient, offsets))
-    is_channels_last = any(len(each) == 4 and each[1] == 1 for each in strides_seen)
+    is_channels_last = any(map(_is_channels_last, (x, gradient, offsets)))
     return ir.ExternKernel.require_channels_last(result) if is_channels_last else result
+
+
+def _is_channels_last(tensor: Any) -> bool:
+    strides = tensor.maybe_get_stride() or []
+    return len(strides) == 4 and strides[1] == 1
 
 
 def _pair(numbers: Any) -> list[Any]:
