@@ -171,6 +171,15 @@ def test_no_block_kernel_gathers_from_overlapping_pool_windows(fusion, seed):
     assert all(work["scalars"] < 2 * work["elements"] for work in works if work["kind"] == "block")
 
 
+def test_a_merged_backward_writes_over_an_input_as_stocks_does(fusion):
+    """The column sum reads that input too, but in the same pass."""
+    stock, fixed = (
+        fusion.run(chain, params={"seed": 30}, scheduler=x).graphs[-1] for x in ("stock", "fixed")
+    )
+    assert len(fixed.kernels) < len(stock.kernels)
+    assert fixed.peak_bytes < 1.1 * stock.peak_bytes
+
+
 def test_a_sum_behind_an_average_pool_is_shared_among_many_programs(fusion):
     """With one program for each channel, the merged kernel took twice as long as stock's."""
     plan = fusion.run(everyday.conv_avg_pool, scheduler="fixed")

@@ -4,16 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch._inductor.codegen.common import KernelArgs, WorkspaceArg
+from torch._inductor.codegen.common import WorkspaceArg
 from torch._inductor.virtualized import V
 
-from ..device import WARP
 from ..patches import Patches
 from ..ranges import guard_int32
 from .kernels import stored_by
 from .node import BlockNode
-from .program import WORKSPACE
 from .render import Kernel, workspace_of
+from .reuse import reuse_inputs
 from .tiling import Tiling
 
 
@@ -30,7 +29,7 @@ def launch(backend: Any, node: BlockNode) -> None:
             if workspace:  # It lives from the first launch to the second.
                 skipped = "deallocation" if is_main else "allocation"
                 patches.replace(wrapper, f"generate_workspace_{skipped}", lambda workspace: None)
-            _launch_one(backend, tilings, nodes, owned, workspace)
+            _launch_one(backend, tilings, nodes, owned, workspace, kernels.finish)
     backend.scheduler.free_buffers()
 
 
@@ -40,44 +39,19 @@ def category(stock: Callable[[str], str], source: str) -> str:
 
 
 def _launch_one(
-    backend: Any, tilings: list[Tiling], nodes: list[Any], owned: list[Any], workspace: Any
+    backend: Any,
+    tilings: list[Tiling],
+    nodes: list[Any],
+    owned: list[Any],
+    workspace: Any,
+    finish: Tiling | None,
 ) -> None:
     kernel = Kernel(tilings, workspace)
     guard_int32(kernel.int32_guards or ())
-    source = kernel.render(partial(_reuse_inputs, tilings=tilings))
+    source = kernel.render(partial(reuse_inputs, tilings=tilings, finish=finish))
     with V.set_kernel_handler(kernel):
         kernel.kernel_name = backend.define_kernel(source, nodes, kernel)
         for node in owned:
             node.mark_run()
     backend.codegen_comment(nodes)
     kernel.call_kernel(kernel.kernel_name)
-
-
-def _reuse_inputs(kernel: Any, tilings: list[Tiling]) -> None:
-    """Where programs share a launch, only the inputs that no other one reads."""
-    for tiling in tilings:
-        others = (x for other in tilings if other is not tiling for x in other.program.loads)
-        _reuse_own_inputs(kernel, tiling, {load.buffer for load in others})
-
-
-def _reuse_own_inputs(kernel: Any, tiling: Tiling, shared: set[str]) -> None:
-    """Write over the dying inputs that Inductor would, where each thread reads what it writes."""
-    program, arguments, mutations = tiling.program, kernel.args, kernel.mutations
-    stores = {store.buffer: store for store in program.stores if store.buffer != WORKSPACE}
-    loaded = {load.buffer for load in program.loads} - shared
-    for nest in program.nests:
-        store = stores.get(nest.store.buffer)
-        if store is None or tiling.block_of(program.stores[store]) < max(
-            tiling.block, WARP * tiling.warps
-        ):
-            continue
-        # `decide_inplace_update` also registers the reuse, so give it scratch arguments.
-        kernel.args, kernel.mutations = KernelArgs(), mutations.copy()
-        nest.nodes[-1].decide_inplace_update()
-        kernel.args, kernel.mutations = arguments, mutations
-        old = kernel.inplace_update_buffers.pop(store.buffer, None)
-        is_free = old in loaded and old not in kernel.inplace_update_buffers.values()
-        if is_free and program.reads_only_where_it_writes(old, store):
-            kernel.inplace_update_buffers[store.buffer] = old
-            arguments.make_inplace(old, store.buffer)
-            mutations.update((old, store.buffer))
