@@ -107,8 +107,9 @@ def at(name, values, **fixed):
 
 
 ODD_SIZES = {
+    # From 2.14, stock splits a loss of fewer rows among programs, and keeps it.
     **{
-        f"loss_{form}": ("token_loss", at("tokens", (7, 3), vocabulary=20011, form=form))
+        f"loss_{form}": ("token_loss", at("tokens", (271, 3), vocabulary=10007, form=form))
         for form in ("capped", "smoothed", "z", "two")
     },
     "softmax": ("vocabulary_softmax", at("rows", (5, 2), width=40009)),

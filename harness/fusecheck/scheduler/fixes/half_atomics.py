@@ -34,6 +34,7 @@ _IN_PLACE = {
     aten._unsafe_index_put.default: inductor_prims._unsafe_index_put_,
     inductor_prims._unsafe_index_put_: inductor_prims._unsafe_index_put_,
 }
+_COPYING = (aten.index_put.default, aten._unsafe_index_put.default)
 _TERMS_PER_ENTRY = 4
 
 
@@ -49,14 +50,18 @@ def _lower(node: Node, table: Any, indices: Any, terms: Any, accumulate: bool = 
     sums = lowered(aten.full, table.get_size(), 0, dtype=torch.float32, device=table.get_device())
     wide = lowered(prims.convert_element_type, terms, torch.float32)
     sums = lowered(_IN_PLACE[node.target], sums, indices, wide, True)
-    return lowered(prims.convert_element_type, sums, table.get_dtype())
+    result = lowered(prims.convert_element_type, sums, table.get_dtype())
+    # In newer releases, what follows an op in place reads its operand, not its result.
+    is_read_later = any(user > node for user in node.args[0].users)
+    is_written = is_read_later and node.target not in _COPYING
+    return lowered(aten.copy_, table, result) if is_written else result
 
 
 def _is_new_table(node: Node) -> bool:
-    """Whether it adds into 16-bit zeros on a GPU, which only its like also use."""
+    """Whether it adds into 16-bit zeros on a GPU, which nothing can have written to."""
     zeros, value = node.args[0], node.meta["val"]
     is_new = isinstance(zeros, Node) and zeros.target is aten.full.default
-    is_new = is_new and all(user.target in _IN_PLACE for user in zeros.users)
+    is_new = is_new and all(user.target in _COPYING for user in zeros.users if user < node)
     is_half = value.is_cuda and value.dtype in (torch.bfloat16, torch.float16)
     is_atomic = not torch.are_deterministic_algorithms_enabled()
     return is_new and zeros.args[1] == 0 and is_half and is_atomic
