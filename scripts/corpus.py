@@ -37,7 +37,13 @@ VARIANTS: dict[str, list[dict[str, Any]]] = {
     "float8_layouts": [{"per": "row"}],
 }
 PARTS = {
-    "models": [trial("corpus:model", name=name) for name in NAMES],
+    # Every third also has its compilation timed, and the schedulers take turns to go first.
+    "models": [
+        dataclasses.replace(
+            trial("corpus:model", name=name), empty_caches=at % 3 == 0, fixed_first=at % 6 == 0
+        )
+        for at, name in enumerate(NAMES)
+    ],
     "chains": [trial("chains:chain", seed=seed) for seed in range(40)],
     "everyday": [
         trial(f"everyday:{name}", **params)
@@ -85,6 +91,24 @@ def steps(rows: list[Row]) -> Iterator[str]:
             )
 
 
+def compile_times(rows: list[Row]) -> Iterator[str]:
+    ratios = [
+        (fixed.compile_seconds / stock.compile_seconds, row.label)
+        for row in rows
+        if row.phase == "forward"
+        and (stock := row.timings.get("stock"))
+        and (fixed := row.timings.get("fixed"))
+        and stock.compile_seconds
+        and fixed.compile_seconds
+    ]
+    if ratios:
+        mean, (worst, label) = statistics.geometric_mean(x for x, _ in ratios), max(ratios)
+        yield (
+            f"compile time, {len(ratios)} cases: {mean:.2f} x stock's as a geometric mean, "
+            f"{worst:.2f} at worst ({label})"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
@@ -109,7 +133,7 @@ def main() -> None:
         run(trials, options.repeats, options.jobs, keep)
     rows = list(read(options.file))
     differences = kernel_differences(Report("", "", options.repeats, rows)) * options.kernels
-    print(*steps(rows), *differences, sep="\n")
+    print(*steps(rows), *compile_times(rows), *differences, sep="\n")
 
 
 if __name__ == "__main__":

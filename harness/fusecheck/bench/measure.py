@@ -135,7 +135,17 @@ def _executor() -> _RecordingExecutor:
 
 def measure(trial: Trial, repeats: int, gpu_lock: Path) -> list[Row]:
     """`gpu_lock` is a folder that is locked by whichever process keeps the GPU busy."""
+    executor = _executor()
+    try:
+        return _measure(executor, trial, repeats, gpu_lock)
+    except torch.OutOfMemoryError:
+        return [trial.failure("the GPU's memory ran out: try fewer jobs or smaller sizes")]
+    finally:
+        executor.contenders = _Contenders()
+        executor.target.clean_up()
 
+
+def _measure(executor: _RecordingExecutor, trial: Trial, repeats: int, gpu_lock: Path) -> list[Row]:
     def with_gpu_lock(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with locked(gpu_lock):
             return stock(*args, **kwargs)
@@ -152,10 +162,11 @@ def measure(trial: Trial, repeats: int, gpu_lock: Path) -> list[Row]:
         return dict(zip(kernel.launchers, tuned[key], strict=True))
 
     tuned: dict[tuple[str, ...], list[float]] = {}
-    executor, seconds = _executor(), {}
+    seconds: dict[str, float] = {}
     executor.contenders = found = _Contenders()
     executor.timing_only = trial.timing_only
-    caches = nullcontext if trial.timing_only else _empty_caches
+    cold = trial.empty_caches or not trial.timing_only
+    caches = _empty_caches if cold else nullcontext
     for executor.name, (job, fixes) in trial.entries().items():
         with Patches() as patches, caches(), fixed_scheduler(fixes):
             patches.wrap(CachingAutotuner, "benchmark_all_configs", autotune)
@@ -165,16 +176,13 @@ def measure(trial: Trial, repeats: int, gpu_lock: Path) -> list[Row]:
             if answer.wrong_usage:
                 raise UsageError(answer.summary)
             found.problems[executor.name] = answer.summary.strip().partition("\n")[0]
-        elif not trial.timing_only:
+        elif cold:
             seconds[executor.name] = round(answer.compile_seconds, 2)
     phases = [x for x in trial.phases if any(x in graphs for graphs in found.replays.values())]
     if found.replays and not phases:
         raise UsageError(f"{trial.workload} has no backward: none of its outputs requires grad")
     with locked(gpu_lock):
-        rows = [_row(trial.row(x), found, repeats, seconds) for x in phases or trial.phases[:1]]
-    del executor.contenders, found
-    executor.target.clean_up()
-    return rows
+        return [_row(trial.row(x), found, repeats, seconds) for x in phases or trial.phases[:1]]
 
 
 def _time_one_config(stock: Any, benchmarker: Any, launch: Callable[[], Any], **_: Any) -> float:

@@ -57,8 +57,7 @@ def _run(
                 try:
                     rows[at], torch = future.result()
                 except BrokenProcessPool:
-                    rows[at] = [trial.row(trial.phases[0])]
-                    rows[at][0].problems["fixed"] = "a worker process crashed"
+                    rows[at] = [trial.failure("a worker process crashed")]
                 on_trial(trial, rows[at])
         finally:
             pool.shutdown(cancel_futures=True)

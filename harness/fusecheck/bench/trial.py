@@ -1,7 +1,7 @@
 """What a benchmark is asked to time."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..common.errors import UsageError
@@ -24,6 +24,10 @@ class Trial:
     """Fixes or purposes. The fixed scheduler without each is a further contender."""
     timing_only: bool = False
     """Without eager, the comparison with it, and empty caches."""
+    empty_caches: bool = False
+    """Even if `timing_only`, so that compile times can be compared."""
+    fixed_first: bool = False
+    """Whoever compiles first fills the process's own caches for the others."""
 
     def entries(self) -> dict[str, tuple[Job, list[str]]]:
         """For each contender that Inductor compiles, its job and its fixes."""
@@ -37,12 +41,16 @@ class Trial:
             except ValueError as error:
                 raise UsageError(str(error)) from None
 
-        return {
+        entries = {
             **{f"{name}={value}": (job({name: value}), []) for name, value in self.also.items()},
             "stock": (job({}), []),
             **{f"without {name}": (job({}), fixes([name])) for name in self.without},
             "fixed": (job({}), fixes([])),
         }
+        return dict(reversed(entries.items())) if self.fixed_first else entries
 
     def row(self, phase: str) -> Row:
         return Row(self.workload.rpartition(":")[2], dict(self.params), phase)
+
+    def failure(self, reason: str) -> Row:
+        return replace(self.row(self.phases[0]), problems={"fixed": reason})

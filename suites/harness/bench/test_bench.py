@@ -1,6 +1,7 @@
 """`fusecheck bench`: its options and reports anywhere, and its measurements on a GPU."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 
@@ -103,6 +104,33 @@ def test_several_workloads_without_eager(asked):
         ("rms_norm", True),
         ("bias_gelu", True),
     ]
+
+
+@pytest.mark.parametrize(
+    ("fixed_first", "order"), [(False, ["stock", "fixed"]), (True, ["fixed", "stock"])]
+)
+def test_either_scheduler_can_compile_first(fixed_first, order):
+    entries = run.Trial(NORM, fixed_first=fixed_first).entries()
+    assert list(entries) == order
+    assert {name: bool(fixes) for name, (_, fixes) in entries.items()} == {
+        "stock": False,
+        "fixed": True,
+    }
+
+
+@pytest.mark.extended
+def test_running_out_of_memory_fails_one_row(monkeypatch, tmp_path):
+    import torch
+
+    from fusecheck.bench import measure
+
+    executor = Mock(**{"run.side_effect": torch.OutOfMemoryError})
+    monkeypatch.setattr(measure, "_executor", lambda: executor)
+    monkeypatch.setattr(measure, "_measure", executor.run)
+    (row,) = measure.measure(run.Trial(NORM), 3, tmp_path)
+    assert "memory ran out" in row.problems["fixed"]
+    assert Report("H100", "2.11", 3, [row]).failed
+    executor.target.clean_up.assert_called_once()
 
 
 def test_only_the_kernels_that_differ_are_listed():
