@@ -4,6 +4,7 @@ import pytest
 
 from fixtures import everyday
 from fixtures.chains import chain
+from fusecheck import Runner
 from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
@@ -82,7 +83,7 @@ PIECES = {
     "pool": (everyday.pool_gradient, {}, divides_no_offset, releases()),
     "channels_last": (everyday.images_to_channels_last, {}, stores_whole_sectors, releases()),
     "bias_norm": (everyday.bias_norm, {}, sums_within_warps, releases()),
-    "position_bias": (everyday.position_bias, {}, adds_in_float32, releases()),
+    "position_bias": (everyday.position_bias, {}, adds_in_float32, releases("2.11")),
     "float8": (everyday.float8_layouts, {"per": "row"}, two_passes_at_most, releases("2.11")),
 }
 
@@ -161,6 +162,13 @@ def test_a_table_of_few_terms_or_of_rows_stays_16_bits_wide(fusion, params):
         fusion.run(everyday.position_bias, params=params, scheduler=x) for x in ("stock", "fixed")
     )
     assert fixed.graphs[0].peak_bytes == stock.graphs[0].peak_bytes
+
+
+@pytest.mark.extended
+def test_a_table_stays_a_call_on_a_gpu_without_bf16_atomics():
+    with Runner("a100") as runner:
+        plan = runner.run(everyday.position_bias, scheduler="fixed")
+    assert [x.kind for x in plan.launches if "index_put_" in x.ops] == ["extern"]
 
 
 @pytest.mark.parametrize("seed", [17, 37])

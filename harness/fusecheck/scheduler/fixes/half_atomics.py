@@ -11,7 +11,8 @@ Fix: add into a float32 table, and round once.
 Safe because: the terms are the same, and the sum is nearer to the exact one. It applies only if
 there are several terms for each entry, so the wider table is smaller than they are.
 
-Limit: terms that lie in rows like the table's are added in vectors, and stay stock's.
+Limit: terms that lie in rows like the table's are added in vectors, and stay stock's. So does a
+bf16 table on torch 2.8 and 2.9 or before Hopper, where stock calls eager's deterministic kernel.
 """
 
 from typing import Any
@@ -19,6 +20,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import inductor_prims
+from torch._inductor.utils import needs_fallback_due_to_atomic_add_limitations
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
@@ -45,7 +47,7 @@ def install(patches: Patches) -> None:
 def _lower(node: Node, table: Any, indices: Any, terms: Any, accumulate: bool = False) -> Any:
     if not (accumulate and _is_new_table(node) and _is_crowded(table, indices, terms)):
         return None
-    if _adds_vectors(node):
+    if _adds_vectors(node) or needs_fallback_due_to_atomic_add_limitations(table.get_dtype()):
         return None
     sums = lowered(aten.full, table.get_size(), 0, dtype=torch.float32, device=table.get_device())
     wide = lowered(prims.convert_element_type, terms, torch.float32)
