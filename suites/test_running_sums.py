@@ -34,6 +34,21 @@ def test_the_terms_are_not_all_alive_at_once(fusion, params, scheduler):
         assert plan.graphs[0].peak_bytes <= 3 * OUTPUT * (2 if "dtype" in params else 4)
 
 
+def beside_a_large_result(env):
+    case = expert_sum(env)
+
+    def both(x, weights, gates):
+        large = x.new_ones(8192, 16) @ x.new_ones(16, 4096)
+        return large, case.fn(x, weights, gates)
+
+    return both, case.args
+
+
+def test_a_small_share_of_the_peak_is_not_worth_more_kernels(fusion):
+    stock, fixed = (fusion.run(beside_a_large_result, scheduler=x) for x in ("stock", "fixed"))
+    assert len(fixed.kernels) <= len(stock.kernels)
+
+
 def test_storing_early_gives_eagers_result(fusion):
     params = {"tokens": (64,), "experts": 10}
     plan = fusion.run(expert_sum, params=params, scheduler="fixed", interpret=is_described(fusion))

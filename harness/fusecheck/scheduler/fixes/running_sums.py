@@ -11,7 +11,8 @@ Fix: compute a running result as it goes when putting it off would hold more mem
 
 Safe because: storing a value and not fusing its kernel changes no arithmetic, beyond rounding it to
 its own dtype as eager does. We estimate the peak for eager and for stock, and touch a graph only if
-stock's is over 1 MiB higher and storing lowers it. The price is more launches: 7 for 1 above.
+stock's is over 1 MiB higher and storing lowers it by a tenth. The price is more launches and
+traffic: 7 kernels for 1 above.
 
 Upstream: pytorch#157563.
 """
@@ -32,6 +33,8 @@ from ..fx import NOT_WORTH_A_LAUNCH, bytes_of, is_call, is_view
 from ..patches import Patches
 
 _MARK = "fusecheck_store"
+_LEAST_SAVING = 0.1
+"""Of the peak. A transformer layer's backward would pay an eighth more traffic to save 3%."""
 
 
 def install(patches: Patches) -> None:
@@ -45,7 +48,7 @@ def _mark(stock: Callable[..., None], module: Any, *args: Any, **kwargs: Any) ->
     program = _Program(module.graph)
     peak, _ = program.simulate(program.is_fusible)
     lower_peak, stored = program.simulate(program.is_fusible, store_early=True)
-    if lower_peak < peak and peak > program.eager_peak() + NOT_WORTH_A_LAUNCH:
+    if lower_peak < (1 - _LEAST_SAVING) * peak and peak > program.eager_peak() + NOT_WORTH_A_LAUNCH:
         for node in stored:
             node.meta[_MARK] = True
     stock(module, *args, **kwargs)
