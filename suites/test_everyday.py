@@ -4,8 +4,10 @@ import pytest
 
 from fixtures import everyday
 from fixtures.chains import chain
+from fixtures.quantisers import qk_norm_rope
 from fusecheck import Runner
 from suites.releases import releases
+from suites.targets import is_described
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
 
@@ -169,6 +171,20 @@ def test_a_table_stays_a_call_on_a_gpu_without_bf16_atomics():
     with Runner("a100") as runner:
         plan = runner.run(everyday.position_bias, scheduler="fixed")
     assert [x.kind for x in plan.launches if "index_put_" in x.ops] == ["extern"]
+
+
+def test_block_kernels_share_a_launch_beside_stocks_combo_kernels(fusion):
+    """vLLM sets the option, and stock's combo kernels cannot take ours."""
+    params = {"rows": 37, "q_heads": 8, "kv_heads": 1}
+    plan = fusion.run(
+        qk_norm_rope,
+        params=params,
+        config={"combo_kernels": True},
+        scheduler="fixed",
+        interpret=is_described(fusion),
+    )
+    assert plan.matches_eager
+    plan.assert_kernel_count(1)
 
 
 @pytest.mark.parametrize("seed", [17, 37])

@@ -11,7 +11,7 @@ Fix: give each kernel a range of one launch's programs.
 Safe because: each program runs one kernel's code, and no kernel of a launch depends on another.
 Nothing is moved across a collective or a custom op, and large kernels keep their order.
 
-Limit: it stands aside if `combo_kernels` is on.
+Limit: if `combo_kernels` is on, it takes only block kernels, which Inductor cannot combine.
 
 Upstream: vllm#43355.
 """
@@ -42,8 +42,6 @@ def install(patches: Patches) -> None:
 
 
 def _share_launches(graph: Graph) -> None:
-    if config.combo_kernels:
-        return
     planned: dict[Any, Kernels | None] = {}
 
     def alone(node: Any) -> Kernels | None:
@@ -68,6 +66,8 @@ def _share_launches(graph: Graph) -> None:
 
 
 def _planned(node: Any) -> Kernels | None:
+    if config.combo_kernels and not isinstance(node, BlockNode):
+        return None
     try:
         kernels = node.kernels if isinstance(node, BlockNode) else plan(unfused([node]), False)
     except Unsupported:
