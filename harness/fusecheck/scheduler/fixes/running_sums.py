@@ -34,7 +34,7 @@ from ..patches import Patches
 
 _MARK = "fusecheck_store"
 _LEAST_SAVING = 0.1
-"""Of the peak. A transformer layer's backward would pay an eighth more traffic to save 3%."""
+"""Of the estimated peak. For 3%, a Llama 8B layer's backward would move 250 MB more."""
 
 
 def install(patches: Patches) -> None:
