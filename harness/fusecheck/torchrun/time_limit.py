@@ -10,6 +10,7 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,9 +21,13 @@ _DUMP_STACK = signal.SIGRTMIN + 7
 class HardLimit:
     def __init__(self) -> None:
         self._stderr = os.dup(2)  # While pytest does not capture it.
-        faulthandler.register(_DUMP_STACK, self._stderr)
+        # faulthandler writes word by word, so on stderr the ranks' stacks would be interleaved.
+        with tempfile.TemporaryFile() as file:
+            stack = os.dup(file.fileno())
+        faulthandler.register(_DUMP_STACK, stack)
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", __file__, str(os.getpid())],
+            [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(stack)],
+            pass_fds=[stack],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=self._stderr,
@@ -44,7 +49,7 @@ class HardLimit:
             self.set(None)
 
 
-def _keep_limit(rank_process: int) -> None:
+def _keep_limit(rank_process: int, stack: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     seconds, message = None, ""
     with open(0, "rb", buffering=0) as orders:
@@ -56,8 +61,9 @@ def _keep_limit(rank_process: int) -> None:
         print(message, file=sys.stderr, flush=True)
         os.kill(rank_process, _DUMP_STACK)
         time.sleep(1)
+        os.write(2, os.pread(stack, os.fstat(stack).st_size, 0))
         os.kill(rank_process, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    _keep_limit(int(sys.argv[1]))
+    _keep_limit(*map(int, sys.argv[1:]))
