@@ -28,9 +28,13 @@ def needs_triton(on_gpu):
 def run_checked(fusion):
     """Runs a workload under the fixed scheduler, in the interpreter if there is no GPU."""
 
-    def run(workload, **params):
+    def run(workload, config=None, **params):
         plan = fusion.run(
-            workload, params=params, scheduler="fixed", interpret=is_described(fusion)
+            workload,
+            params=params,
+            config=config,
+            scheduler="fixed",
+            interpret=is_described(fusion),
         )
         assert plan.matches_eager
         return plan

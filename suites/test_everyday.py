@@ -7,7 +7,6 @@ from fixtures.chains import chain
 from fixtures.quantisers import qk_norm_rope
 from fusecheck import Runner
 from suites.releases import releases
-from suites.targets import is_described
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
 
@@ -173,17 +172,9 @@ def test_a_table_stays_a_call_on_a_gpu_without_bf16_atomics():
     assert [x.kind for x in plan.launches if "index_put_" in x.ops] == ["extern"]
 
 
-def test_block_kernels_share_a_launch_beside_stocks_combo_kernels(fusion):
+def test_block_kernels_share_a_launch_beside_stocks_combo_kernels(run_checked):
     """vLLM sets the option, and stock's combo kernels cannot take ours."""
-    params = {"rows": 37, "q_heads": 8, "kv_heads": 1}
-    plan = fusion.run(
-        qk_norm_rope,
-        params=params,
-        config={"combo_kernels": True},
-        scheduler="fixed",
-        interpret=is_described(fusion),
-    )
-    assert plan.matches_eager
+    plan = run_checked(qk_norm_rope, {"combo_kernels": True}, rows=37, q_heads=8, kv_heads=1)
     plan.assert_kernel_count(1)
 
 

@@ -20,17 +20,16 @@ _DUMP_STACK = signal.SIGRTMIN + 7
 
 class HardLimit:
     def __init__(self) -> None:
-        self._stderr = os.dup(2)  # While pytest does not capture it.
         # faulthandler writes word by word, so on stderr the ranks' stacks would be interleaved.
         with tempfile.TemporaryFile() as file:
             stack = os.dup(file.fileno())
         faulthandler.register(_DUMP_STACK, stack)
+        # It inherits stderr while pytest does not capture it.
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(stack)],
             pass_fds=[stack],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            stderr=self._stderr,
             bufsize=0,
         )
 

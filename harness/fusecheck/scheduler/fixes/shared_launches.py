@@ -50,7 +50,7 @@ def _share_launches(graph: Graph) -> None:
         return planned[node]
 
     for first in graph.candidates():
-        if _elements(first) > _MOST_ELEMENTS:
+        if not _may_share(first):
             continue
         parts, best, most = [first], None, 0.0
         for node in _neighbours(graph, first):
@@ -65,9 +65,12 @@ def _share_launches(graph: Graph) -> None:
             graph.merge(parts, best)
 
 
+def _may_share(node: Any) -> bool:
+    is_left_to_combos = config.combo_kernels and not isinstance(node, BlockNode)
+    return not is_left_to_combos and _elements(node) <= _MOST_ELEMENTS
+
+
 def _planned(node: Any) -> Kernels | None:
-    if config.combo_kernels and not isinstance(node, BlockNode):
-        return None
     try:
         kernels = node.kernels if isinstance(node, BlockNode) else plan(unfused([node]), False)
     except Unsupported:
@@ -98,7 +101,7 @@ def _is_library_call(node: Any) -> bool:
 
 
 def _can_join(graph: Graph, parts: Sequence[Any], node: Any) -> bool:
-    if node.get_device() != parts[0].get_device() or _elements(node) > _MOST_ELEMENTS:
+    if node.get_device() != parts[0].get_device() or not _may_share(node):
         return False
     if any(not node.ancestors.isdisjoint(part.get_operation_names()) for part in parts):
         return False
