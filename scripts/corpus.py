@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fixtures import further_models
 from fixtures.corpus import NAMES
 from fusecheck.bench.results import Report, Row
 from fusecheck.bench.run import run
@@ -45,6 +46,8 @@ PARTS = {
         for at, name in enumerate(NAMES)
     ],
     "chains": [trial("chains:chain", seed=seed) for seed in range(40)],
+    "further": [trial("further_models:further_model", name=x) for x in further_models.NAMES],
+    "mixed": [trial("mixed_chains:mixed_chain", seed=seed) for seed in range(120)],
     "everyday": [
         trial(f"everyday:{name}", **params)
         for name in EVERYDAY
