@@ -172,13 +172,13 @@ class Source:
 
     def _keep_to_interior(self, loop: Dim) -> None:
         self._masks[loop] = "interior_mask"
-        self._line(f"{_PLACE} = {loop.axes[0]}")
+        self._line(f"{_PLACE} = {_joined(loop.axes)}")
         self._line(f"interior_mask = {_PLACE} < interior")
-        self._line(f"{loop.axes[0]} = head + {_PLACE}")
+        self._line(f"{_joined(loop.axes)} = head + {_PLACE}")
 
     def _both_ends(self, loop: Dim, inside: list[Value], vector: int) -> None:
         self._blocks[loop], self._folded, self._at_ends = 2 * vector, set(self._totals), True
-        (axis,) = loop.axes
+        axis = _joined(loop.axes)
         with self._step("0, 1"):
             self._enter(loop, "0")
             self._line(f"{axis} = tl.where({axis} < head, {axis}, {axis} + interior)")
@@ -267,7 +267,8 @@ class Source:
             names |= {**dict.fromkeys(run, sympy.S.Zero), run[-1]: _joined(run)}
         index, peeling = access.index.xreplace(names), self._tiling.peeling
         if peeling and access in peeling.accesses and not self._at_ends:
-            beyond = access.index - peeling.row_start - self._tiling.dims[-1].axes[0]
+            place = self._tiling.dims[-1].position(self._program.axes.sizes)
+            beyond = access.index - peeling.row_start - place
             index = _ALIGNED + _PLACE + sympy.expand(beyond)
         text = self._text(index)
         spanned = self._program.axes.among(access.index)
@@ -336,4 +337,4 @@ class Source:
 
 
 def _joined(run: tuple[sympy.Symbol, ...]) -> sympy.Symbol:
-    return symbol(f"{run[0]}_to_{run[-1]}")
+    return symbol(f"{run[0]}_to_{run[-1]}") if len(run) > 1 else run[0]

@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 from torch.utils._sympy.functions import CeilDiv, Min
 
+from .ir import Indexed
 from .program import Program, estimate
 
 
@@ -32,6 +33,13 @@ class Dim:
     @property
     def blocks(self) -> sympy.Expr:
         return self.size if self.block == 1 else CeilDiv(self.size, self.block)
+
+    def position(self, sizes: Mapping[Any, Any]) -> sympy.Expr:
+        """Its axes as one number."""
+        position = sympy.S.Zero
+        for axis in self.axes:
+            position = sympy.expand(position * sizes[axis] + axis)
+        return position
 
     def runs(self, strides: Mapping[Any, Any], sizes: Mapping[Any, Any]) -> list[tuple[Any, ...]]:
         """Its axes in groups, within each of which an index with these strides steps evenly."""
@@ -74,7 +82,7 @@ def dims_for(program: Program) -> list[Dim]:
     grid = [x for x in order if x not in whole | program.grid_strided]
     contiguous = [axis for axis in grid if any(each.get(axis) == 1 for each in strides)]
     dims = [dim([axis], Role.GRID) for axis in contiguous]
-    dims += [dim([axis], Role.PERSISTENT) for axis in order if axis in whole]
+    dims += [dim(run, Role.PERSISTENT) for run in _adjoining(program, order, whole)]
     if rows := [axis for axis in grid if axis not in contiguous]:
         dims.append(dim(rows, Role.GRID))
     if strided := [axis for axis in order if axis in program.grid_strided - whole]:
@@ -82,6 +90,33 @@ def dims_for(program: Program) -> list[Dim]:
     if not dims:  # Nothing but scalars.
         return [dim([program.axes.new(sympy.S.One, frozenset())], Role.GRID)]
     return sorted(dims, key=lambda dim: order.index(dim.axes[-1]))
+
+
+def _adjoining(
+    program: Program, order: list[sympy.Symbol], whole: set[sympy.Symbol]
+) -> list[list[sympy.Symbol]]:
+    """The `whole` axes, in groups that nothing tells apart, such as an image's height and width."""
+    sizes = program.axes.sizes
+    sets = [*program.shapes, *(value.reduced for value in program.values)]
+    indices = {value.index for value in program.values if isinstance(value, Indexed)}
+
+    def adjoin(outer: sympy.Symbol, inner: sympy.Symbol) -> bool:
+        def steps_evenly(index: sympy.Expr) -> bool:
+            stride = program.axes.strides(index).get(inner, 0)
+            return not sympy.expand(index - stride * (outer * sizes[inner] + inner)).has(
+                outer, inner
+            )
+
+        go_together = all((outer in axes) == (inner in axes) for axes in sets)
+        return go_together and all(map(steps_evenly, indices))
+
+    runs: list[list[sympy.Symbol]] = []
+    for axis in filter(whole.__contains__, order):
+        if runs and adjoin(runs[-1][-1], axis):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
 
 
 def stride_along(axis: sympy.Symbol, strides: Mapping[sympy.Symbol, sympy.Expr]) -> float:

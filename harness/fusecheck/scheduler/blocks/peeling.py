@@ -24,13 +24,13 @@ class Peeling:
 
 def peeling_for(program: Program, loop: Dim) -> Peeling | None:
     """None if the rows need none, or if their accesses are out of step with each other."""
-    (axis,), large = loop.axes, program.large_accesses
+    place, large = loop.position(program.axes.sizes), program.large_accesses
     vector = VECTOR_BYTES // min(access.stored_as.itemsize for access in large)
-    starts = [sympy.expand(access.index - axis) for access in large]
+    starts = [sympy.expand(access.index - place) for access in large]
     if any(access.lookups for access in large) or not loop.size.is_Integer:
         return None
     factors = [_factors(start) for start in starts]
-    if not all(each is not None and axis not in each for each in factors):
+    if not all(each is not None and each.keys().isdisjoint(loop.axes) for each in factors):
         return None
     offsets = [
         {key: x % vector for key, x in (each or {}).items() if x % vector} for each in factors
