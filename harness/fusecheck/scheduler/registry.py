@@ -61,6 +61,7 @@ FIXES = (
     Fix("retyped_scatters", "correctness", first=(2, 13)),
     Fix("scatter_through_views", "memory"),
     Fix("running_sums", "memory"),
+    Fix("peak_order", "memory"),
     Fix("copied_slices", "correctness"),
     Fix("foreach_stale_reads", "correctness"),
     Fix("permuted_overwrites", "correctness"),
