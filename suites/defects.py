@@ -132,6 +132,12 @@ DEFECTS = (
         suite="test_running_sums.py",
     ),
     Cost(
+        "peak_order",
+        "A fused kernel's unused buffers hide the order with the lowest peak",
+        "test_peak_order.py::test_a_buffer_is_freed_before_others_are_made[{}]",
+        peak=3 * 1024 * 512 * 4,
+    ),
+    Cost(
         "scatter_through_views",
         "A write to a slice and one to rows copy the whole cache",
         "test_overwrites.py::test_a_slice_and_then_rows_are_written_in_place[{}]",

@@ -89,7 +89,7 @@ class Source:
 
     def _enter(self, dim: Dim, start: str) -> None:
         """Define the axes of `dim` for the block that begins at `start`."""
-        dims, sizes = self._tiling.dims, self._program.axes.sizes
+        dims = self._tiling.dims
         name = f"d{dims.index(dim)}"
         spread = ", ".join(":" if other is dim else "None" for other in dims)
         lanes = f"tl.arange(0, {self._blocks[dim]})[{spread}].to({self._kernel.index_dtype})"
@@ -97,14 +97,11 @@ class Source:
         if not V.graph.sizevars.statically_known_multiple_of(dim.size, dim.block):
             self._masks[dim] = f"{name}_mask"
             self._line(f"{name}_mask = {name} < {self._text(dim.size)}")
-        for run in self._runs[dim]:
+        for run in (*self._runs[dim], *((axis,) for axis in dim.axes)):
             self._define(run, dim, name)
-        for axis in reversed(dim.axes[1:]):
-            self._line(f"{axis} = {name} % ({self._text(sizes[axis])})")
-            self._line(f"{name} = {name} // ({self._text(sizes[axis])})")
-        self._line(f"{dim.axes[0]} = {name}")
 
     def _define(self, run: tuple[sympy.Symbol, ...], dim: Dim, position: str) -> None:
+        """In one division. After several, Triton no longer sees which lanes share the result."""
         sizes = self._program.axes.sizes
         faster = dim.axes[dim.axes.index(run[-1]) + 1 :]
         if faster:

@@ -61,7 +61,6 @@ EXPENSIVE = ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "c
 """About ten instructions each, and not one."""
 TRIGONOMETRY = ("sin", "cos")
 """Several times that."""
-SLOW = (*EXPENSIVE, "rsqrt", "reciprocal", "truediv", "div_rn", "exp2", "log2")
 
 
 def known(dtype: torch.dtype) -> torch.dtype:

@@ -240,9 +240,9 @@ def is_expensive(value: Value) -> bool:
 
 
 def is_slow(value: Value) -> bool:
-    """Whether it takes a special function unit, or float64."""
+    """Whether it is expensive, or in float64. A tile that shares a mere division gains nothing."""
     is_wide = value.dtype == torch.float64
-    return isinstance(value, Apply) and (is_wide or value.op in dtypes.SLOW)
+    return isinstance(value, Apply) and (is_wide or value.op in dtypes.EXPENSIVE)
 
 
 class Values:

@@ -220,8 +220,12 @@ class Program:
         store, *others = self.stores
         strides = self.axes.strides(store.index)
         row = [self.axes.sizes[axis] for axis in strides if strides[axis] == 1]
-        is_thin = any(size.is_Integer and size < THIN_ROW for size in row)
-        return is_thin and not others and self.kind == "pointwise" and self.transposes
+        if others or self.kind != "pointwise" or not self.transposes:
+            return False
+        # Each load must advance from one such row to the next, or a warp would gather from afar.
+        loaded = (self.axes.strides(access.index) for access in self.large_accesses)
+        steps = {strides.get(axis) for each in loaded for axis in each if each[axis] == 1}
+        return any(size.is_Integer and size < THIN_ROW and steps == {1, size} for size in row)
 
     @cached_property
     def reduces_rows(self) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import sympy
 from torch.utils._sympy.functions import Min
 
-from ..device import SECTOR_BYTES, WARP, Device
+from ..device import SECTOR_BYTES, VECTOR_BYTES, WARP, Device
 from .dims import Dim, Role, dims_for, stride_along
 from .dtypes import Unsupported
 from .ir import Access
@@ -116,7 +116,7 @@ class Tiling:
         is_large = (
             program.elements(program.large_accesses[0].axes) >= _TILE.step * self.device.sm_count
         )
-        return is_large and (program.transposes or program.shares_functions)
+        return is_large and (program.transposes or (program.shares_functions and self.has_vectors))
 
     @property
     def block(self) -> int:
@@ -165,7 +165,7 @@ class Tiling:
                 per_thread = max(4, min(per_thread, self.block // (WARP * _WARPS_TO_FILL_AN_SM)))
         elif self.block <= _SMALL_BLOCK or estimate(self.programs) < 2 * self.device.sm_count:
             per_thread = 8  # Latency counts, and not throughput.
-        elif self.program.is_cheap and self._filled_share() < 2 / 3:
+        elif self.program.is_cheap and self.filled_share < 2 / 3:
             per_thread = 64  # Padding loads nothing, so a thread needs more of it.
         elif not self.program.is_cheap and self._is_one_wave():
             per_thread = (
@@ -198,6 +198,18 @@ class Tiling:
         adjacent = self.dims_of([axis for axis in strides if strides[axis] == 1])
         return fastest in self.dims_of(strides) and adjacent not in ([], [fastest])
 
+    @property
+    def has_vectors(self) -> bool:
+        """Whether each large access begins on 16 bytes wherever it does not step evenly."""
+        axes = self.program.axes
+        return all(
+            step == 1 or estimate(step) * access.stored_as.itemsize % VECTOR_BYTES == 0
+            for access in self.program.large_accesses
+            for dim in self.dims
+            for run in dim.runs(axes.strides(access.index), axes.sizes)
+            for step in [axes.strides(access.index).get(run[-1], 0)]
+        )
+
     def _fits(self, words: float) -> bool:
         """Without vector loads, each element needs an address and a mask of its own."""
         most = self.device.registers // (2 if self.program.is_aligned else 8)
@@ -219,7 +231,9 @@ class Tiling:
             2 * estimate(self.programs) * self.block <= self.device.sm_count * self.device.registers
         )
 
-    def _filled_share(self) -> float:
+    @property
+    def filled_share(self) -> float:
+        """Of a block. The rest is padding."""
         persistent = (dim for dim in self.dims if dim.role is Role.PERSISTENT)
         return math.prod(estimate(dim.size) / dim.block for dim in persistent)
 

@@ -7,12 +7,11 @@ from typing import Any
 
 from ..blocks.dims import Role
 from ..blocks.dtypes import TRIGONOMETRY
-from ..blocks.ir import Load
+from ..blocks.ir import Load, is_expensive
 from ..blocks.kernels import Kernels, stored_by
 from ..blocks.node import BlockNode
 from ..blocks.program import estimate, has_dynamic_sizes, sizes_scaled
 from ..blocks.rules import STOCK_MIX_ORDER
-from ..blocks.tiling import Tiling
 from ..device import Device
 from . import blocks, stock
 from .model import fitted, microseconds
@@ -55,8 +54,8 @@ def _is_understood(kernels: Kernels) -> bool:
         gathers = work.scalars >= work.elements or any(map(tiling.lies_across, program.loads))
         rotates = any(op in work.ops for op in TRIGONOMETRY)
         return program.repeating_axis is None and (tiling.is_long_row or not (gathers or rotates))
-    # Overlapping pool windows gather several times for each element, and ran no faster merged.
-    return program.reduces_rows or not (work.transposed or work.scattered > work.elements)
+    # So does a gather of each element, as behind a pool.
+    return program.reduces_rows or not (work.transposed or work.scattered >= work.elements)
 
 
 def _times(kernels: Kernels, parts: Sequence[Any]) -> tuple[float, float]:
@@ -86,20 +85,27 @@ def is_bound_by_bytes(node: Any) -> bool:
     return microseconds(work, device) < (1 + 2 * fitted()["error"]) * microseconds(copy, device)
 
 
-def persistent_is_profitable(tiling: Tiling) -> bool:
+def persistent_is_profitable(kernels: Kernels, node: Any) -> bool:
     """Whether a persistent reduction beats Inductor's looped one, which reloads in each pass."""
-    program = tiling.program
+    tiling, program = kernels.main, kernels.main.program
     persistent = [axis for dim in tiling.dims if dim.role is Role.PERSISTENT for axis in dim.axes]
     strides = [program.axes.strides(access.index) for access in program.large_accesses]
     # Rows that do not lie along memory are left to Inductor's autotuning.
     if tiling.loop or not all(any(each.get(axis) == 1 for axis in persistent) for each in strides):
         return False
-    passes = len(program.loading_passes(persistent))
-    if passes != 2 or not program.is_cheap:
-        return passes > 1
+    passes = program.loading_passes(persistent)
+    before, after = _times(kernels, [node])
+    fills_sm = 4 * tiling.block > tiling.device.registers
+    if len(passes) < 2 or after > before * (1 + fitted()["error"]):
+        return False
+    # A row that is alone on its SM has no registers to spare for padding or for scalar loads.
+    if fills_sm and not program.is_cheap and (tiling.filled_share < 0.75 or not tiling.has_vectors):
+        return False
+    if len(passes) > 2 or any(map(is_expensive, passes[0])):
+        return True
     # A looped kernel's second pass hits L2. That beats a persistent row whose registers allow one
     # block for each SM, and is free on a full GPU if only one input is read again.
-    fills_sm = 4 * tiling.block > tiling.device.registers
-    inputs = sum(isinstance(access, Load) for access in program.large_accesses)
+    wanted = program.large_accesses if program.is_cheap else {*passes[0]} & {*passes[1]}
+    inputs = sum(isinstance(x, Load) and x in program.large_accesses for x in wanted)
     is_busy = estimate(tiling.programs) >= 2 * tiling.device.sm_count
     return not fills_sm and not (inputs == 1 and is_busy)

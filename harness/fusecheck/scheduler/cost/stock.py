@@ -276,8 +276,7 @@ class _Counter:
             work.scalars += access.elements / (4 if run % 4 == 0 else 1)
         elif abs(fastest) > 1 and shortest == 1:
             work.transposed += access.elements * size
-            adjacent = next(n for n, stride in access.strides if abs(stride) == 1)
-            is_thin = min(adjacent, length) < THIN_ROW
+            is_thin = min(_adjacent_elements(access.strides), run) < THIN_ROW
             work.scalars += access.elements * is_thin
             # A reduction's block has few rows, so neither of these makes a tile.
             has_no_tile = is_thin or work.kind == "rows"
@@ -287,6 +286,17 @@ class _Counter:
             work.scattered += (
                 access.elements * (shortest > 1) * min(1, shortest * size / SECTOR_BYTES)
             )
+
+
+def _adjacent_elements(strides: list[tuple[int, int]]) -> int:
+    """Along the loop of stride 1, and the slower loops that continue it."""
+    run = 1
+    for length, stride in reversed(strides):
+        if abs(stride) == run:
+            run *= length
+        elif run > 1:
+            break
+    return run
 
 
 def _innermost(strides: list[tuple[int, int]], elements: int) -> list[tuple[int, int]]:

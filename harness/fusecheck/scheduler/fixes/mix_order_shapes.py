@@ -62,7 +62,7 @@ def _would_merge(*pair: Any) -> bool:
         chains = filter(None, map(chain_from, node.get_nodes()))
         units.append([node, *(level for _, chain in chains for level in chain[1:])])
     nodes, owner = unfused(part for unit in units for part in unit), pair[0].scheduler
-    if not rules.is_allowed(owner) or rules.has_failed(nodes):
+    if not rules.is_allowed(owner) or rules.has_failed(nodes) or _feeds_atomics(nodes):
         return False
     try:
         kernels = plan(nodes, with_column_sums=True)
@@ -73,6 +73,20 @@ def _would_merge(*pair: Any) -> bool:
     except Exception as error:
         rules.leave_to_stock(nodes, error)
         return False
+
+
+def _feeds_atomics(nodes: list[Any]) -> bool:
+    """Stock would go on to fuse those with the rows, which no block kernel could then take."""
+    seen, waiting = set(nodes), list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if any(getattr(write, "mode", None) for write in node.read_writes.writes):
+            return True
+        users = {user.node for buffer in node.get_outputs() for user in buffer.users} - seen
+        fusible = [x for x in users if isinstance(x, scheduler.SchedulerNode)]
+        seen.update(fusible)
+        waiting += fusible if len(seen) < _FARTHEST else ()
+    return False
 
 
 def _beats_stocks_form(kernels: Kernels) -> bool:

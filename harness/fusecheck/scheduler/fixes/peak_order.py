@@ -1,11 +1,11 @@
 """Kernels run in an order that holds a whole activation more than another order would.
 
-Defect: the backward of a linear layer can allocate its input's gradient before the weight's gradient
-has freed the saved input, although Inductor has considered an order that does the reverse.
+Defect: the backward of a linear layer can allocate its input's gradient before the weight's
+gradient has freed the saved input, although Inductor has considered the reverse order.
 
 Cause: Inductor picks among a few orders by their estimated peak. It charges a fused kernel for
-results that never leave registers or that overwrite an input, so that kernel seems to be the peak of
-every order, and hides the real one.
+results that never leave registers or that overwrite an input, so that kernel seems to be the peak
+of every order, and hides the real one.
 
 Fix: take those results out of the estimate, and pick again.
 

@@ -10,6 +10,7 @@ Fix: keep a row in registers if it fits, so that a norm reads its input once.
 Safe because: the nodes and their results are the same, and only the order of a sum's terms changes.
 """
 
+from functools import partial
 from typing import Any
 
 from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
@@ -28,7 +29,7 @@ def install(patches: Patches) -> None:
 def _make_persistent(graph: Graph) -> None:
     for node in graph.candidates():
         if type(node) is FusedSchedulerNode and node.is_reduction() and _stock_would_loop(node):
-            graph.merge_if([node], lambda kernels: persistent_is_profitable(kernels.main))
+            graph.merge_if([node], partial(persistent_is_profitable, node=node))
 
 
 def _stock_would_loop(node: Any) -> bool:

@@ -23,6 +23,7 @@ from torch._inductor import config, ir
 from torch._inductor.scheduler import NopKernelSchedulerNode
 
 from ..blocks.dtypes import Unsupported
+from ..blocks.ir import is_expensive
 from ..blocks.kernels import Kernels, in_one_launch, plan
 from ..blocks.node import BlockNode
 from ..blocks.program import estimate
@@ -77,9 +78,11 @@ def _planned(node: Any) -> Kernels | None:
         return None
     if kernels.finish or kernels.main.loop or has_failed([node]):
         return None
-    # Without vectors, stock's autotuning is worth more than a launch.
-    is_large_and_stocks = _elements(node) > _FEW_ELEMENTS and not isinstance(node, BlockNode)
-    return None if is_large_and_stocks and not kernels.main.program.is_aligned else kernels
+    if _elements(node) <= _FEW_ELEMENTS or isinstance(node, BlockNode):
+        return kernels
+    # Unless a large kernel is much like a copy, stock's autotuning is worth more than a launch.
+    is_heavy = node.is_reduction() or any(map(is_expensive, kernels.main.program.values))
+    return kernels if kernels.main.has_vectors and not is_heavy else None
 
 
 def _neighbours(graph: Graph, first: Any) -> list[Any]:

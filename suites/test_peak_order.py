@@ -1,0 +1,31 @@
+"""Of the orders that Inductor considers, the one that really holds least memory is run."""
+
+import pytest
+
+from fixtures.chains import chain
+from fixtures.orders import late_reader
+from suites.releases import releases
+
+pytestmark = pytest.mark.usefixtures("needs_triton")
+HIDDEN = 1024 * 512 * 4
+
+
+@pytest.mark.parametrize("scheduler", ["stock", "fixed"])
+def test_a_buffer_is_freed_before_others_are_made(fusion, scheduler):
+    plan = fusion.run(late_reader, scheduler=scheduler)
+    defect = "the hidden states stay alive beside keys and values"
+    with fusion.known_defect(defect, releases=releases(), when=scheduler == "stock"):
+        assert plan.graphs[0].peak_bytes < 3 * HIDDEN
+    fusion.assert_golden(plan)
+
+
+def test_the_other_order_gives_eagers_result(run_checked):
+    assert run_checked(late_reader).graphs[0].peak_bytes < 3 * HIDDEN
+
+
+def test_a_merged_backward_frees_a_saved_input_as_early_as_stocks(fusion):
+    stock, fixed = (
+        fusion.run(chain, params={"seed": 30}, scheduler=x, measure_memory=True).ranks[0]
+        for x in ("stock", "fixed")
+    )
+    assert fixed.compiled_peak_bytes < 1.05 * stock.compiled_peak_bytes
