@@ -111,7 +111,7 @@ def at(name, values, **fixed):
 ODD_SIZES = {
     # From 2.14, stock splits a loss of fewer rows among programs, and keeps it.
     **{
-        f"loss_{form}": ("token_loss", at("tokens", (271, 3), vocabulary=10007, form=form))
+        f"loss_{form}": ("token_loss", at("tokens", (541, 3), vocabulary=10007, form=form))
         for form in ("capped", "smoothed", "z", "two")
     },
     "softmax": ("vocabulary_softmax", at("rows", (5, 2), width=40009)),
@@ -123,7 +123,7 @@ ODD_SIZES = {
     "split_heads": ("split_heads", at("batch", [21], length=197, heads=3, dim=24)),
     "conv_gelu": ("conv_gelu", at("batch", (9, 5), side=37)),
     "rotation": ("head_norm_rotation", at("batch", [3], length=401, heads=10, dim=80)),
-    "channels_last": ("images_to_channels_last", at("batch", (40, 2), side=67)),
+    "channels_last": ("images_to_channels_last", at("batch", (120, 2), side=67)),
     "bias_norm": ("bias_norm", at("rows", (12001, 77), width=72)),
 }
 

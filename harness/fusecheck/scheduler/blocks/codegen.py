@@ -144,7 +144,7 @@ class Source:
             text = total if value in self._folded else self._reduced(value, total)
             self._totals[value] = self._assign(text, value.dtype, value.axes)
         if tiling.peeling:
-            self._both_ends(loop, inside, tiling.peeling.vector)
+            self._both_ends(loop, inside, tiling.peeling.line)
         self._names |= dict.fromkeys(roots)
         self._names.update(self._totals.items())
         self._totals = {}
@@ -162,10 +162,10 @@ class Source:
 
     def _find_interior(self, peeling: Peeling, loop: Dim) -> None:
         """Triton sees from the multiplications that these are whole vectors."""
-        start, vector = self._text(peeling.row_start), peeling.vector
-        self._line(f"{_ALIGNED} = ({start} + {vector - 1}) // {vector} * {vector}")
+        start, line = self._text(peeling.row_start), peeling.line
+        self._line(f"{_ALIGNED} = ({start} + {line - 1}) // {line} * {line}")
         self._line(f"head = {_ALIGNED} - ({start})")
-        self._line(f"interior = ({loop.size} - head) // {vector} * {vector}")
+        self._line(f"interior = ({loop.size} - head) // {line} * {line}")
 
     def _keep_to_interior(self, loop: Dim) -> None:
         self._masks[loop] = "interior_mask"
@@ -173,8 +173,8 @@ class Source:
         self._line(f"interior_mask = {_PLACE} < interior")
         self._line(f"{_joined(loop.axes)} = head + {_PLACE}")
 
-    def _both_ends(self, loop: Dim, inside: list[Value], vector: int) -> None:
-        self._blocks[loop], self._folded, self._at_ends = 2 * vector, set(self._totals), True
+    def _both_ends(self, loop: Dim, inside: list[Value], line: int) -> None:
+        self._blocks[loop], self._folded, self._at_ends = 2 * line, set(self._totals), True
         axis = _joined(loop.axes)
         with self._step("0, 1"):
             self._enter(loop, "0")

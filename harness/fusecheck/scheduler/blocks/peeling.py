@@ -1,4 +1,4 @@
-"""Vector loads and stores in long rows that do not begin on 16 bytes, such as 50257 logits.
+"""Whole vectors and cache lines in long rows that do not begin on one, such as 50257 logits.
 
 The loop covers the row's aligned interior. One small step then takes the elements at both ends.
 """
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import sympy
 
-from ..device import VECTOR_BYTES
+from ..device import LINE_BYTES
 from .dims import Dim
 from .ir import Access
 from .program import Program
@@ -15,30 +15,28 @@ from .program import Program
 
 @dataclass(frozen=True)
 class Peeling:
-    vector: int
-    """The elements of 16 bytes, in the narrowest of the accesses."""
+    line: int
+    """The elements of a cache line, in the narrowest of the accesses."""
     row_start: sympy.Expr
     accesses: frozenset[Access]
-    """Those whose rows begin as far from a vector's start as `row_start` does."""
+    """Those whose rows begin as far from a line's start as `row_start` does."""
 
 
 def peeling_for(program: Program, loop: Dim) -> Peeling | None:
     """None if the rows need none, or if their accesses are out of step with each other."""
     place, large = loop.position(program.axes.sizes), program.large_accesses
-    vector = VECTOR_BYTES // min(access.stored_as.itemsize for access in large)
+    line = LINE_BYTES // min(access.stored_as.itemsize for access in large)
     starts = [sympy.expand(access.index - place) for access in large]
     if any(access.lookups for access in large) or not loop.size.is_Integer:
         return None
     factors = [_factors(start) for start in starts]
     if not all(each is not None and each.keys().isdisjoint(loop.axes) for each in factors):
         return None
-    offsets = [
-        {key: x % vector for key, x in (each or {}).items() if x % vector} for each in factors
-    ]
-    if any(offset != offsets[0] for offset in offsets) or loop.size < 2 * vector:
+    offsets = [{key: x % line for key, x in (each or {}).items() if x % line} for each in factors]
+    if any(offset != offsets[0] for offset in offsets) or loop.size < 2 * line:
         return None
-    is_needed = offsets[0] or loop.size % vector
-    return Peeling(vector, starts[0], frozenset(large)) if is_needed else None
+    is_needed = offsets[0] or loop.size % line
+    return Peeling(line, starts[0], frozenset(large)) if is_needed else None
 
 
 def _factors(index: sympy.Expr) -> dict[sympy.Expr, int] | None:

@@ -11,21 +11,21 @@ from typing import NamedTuple
 import sympy
 from torch.utils._sympy.functions import Min
 
-from ..device import SECTOR_BYTES, VECTOR_BYTES, WARP, Device
+from ..device import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Device
 from .dims import Dim, Role, dims_for, stride_along
 from .dtypes import Unsupported
-from .ir import Access
+from .ir import Access, is_expensive
 from .liveness import live_values
 from .online import as_online_sum
 from .peeling import Peeling, peeling_for
 from .program import WORKSPACE, Program, estimate
 
-_LINE_BYTES = 128
 _ONE_WARP_BLOCK = 256
 _SMALL_BLOCK = 1024
 _SHORT_ROW = 128
 _WARPS_TO_FILL_AN_SM = 8
 """The warps that hide memory latency on an SM with one resident program."""
+_THREAD_REGISTERS = 255
 _BANK_PADDING = 1.125
 _STEP = 8192
 """The elements that an SM should work on in one step of a loop."""
@@ -41,6 +41,8 @@ class _LightShape(NamedTuple):
 
 _TILE, _TILE_WIDTH = _LightShape(4096, 32, 32), 64
 _LONG_ROW = _LightShape(2048, 16, 64, True)
+_MOST_LONG_ROWS = 8
+"""On one SM at a time."""
 _REREAD_ROW = _LightShape(16384, 16, 32)
 """Few rows at a time, so that the second pass finds its row in L2."""
 
@@ -157,10 +159,14 @@ class Tiling:
         if self._per_thread:
             return max(1, min(self._block_words // (WARP * self._per_thread), 32))
         if self.loop or any(load.buffer == WORKSPACE for load in self.program.loads):
-            return max(1, min(self._block_words // (WARP * 32), 16))
+            loops_over_functions = self._has_functions and not self.program.grid_strided
+            is_heavy = loops_over_functions or self._would_spill(32)
+            return max(1, min(self._block_words // (WARP * (16 if is_heavy else 32)), 16))
         per_thread = 32
         if self._reduces_across_rows():
-            per_thread = 64  # Each further warp adds a row of partial results to exchange.
+            # Each further warp adds a row of partial results to exchange. But without vectors,
+            # each element needs registers for its address.
+            per_thread = 64 if self.has_vectors else 16
             if estimate(self.programs) <= self.device.sm_count:
                 per_thread = max(4, min(per_thread, self.block // (WARP * _WARPS_TO_FILL_AN_SM)))
         elif self.block <= _SMALL_BLOCK or estimate(self.programs) < 2 * self.device.sm_count:
@@ -172,6 +178,15 @@ class Tiling:
                 16  # No program computes while another loads, so more warps should share it.
             )
         return max(1, min(self._block_words // (WARP * per_thread), 32))
+
+    @property
+    def _has_functions(self) -> bool:
+        """Whether it computes an expensive op in each step of its loop."""
+        axes = self.loop.axes if self.loop else ()
+        return any(is_expensive(x) and not x.axes.isdisjoint(axes) for x in self.program.values)
+
+    def _would_spill(self, per_thread: int) -> bool:
+        return self.live_registers * per_thread > _THREAD_REGISTERS * self._block_words
 
     @property
     def _block_words(self) -> int:
@@ -197,6 +212,11 @@ class Tiling:
         fastest, strides = self.dims[-1], self.program.axes.strides(access.index)
         adjacent = self.dims_of([axis for axis in strides if strides[axis] == 1])
         return fastest in self.dims_of(strides) and adjacent not in ([], [fastest])
+
+    def steps_over_lanes(self, access: Access) -> bool:
+        """Whether it is a lookup in which neighbouring lanes lie apart."""
+        stride = self.program.axes.strides(access.index).get(self.dims[-1].axes[-1], 1)
+        return bool(access.lookups) and stride != 1
 
     @property
     def has_vectors(self) -> bool:
@@ -255,7 +275,7 @@ class Tiling:
             while self.run_of(access) < SECTOR_BYTES and dim.grow():
                 pass
         for access, dim in wanted:
-            while self.run_of(access) < _LINE_BYTES and self._has_room() and dim.grow():
+            while self.run_of(access) < LINE_BYTES and self._has_room() and dim.grow():
                 pass
 
     def _widen_grid_dims(self) -> None:
@@ -296,10 +316,12 @@ class Tiling:
     def _plan_long_row(self, loop: Dim) -> None:
         program, shape = self.program, _LONG_ROW
         self.peeling, step = peeling_for(program, loop), shape.step
-        is_alone = estimate(self.programs) <= self.device.sm_count
-        if is_alone or len(program.loading_passes(loop.axes)) > 1:
+        resident = min(math.ceil(estimate(self.programs) / self.device.sm_count), _MOST_LONG_ROWS)
+        if resident == 1 or len(program.loading_passes(loop.axes)) > 1:
             shape = _REREAD_ROW
             step = shape.step // (1 if program.is_aligned else 2)
+        else:  # The fewer rows an SM has, the more warps each of them needs.
+            step = max(step, min(step * _MOST_LONG_ROWS // resident, estimate(loop.size) // 16))
         while (
             self._block_words < step
             and 2 * (self.live_registers + self.block) <= self.device.data_registers
@@ -307,7 +329,6 @@ class Tiling:
         ):
             pass
         self._per_thread = shape.per_thread
-        resident = max(1, shape.warps_per_sm // self.warps)
         # Triton moves no load ahead of a store unless it pipelines the loop.
         stores = any(not axes.isdisjoint(loop.axes) for axes in program.stores.values())
         self.is_pipelined = shape.is_pipelined and stores and self._can_pipeline(loop, resident)
@@ -330,8 +351,9 @@ class Tiling:
         if program.repeating_axis is not None:
             return _LightShape(2048, 16, 16) if self.block <= 4096 else None
         if not program.reduces_rows:
-            is_along_memory = loop is self.dims[-1]
-            return _LightShape(1024, 8, 64) if is_along_memory else _LightShape(2048, 16, 32, True)
+            if loop is not self.dims[-1]:
+                return _LightShape(2048, 16, 32, True)
+            return _LightShape(1024, 4 if self._has_functions and not self.has_vectors else 8, 64)
         if not program.is_cheap:
             return _LightShape(1024, 16, 32) if self.block <= 2048 else None
         return _LightShape(2048, 16, 8, True) if self.block <= _SHORT_ROW else None
@@ -339,7 +361,7 @@ class Tiling:
     def _plan_light_loop(self, loop: Dim, shape: _LightShape) -> None:
         grid = [dim for dim in self.dims if dim.role is Role.GRID]
         for dim in grid[-1:] if self.dims[-1].role is Role.GRID else ():
-            widest = _LINE_BYTES // min(x.stored_as.itemsize for x in self.program.large_accesses)
+            widest = LINE_BYTES // min(x.stored_as.itemsize for x in self.program.large_accesses)
             dim.block = _least_padded(estimate(dim.size), min(widest, 64))
         while self._block_words < shape.step and loop.grow():
             pass

@@ -14,6 +14,8 @@ from ..device import SECTOR_BYTES, VECTOR_BYTES, WARP
 from .indices import divisions_in
 from .work import Work, side_by_side
 
+_TALL = 1024
+"""Of shorter columns, neighbouring programs read the same pages of DRAM at about the same time."""
 _NAMES = {
     ir.Cast: "to_dtype",
     ir.Where: "where",
@@ -48,7 +50,7 @@ def _work_of(tiling: Tiling) -> Work:
     work.written = sum(size for name, size in sizes.items() if name in stored)
     work.read = sum(sizes.values()) - work.written
     work.reread = (passes - 1) * work.read
-    if loop and loop.role is Role.LOOPED and tiling.dims[-1].role is Role.GRID:
+    if _walks_down_columns(tiling):
         work.narrow = work.read + work.written + work.reread
 
     def times(value: ir.Value) -> float:
@@ -85,6 +87,16 @@ def _work_of(tiling: Tiling) -> Work:
             kind = "index_div" if program.axes.sizes[axis].is_Integer else "dynamic_div"
             work.count(kind, indices * work.rows * (work.steps if dim is loop else 1))
     return work
+
+
+def _walks_down_columns(tiling: Tiling) -> bool:
+    *slower, fastest = tiling.dims
+    largest = tiling.program.large_accesses[0]
+    if fastest.role is not Role.GRID or largest.buffer == WORKSPACE:
+        return False
+    is_tall = any(dim.role is Role.PERSISTENT and dim.block >= _TALL for dim in slower)
+    is_looped = any(dim.role is Role.LOOPED for dim in slower)
+    return is_looped or (is_tall and tiling.run_of(largest) <= SECTOR_BYTES)
 
 
 def _unguarded_axes(value: ir.Value) -> frozenset[Any]:

@@ -23,10 +23,11 @@ _OTHER_SCALES = (1 / 16, 16)
 """A dynamic size is also tried at these multiples of its value, as far as its range goes."""
 
 
-def gain(kernels: Kernels, units: Iterable[Sequence[Any]]) -> float:
+def gain(kernels: Kernels, units: Iterable[Sequence[Any]], doubt: float = 1) -> float:
     """The microseconds that `kernels` save beyond the model's error. Above 0, they are wanted.
 
-    `units` are the scheduler's nodes that they replace, each with its later levels.
+    `units` are the scheduler's nodes that they replace, each with its later levels. `doubt` is the
+    share of the error that counts, since it mostly cancels between kernels that do the same work.
     """
     if not _is_understood(kernels):
         return -math.inf
@@ -34,14 +35,14 @@ def gain(kernels: Kernels, units: Iterable[Sequence[Any]]) -> float:
     error = 1 + fitted()["error"]
     before, after = _times(kernels, parts)
     log.debug("merged, they would take %.1f microseconds against %.1f", after, before)
-    if before > after * error and has_dynamic_sizes(kernels.main.program):
+    if before > after and has_dynamic_sizes(kernels.main.program):
         for scale in _OTHER_SCALES:
             with sizes_scaled(scale):
                 theirs, ours = _times(kernels, parts)
-            if ours > theirs * error:
+            if ours > theirs * error + fitted()["block_launch"]:
                 log.debug("but at %g times the size, %.1f against %.1f", scale, ours, theirs)
                 return -math.inf
-    return before - after * error
+    return before - after * (1 + doubt * fitted()["error"])
 
 
 def _is_understood(kernels: Kernels) -> bool:
@@ -54,8 +55,9 @@ def _is_understood(kernels: Kernels) -> bool:
         gathers = work.scalars >= work.elements or any(map(tiling.lies_across, program.loads))
         rotates = any(op in work.ops for op in TRIGONOMETRY)
         return program.repeating_axis is None and (tiling.is_long_row or not (gathers or rotates))
-    # So does a gather of each element, as behind a pool.
-    return program.reduces_rows or not (work.transposed or work.scattered >= work.elements)
+    # So it does behind a pool whose windows overlap, or whose layout is another.
+    is_gathered = work.scattered > work.elements or any(map(tiling.steps_over_lanes, program.loads))
+    return program.reduces_rows or not (work.transposed or is_gathered)
 
 
 def _times(kernels: Kernels, parts: Sequence[Any]) -> tuple[float, float]:

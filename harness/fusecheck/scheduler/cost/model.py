@@ -81,7 +81,8 @@ def _memory(work: Work, device: Device, sms: float, warps: float, c: Constants) 
     missed = 1 / (1 + (c["cache_share"] * device.cache_bytes / max(in_flight, 1)) ** 2)
     moved = once * (1 - cached) + work.reread * (c["cache_hit"] + missed * c["cache_miss"])
     moved += c["transposed"] * work.transposed + c["atomic"] * work.atomics
-    moved += c["narrow"] * work.narrow + c["collision"] * work.collisions
+    moved += c["narrow"] * work.narrow + c["straddling"] * work.straddling
+    moved += c["collision"] * work.collisions
     moved += c["partial_store"] * work.partial_stores + c["half_collision"] * work.half_collisions
     moved += c["scattered"] * work.scattered + c["vector"] * work.vector_bytes
     dram = moved * c.get(work.kind, 1) / (c["bandwidth"] * device.bytes_per_microsecond)

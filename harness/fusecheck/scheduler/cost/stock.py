@@ -12,7 +12,7 @@ import torch
 from torch._inductor.virtualized import V
 
 from ..blocks.program import THIN_ROW
-from ..device import SECTOR_BYTES, VECTOR_BYTES
+from ..device import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
 from .indices import as_function, divisions_in
 from .work import Work
 
@@ -272,6 +272,9 @@ class _Counter:
         )
         if fastest == 1 and is_aligned:
             work.vector_bytes += access.elements * size
+            loops = work.kind == "rows" and self._row > _LONGEST_PERSISTENT["rows"]
+            straddles = any(x * size % LINE_BYTES for _, x in access.strides if x >= run)
+            work.straddling += access.elements * size * (access.is_store and loops and straddles)
         elif fastest == 0 and not (access.is_indirect and shortest > 1):
             work.scalars += access.elements / (4 if run % 4 == 0 else 1)
         elif abs(fastest) > 1 and shortest == 1:

@@ -26,6 +26,8 @@ class Work:
     """Bytes that are adjacent along another loop than the kernel's fastest."""
     narrow: float = 0
     """Bytes that a program moves as it walks down a few columns, which DRAM serves badly."""
+    straddling: float = 0
+    """Bytes that Inductor's loop stores as vectors in rows that do not begin on a cache line."""
     vector_bytes: float = 0
     """What its loads and stores ask of L1 and L2, where they can be vectors."""
     scalars: float = 0

@@ -22,13 +22,16 @@ from typing import Any
 from torch._inductor import config, ir
 from torch._inductor.scheduler import NopKernelSchedulerNode
 
+from ..blocks.dims import Role
 from ..blocks.dtypes import Unsupported
 from ..blocks.ir import is_expensive
 from ..blocks.kernels import Kernels, in_one_launch, plan
 from ..blocks.node import BlockNode
 from ..blocks.program import estimate
 from ..blocks.rules import Graph, add_last_rule, has_failed, is_candidate, unfused
+from ..blocks.tiling import Tiling
 from ..cost.merges import gain
+from ..cost.stock import SHORT_ROW
 from ..patches import Patches
 
 _FARTHEST, _MOST_PARTS = 16, 16
@@ -36,6 +39,7 @@ _MOST_ELEMENTS = 2**24
 """Beside a longer kernel, a launch is lost in the cost model's error."""
 _FEW_ELEMENTS = 2**20
 """So little memory that such a kernel may change its place."""
+_DOUBT_OF_COPIES = 0.25
 
 
 def install(patches: Patches) -> None:
@@ -60,7 +64,8 @@ def _share_launches(graph: Graph) -> None:
             forms = [alone(part) for part in (*parts, node)]
             if all(forms):
                 kernels = in_one_launch([*filter(None, forms)])
-                if (saved := gain(kernels, [[*parts, node]])) > most:
+                doubt = _DOUBT_OF_COPIES if all(map(_is_like_a_copy, kernels.launches[0])) else 1
+                if (saved := gain(kernels, [[*parts, node]], doubt)) > most:
                     parts, best, most = [*parts, node], kernels, saved
         if best:
             graph.merge(parts, best)
@@ -81,8 +86,16 @@ def _planned(node: Any) -> Kernels | None:
     if _elements(node) <= _FEW_ELEMENTS or isinstance(node, BlockNode):
         return kernels
     # Unless a large kernel is much like a copy, stock's autotuning is worth more than a launch.
-    is_heavy = node.is_reduction() or any(map(is_expensive, kernels.main.program.values))
-    return kernels if kernels.main.has_vectors and not is_heavy else None
+    return kernels if _is_like_a_copy(kernels.main) else None
+
+
+def _is_like_a_copy(tiling: Tiling) -> bool:
+    values, row = tiling.program.values, tiling.dims[-1]
+    reduces_long_rows = row.role is Role.PERSISTENT and row.block > SHORT_ROW
+    is_light = not any(map(is_expensive, values))
+    return (
+        tiling.has_vectors and is_light and (reduces_long_rows or not tiling.program.reduces_rows)
+    )
 
 
 def _neighbours(graph: Graph, first: Any) -> list[Any]:
