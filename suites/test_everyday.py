@@ -4,6 +4,7 @@ import pytest
 
 from fixtures import everyday
 from fixtures.chains import chain
+from fixtures.mixed_chains import mixed_chain
 from fixtures.quantisers import qk_norm_rope
 from fusecheck import Runner
 from suites.releases import releases
@@ -122,6 +123,7 @@ ODD_SIZES = {
     "bias_gelu": ("bias_gelu", at("tokens", (4001, 77), width=100)),
     "split_heads": ("split_heads", at("batch", [21], length=197, heads=3, dim=24)),
     "conv_gelu": ("conv_gelu", at("batch", (9, 5), side=37)),
+    "image_rows": ("conv_gelu", at("batch", (9, 5), side=103)),
     "rotation": ("head_norm_rotation", at("batch", [3], length=401, heads=10, dim=80)),
     "channels_last": ("images_to_channels_last", at("batch", (120, 2), side=67)),
     "bias_norm": ("bias_norm", at("rows", (12001, 77), width=72)),
@@ -185,6 +187,23 @@ def test_no_block_kernel_gathers_from_overlapping_pool_windows(fusion, seed):
     works = [kernel.work for kernel in plan.graphs[-1].kernels]
     assert any("max_pool2d_with_indices_backward" in kernel.ops for kernel in plan.kernels)
     assert all(work["scalars"] < 2 * work["elements"] for work in works if work["kind"] == "block")
+
+
+def test_an_images_rows_are_one_pipelined_loop(fusion):
+    """Height and width are two loops to Inductor, and no row begins on a cache line."""
+    (kernel,) = fusion.run(everyday.conv_gelu, scheduler="fixed").graphs[0].kernels
+    assert kernel.work["is_pipelined"] and kernel.work["scalars"] < 0.1 * kernel.work["elements"]
+
+
+@pytest.mark.parametrize(
+    ("seed", "op"),
+    [(35, "avg_pool2d"), (84, "avg_pool2d_backward"), (54, "var_mean"), (98, "gelu"), (59, "max")],
+    ids=["far_gather", "far_gather_in_a_loop", "spilling_row", "shared_division", "heavy_combo"],
+)
+def test_a_form_that_ran_slower_stays_stocks(fusion, seed, op):
+    plan = fusion.run(mixed_chain, params={"seed": seed}, scheduler="fixed")
+    kernel = next(x for x in plan.kernels if op in x.ops and x.bytes > 10**6)
+    assert kernel.work["kind"] != "block"
 
 
 def test_a_merged_backward_writes_over_an_input_as_stocks_does(fusion):

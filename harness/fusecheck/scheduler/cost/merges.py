@@ -103,7 +103,9 @@ def persistent_is_profitable(kernels: Kernels, node: Any) -> bool:
     # A row that is alone on its SM has no registers to spare for padding or for scalar loads.
     if fills_sm and not program.is_cheap and (tiling.filled_share < 0.75 or not tiling.has_vectors):
         return False
-    if len(passes) > 2 or any(map(is_expensive, passes[0])):
+    # A loop computes an expensive op twice if a reduction waits for it, even in an online softmax.
+    reducing = (each for each in passes if any(value.reduced for value in each))
+    if len(passes) > 2 or any(is_expensive(value) for each in reducing for value in each):
         return True
     # A looped kernel's second pass hits L2. That beats a persistent row whose registers allow one
     # block for each SM, and is free on a full GPU if only one input is read again.

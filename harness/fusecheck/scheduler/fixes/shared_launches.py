@@ -83,7 +83,9 @@ def _planned(node: Any) -> Kernels | None:
         return None
     if kernels.finish or kernels.main.loop or has_failed([node]):
         return None
-    if _elements(node) <= _FEW_ELEMENTS or isinstance(node, BlockNode):
+    program = kernels.main.program
+    loaded = sum(program.elements(load.axes) for load in program.loads)
+    if max(loaded, _elements(node)) <= _FEW_ELEMENTS or isinstance(node, BlockNode):
         return kernels
     # Unless a large kernel is much like a copy, stock's autotuning is worth more than a launch.
     return kernels if _is_like_a_copy(kernels.main) else None
