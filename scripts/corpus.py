@@ -48,6 +48,8 @@ PARTS = {
     "chains": [trial("chains:chain", seed=seed) for seed in range(40)],
     "further": [trial("further_models:further_model", name=x) for x in further_models.NAMES],
     "mixed": [trial("mixed_chains:mixed_chain", seed=seed) for seed in range(120)],
+    # Never fit these, or tune a rule on them: they tell how the fixes do on other programs.
+    "unseen": [trial("mixed_chains:mixed_chain", seed=seed) for seed in range(120, 240)],
     "everyday": [
         trial(f"everyday:{name}", **params)
         for name in EVERYDAY

@@ -1,7 +1,10 @@
 """The cost model: its terms, its fit, and its estimates in the plans of workloads."""
 
 import dataclasses
+import gzip
+import json
 import statistics
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +15,16 @@ from fusecheck.scheduler.cost.work import Work
 from scripts import fit_costs
 
 COPY = Work("pointwise", 2**26, 2**26, 2**27, 2**27, vector_bytes=2**28)
+
+
+def test_estimates_are_near_the_profilers_times_for_programs_outside_the_fit():
+    """The corpus's part `unseen`, on an H100 with torch 2.11: each kernel's work and time."""
+    sample = Path(__file__).parents[1] / "samples" / "h100_kernel_times.json.gz"
+    timed = json.loads(gzip.decompress(sample.read_bytes()))
+    found = [fit_costs.Sample(Work(**work), microseconds) for work, microseconds in timed]
+    errors = fit_costs.errors(found, model.fitted())
+    assert len(errors) > 300 and statistics.median(errors) < 0.15
+    assert statistics.mean(error <= 0.35 for error in errors) > 0.8
 
 
 def test_a_refit_follows_a_device_with_half_the_bandwidth():

@@ -8,7 +8,7 @@ Cause: Inductor's online softmax is a pattern that a scale breaks, and costs two
 each element. Triton can use vectors only if it knows that each row begins on 16 bytes.
 
 Fix: a block kernel finds a maximum and every sum of exponentials about it in one pass. It loops
-over a row's aligned interior, and takes the two ends in one small step. A second pass runs
+over a row's whole cache lines, and takes the two ends in one small step. A second pass runs
 backwards, so that it begins with what is still in L2.
 
 Safe because: the nodes and their results are the same, up to the order and the rounding of a sum's
