@@ -113,8 +113,10 @@ ODD_SIZES = {
     # From 2.14, stock splits a loss of fewer rows among programs, and keeps it.
     **{
         f"loss_{form}": ("token_loss", at("tokens", (541, 3), vocabulary=10007, form=form))
-        for form in ("capped", "smoothed", "z", "two")
+        for form in ("smoothed", "z", "two")
     },
+    # From 2.14 only its backward is ours, and that gains too little on fewer rows.
+    "loss_capped": ("token_loss", at("tokens", (1031, 3), vocabulary=10007, form="capped")),
     "softmax": ("vocabulary_softmax", at("rows", (5, 2), width=40009)),
     "embedding": ("embedding_table", at("tokens", (37, 300), vocabulary=50021, width=72)),
     "pad": ("norm_router_pad", at("tokens", (37, 5), dim=72, padded=96)),

@@ -12,6 +12,7 @@ from ..blocks.kernels import Kernels, stored_by
 from ..blocks.node import BlockNode
 from ..blocks.program import estimate, has_dynamic_sizes, sizes_scaled
 from ..blocks.rules import STOCK_MIX_ORDER
+from ..blocks.tiling import Tiling
 from ..device import Device
 from . import blocks, stock
 from .model import fitted, microseconds
@@ -46,10 +47,11 @@ def gain(kernels: Kernels, units: Iterable[Sequence[Any]], doubt: float = 1) -> 
 
 
 def _is_understood(kernels: Kernels) -> bool:
-    """In these loops Triton changes layouts at every step, at a cost that the model misses."""
+    """False for forms whose cost the model misses."""
     tiling, program = kernels.main, kernels.main.program
     if tiling.loop is None:
-        return True
+        return tiling.has_vectors or not _is_short_of_registers(tiling)
+    # In these loops Triton changes layouts at every step.
     work = blocks.works_of(kernels)[0]
     if tiling.loop.role is Role.LOOPED:
         gathers = work.scalars >= work.elements or any(map(tiling.lies_across, program.loads))
@@ -58,6 +60,15 @@ def _is_understood(kernels: Kernels) -> bool:
     # So it does behind a pool whose windows overlap, or whose layout is another.
     is_gathered = work.scattered > work.elements or any(map(tiling.steps_over_lanes, program.loads))
     return program.reduces_rows or not (work.transposed or is_gathered)
+
+
+def _fills_sm(tiling: Tiling) -> bool:
+    return 4 * tiling.block > tiling.device.registers
+
+
+def _is_short_of_registers(tiling: Tiling) -> bool:
+    """A row that is alone on its SM has none to spare for padding or for scalar loads."""
+    return _fills_sm(tiling) and not tiling.program.is_cheap
 
 
 def _times(kernels: Kernels, parts: Sequence[Any]) -> tuple[float, float]:
@@ -97,11 +108,9 @@ def persistent_is_profitable(kernels: Kernels, node: Any) -> bool:
         return False
     passes = program.loading_passes(persistent)
     before, after = _times(kernels, [node])
-    fills_sm = 4 * tiling.block > tiling.device.registers
     if len(passes) < 2 or after > before * (1 + fitted()["error"]):
         return False
-    # A row that is alone on its SM has no registers to spare for padding or for scalar loads.
-    if fills_sm and not program.is_cheap and (tiling.filled_share < 0.75 or not tiling.has_vectors):
+    if _is_short_of_registers(tiling) and (tiling.filled_share < 0.75 or not tiling.has_vectors):
         return False
     # A loop computes an expensive op twice if a reduction waits for it, even in an online softmax.
     reducing = (each for each in passes if any(value.reduced for value in each))
@@ -112,4 +121,4 @@ def persistent_is_profitable(kernels: Kernels, node: Any) -> bool:
     wanted = program.large_accesses if program.is_cheap else {*passes[0]} & {*passes[1]}
     inputs = sum(isinstance(x, Load) and x in program.large_accesses for x in wanted)
     is_busy = estimate(tiling.programs) >= 2 * tiling.device.sm_count
-    return not fills_sm and not (inputs == 1 and is_busy)
+    return not _fills_sm(tiling) and not (inputs == 1 and is_busy)
