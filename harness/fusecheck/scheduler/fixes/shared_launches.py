@@ -48,6 +48,7 @@ def install(patches: Patches) -> None:
 
 def _share_launches(graph: Graph) -> None:
     planned: dict[Any, Kernels | None] = {}
+    most_parts = min(_MOST_PARTS, config.max_fusion_size)
 
     def alone(node: Any) -> Kernels | None:
         if node not in planned:
@@ -59,7 +60,7 @@ def _share_launches(graph: Graph) -> None:
             continue
         parts, best, most = [first], None, 0.0
         for node in _neighbours(graph, first):
-            if len(parts) == _MOST_PARTS or not _can_join(graph, parts, node):
+            if len(parts) >= most_parts or not _can_join(graph, parts, node):
                 continue
             forms = [alone(part) for part in (*parts, node)]
             if all(forms):
