@@ -3,7 +3,13 @@
 import pytest
 
 from fixtures.chains import chain
-from fixtures.orders import late_reader
+from fixtures.orders import (
+    cache_after_attention,
+    late_reader,
+    only_a_view,
+    scaled_by_item,
+    update_after_top_k,
+)
 from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
@@ -29,3 +35,10 @@ def test_a_merged_backward_frees_a_saved_input_as_early_as_stocks(fusion):
         for x in ("stock", "fixed")
     )
     assert fixed.compiled_peak_bytes < 1.05 * stock.compiled_peak_bytes
+
+
+@pytest.mark.parametrize(
+    "workload", [only_a_view, cache_after_attention, update_after_top_k, scaled_by_item]
+)
+def test_graphs_without_kernels_or_with_ordering_edges_compile(run_checked, workload):
+    assert len(run_checked(workload).graphs) == 1

@@ -18,6 +18,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch._inductor import config, memory
+from torch._inductor.dependencies import MemoryDep
 from torch._inductor.utils import contains_collective
 from torch._inductor.virtualized import V
 
@@ -48,7 +49,7 @@ def _reorder(stock: Callable[..., list[Any]], nodes: list[Any], *args: Any, **kw
         chosen, tried = stock(nodes, *args, **kwargs), _tried.get()
     finally:
         _tried.reset(token)
-    if len(tried) < 2 or any(map(contains_collective, nodes)):
+    if not nodes or len(tried) < 2 or any(map(contains_collective, nodes)):
         return chosen
     stored = {node: stored_by(node.get_nodes()) for node in nodes if is_candidate(node)}
     peaks = [(_peak(order, held, stored), order) for order, held in tried]
@@ -77,8 +78,10 @@ def _written_in_place(node: Any, stored: set[str], dying: set[str]) -> Iterator[
     scheduler, graph = node.scheduler, V.graph
     free = {x for x in dying if x in scheduler.name_to_buf or x in scheduler.name_to_donated_buffer}
     for part in node.get_nodes() if config.inplace_buffers else ():
+        # Other dependencies only order kernels, and may name a buffer that holds no tensor.
+        reads = [x for x in part.read_writes.reads if isinstance(x, MemoryDep)]
         for write in (x for x in part.read_writes.writes if x.name in stored):
-            for read in (x for x in part.read_writes.reads if x.name in free):
+            for read in (x for x in reads if x.name in free):
                 is_alike = graph.get_dtype(read.name) == graph.get_dtype(write.name)
                 if is_alike and read.rename({read.name: write.name}) == write:
                     free.remove(read.name)
