@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..common import secrets
 from ..common.errors import UsageError
 from ..scheduler.registry import FIXES, choose
 from ..workload.job import Job
@@ -50,7 +51,12 @@ class Trial:
         return dict(reversed(entries.items())) if self.fixed_first else entries
 
     def row(self, phase: str) -> Row:
-        return Row(self.workload.rpartition(":")[2], dict(self.params), phase)
+        found = secrets.find([f"{name}={value!r}" for name, value in self.params.items()])
+        params = {
+            name: secrets.hide(value, found) if isinstance(value, str) else value
+            for name, value in self.params.items()
+        }
+        return Row(self.workload.rpartition(":")[2], params, phase)
 
     def failure(self, reason: str) -> Row:
         return replace(self.row(self.phases[0]), problems={"fixed": reason})

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 Kind = TypeVar("Kind")
 _GZIP_MAGIC = b"\x1f\x8b"
+_MAX_LINKS = 40
 
 
 def open_text(path: Path) -> io.TextIOWrapper:
@@ -32,6 +33,13 @@ def from_plain_data(data: Any, kind: type[Kind]) -> Kind:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """A pipe, a device or an open descriptor such as /dev/stdout is written to as it is."""
+    data = content.encode() if isinstance(content, str) else content
+    descriptor = _descriptor_named(path)
+    if descriptor is not None or is_special(path):
+        with open(path if descriptor is None else os.dup(descriptor), "wb") as stream:
+            stream.write(data)
+        return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -41,7 +49,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
                 OSError
             ):  # Tells `remove_unfinished` that we are alive, where locks work.
                 fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())  # Or a power cut could keep the new name and lose the content.
             if path.exists():
@@ -49,6 +57,21 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def is_special(path: Path) -> bool:
+    return path.exists() and not (path.is_file() or path.is_dir())
+
+
+def _descriptor_named(path: Path) -> int | None:
+    """The shell may have opened a plain file there, to append to it or to share it with others."""
+    for _ in range(_MAX_LINKS):
+        if path.parent.resolve() == Path(f"/proc/{os.getpid()}/fd") and path.name.isdigit():
+            return int(path.name)
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
 
 
 def remove_unfinished(folder: Path) -> None:

@@ -9,13 +9,13 @@ import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..common.errors import FusecheckError
-from ..common.files import locked
 
 _POLL_SECONDS = 0.05
+_READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 class Lease:
@@ -36,80 +36,99 @@ class GpuPool:
         self._folder = folder or Path(
             os.environ.get("FUSECHECK_LEASE_DIR") or "/tmp/fusecheck-leases"
         )
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FusecheckError(
-                f"cannot keep GPU leases ({error}); set FUSECHECK_LEASE_DIR"
-            ) from None
-        with suppress(PermissionError):
-            self._folder.chmod(0o1777)
 
     def acquire(self, count: int) -> Lease:
         """Wait for `count` devices. They are taken all at once, so waiters cannot deadlock."""
         if not 1 <= count <= len(self.devices):
             raise FusecheckError(f"cannot lease {count} of {len(self.devices)} GPUs")
-        with locked(self._folder):
-            if lease := self._try(count, None):
+        with self._locked() as folder:
+            if lease := self._try(folder, count, None):
                 return lease
-            ticket = self._folder / f"wait-{time.time_ns():020}-{uuid.uuid4().hex}"
-            ticket.write_text("\n".join(self.devices))
-            ticket.chmod(0o644)
-            place = _lock(ticket)
+            ticket = f"wait-{time.time_ns():020}-{uuid.uuid4().hex}"
+            place = _create(folder, ticket)
+            fcntl.flock(place, fcntl.LOCK_EX)
+            os.write(place, "\n".join(self.devices).encode())
         try:
             while True:
                 time.sleep(_POLL_SECONDS)
-                with locked(self._folder):
-                    if lease := self._try(count, ticket):
+                with self._locked() as folder:
+                    if lease := self._try(folder, count, ticket):
                         return lease
         finally:
-            ticket.unlink(missing_ok=True)
-            if place is not None:
-                os.close(place)
+            os.close(place)
+            with self._locked() as folder, suppress(FileNotFoundError):
+                os.unlink(ticket, dir_fd=folder)
 
     def is_wanted(self, lease: Lease) -> bool:
         """Whether another process is waiting and could use one of these devices."""
-        with locked(self._folder):
-            return any(device in lease.devices for device in self._wanted(None))
+        with self._locked() as folder:
+            return any(device in lease.devices for device in _wanted(folder, None))
 
-    def _try(self, count: int, ticket: Path | None) -> Lease | None:
-        reserved = set(self._wanted(ticket))
+    @contextmanager
+    def _locked(self) -> Iterator[int]:
+        """The folder's descriptor. Any user could have put a link at its name, or within it."""
+        with ExitStack() as stack:
+            try:
+                is_new = not os.path.lexists(self._folder)
+                if is_new:
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                stack.callback(os.close, folder)
+                if is_new and not os.listdir(folder):
+                    with suppress(PermissionError):  # Another user's run was faster.
+                        os.fchmod(folder, 0o1777)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+                yield folder
+            except OSError as error:
+                why = "it is a symbolic link" if self._folder.is_symlink() else error
+                raise FusecheckError(
+                    f"cannot keep GPU leases in {self._folder} ({why}); set FUSECHECK_LEASE_DIR"
+                ) from None
+
+    def _try(self, folder: int, count: int, ticket: str | None) -> Lease | None:
+        reserved = set(_wanted(folder, ticket))
         locks: dict[str, int] = {}
         for device in self.devices:
             if device not in reserved and len(locks) < count:
-                descriptor = _lock(self._folder / f"gpu-{device.replace('/', '_')}")
-                if descriptor is not None:
+                name = f"gpu-{device.replace('/', '_')}"
+                try:
+                    descriptor = os.open(name, _READING, dir_fd=folder)
+                except FileNotFoundError:
+                    descriptor = _create(folder, name)
+                if _try_to_lock(descriptor):
                     locks[device] = descriptor
+                else:
+                    os.close(descriptor)
         lease = Lease(locks)
         if len(locks) == count:
             return lease
         lease.release()
         return None
 
-    def _wanted(self, before: Path | None) -> Iterator[str]:
-        """The devices of those ahead in the queue."""
-        for ticket in sorted(self._folder.glob("wait-*")):
-            if ticket == before:
-                return
-            with suppress(FileNotFoundError, PermissionError):
-                devices = ticket.read_text().split("\n")
-                if (abandoned := _lock(ticket)) is None:
-                    yield from devices
-                else:
-                    os.close(abandoned)
-                    ticket.unlink()
+
+def _wanted(folder: int, before: str | None) -> Iterator[str]:
+    """The devices of those ahead in the queue."""
+    for ticket in sorted(name for name in os.listdir(folder) if name.startswith("wait-")):
+        if ticket == before:
+            return
+        # What is gone, or is no plain file, or is not ours to remove, holds no place.
+        with suppress(OSError), open(os.open(ticket, _READING, dir_fd=folder), "rb") as file:
+            if _try_to_lock(file.fileno()):
+                os.unlink(ticket, dir_fd=folder)
+            else:
+                yield from os.fsdecode(file.read() or b"").split("\n")
 
 
-def _lock(path: Path) -> int | None:
-    """A descriptor that holds the lock, or None if it is held. Works on other users' files too."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-    except FileNotFoundError:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT)
-        os.fchmod(descriptor, 0o644)
+def _create(folder: int, name: str) -> int:
+    """Other users must be able to open it, whatever our umask is."""
+    descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=folder)
+    os.fchmod(descriptor, 0o644)
+    return descriptor
+
+
+def _try_to_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        os.close(descriptor)
-        return None
-    return descriptor
+        return False
+    return True

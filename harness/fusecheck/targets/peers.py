@@ -1,12 +1,12 @@
 """Exchanging values through a store, since the workload's own collectives may be mismatched."""
 
-import pickle
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from torch.distributed import distributed_c10d
 
+from ..common import wire
 from ..plan import Graph, collectives
 from ..workload import Env
 
@@ -36,7 +36,7 @@ class Peers:
     def _exchange(
         self, key: str, value: Any, ranks: Sequence[int], seconds: float | None
     ) -> dict[int, Any]:
-        self._store.set(f"{key}/{self._rank}", pickle.dumps(value))
+        self._store.set(f"{key}/{self._rank}", wire.encode(value))
         start, missing = time.monotonic(), list(ranks)
         while missing := [rank for rank in missing if not self._store.check([f"{key}/{rank}"])]:
             waited = time.monotonic() - start
@@ -44,7 +44,7 @@ class Peers:
                 break
             time.sleep(min(0.05, 0.002 + waited / 10))
         arrived = (rank for rank in ranks if rank not in missing)
-        return {rank: pickle.loads(self._store.get(f"{key}/{rank}")) for rank in arrived}
+        return {rank: wire.decode(self._store.get(f"{key}/{rank}")) for rank in arrived}
 
 
 class NoPeers(Peers):

@@ -1,10 +1,10 @@
 """Barriers that exchange values through torchrun's store, never through a test's process group."""
 
-import pickle
 import time
 from collections.abc import Iterable
 from typing import Any
 
+from ..common import wire
 from ..common.errors import FusecheckError, RankError
 from ..common.text import name_ranks
 
@@ -35,7 +35,7 @@ class Barriers:
         return f"{self._phase}.{self._step}"
 
     def post(self, key: str, value: Any) -> None:
-        self.store.set(f"{key}/{self.rank}", pickle.dumps(value))
+        self.store.set(f"{key}/{self.rank}", wire.encode(value))
 
     def posted(self, key: str, ranks: Iterable[int] | None = None) -> list[int]:
         return [
@@ -43,7 +43,7 @@ class Barriers:
         ]
 
     def read(self, key: str, ranks: Iterable[int]) -> dict[int, Any]:
-        return {rank: pickle.loads(self.store.get(f"{key}/{rank}")) for rank in ranks}
+        return {rank: wire.decode(self.store.get(f"{key}/{rank}")) for rank in ranks}
 
     def within_phase(self, value: Any, seconds: float) -> dict[int, Any]:
         """A barrier inside a test, which some rank may have left already."""

@@ -1,5 +1,6 @@
 """The GPU pool, with real processes over a stated list of devices."""
 
+import os
 import select
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import fusecheck
+from fusecheck import FusecheckError
 from fusecheck.ranks import warm
 from fusecheck.ranks.leases import GpuPool
 from fusecheck.targets.gpus import device_model, find_gpus
@@ -155,3 +157,20 @@ def test_visible_devices_by_index_and_by_uuid(monkeypatch):
 )
 def test_device_models(name, model):
     assert device_model(name) == model
+
+
+def test_a_linked_folder_is_not_followed(tmp_path):
+    (private := tmp_path / "private").mkdir(0o700)
+    (tmp_path / "leases").symlink_to(private)
+    with pytest.raises(FusecheckError, match="symbolic link"):
+        GpuPool(["gpu"], tmp_path / "leases").acquire(1)
+    assert (private.stat().st_mode & 0o7777, [*private.iterdir()]) == (0o700, [])
+
+
+def test_what_others_plant_in_the_folder_is_left_alone(tmp_path):
+    (tmp_path / "secret").write_text("gpu")
+    (tmp_path / "wait-0").symlink_to("secret")
+    os.mkfifo(tmp_path / "wait-1")
+    mode = tmp_path.stat().st_mode
+    assert GpuPool(["gpu"], tmp_path).acquire(1).devices == ("gpu",)
+    assert ((tmp_path / "secret").read_text(), tmp_path.stat().st_mode) == ("gpu", mode)
