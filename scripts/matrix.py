@@ -14,6 +14,11 @@ PACKAGES = {
         *("torchtitan==0.2.2", "torch==2.11.*", "torchao==0.17.0"),
         *("tokenizers==0.22.*", "datasets<5"),  # It does not start with later ones.
     ),
+    # Libraries that train, beside the torch release in the name.
+    "frameworks-2.11": (
+        *("torch==2.11.*", "transformers==5.27.*", "accelerate", "timm", "lightning"),
+        *("megatron-core", "diffusers", "wandb", "mlflow-skinny"),
+    ),
 }
 
 CHECKOUT = Path(__file__).resolve().parents[1]

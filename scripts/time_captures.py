@@ -10,16 +10,12 @@ import argparse
 import multiprocessing
 import os
 import resource
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-from fusecheck.program.launch import assembled
-from fusecheck.program.ranks import run_ranks
 from fusecheck.program.request import Program
-from fusecheck.program.run import variables_of_ranks
+from fusecheck.program.run import capture
 from fusecheck.runner import Runner
 from fusecheck.targets.outcome import Done
 from fusecheck.workload.job import SCHEDULERS, Job
@@ -44,12 +40,7 @@ STEPS = {
 
 def torchtitan(step: str, scheduler: str) -> int:
     program = Program.of([*TORCHTITAN, *STEPS[step]], scheduler, steps=1)
-    variables = variables_of_ranks(Runner("h100"), [0], WORLD_SIZE, gpus=(), at_once=1)
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        plan = assembled(program, run_ranks(program, variables, Path(folder), 1, None))
-    assert plan is not None
-    return plan.step.launches
+    return capture(Runner("h100"), program, [0], WORLD_SIZE).step.launches
 
 
 def vllm(layers: str, scheduler: str) -> int:

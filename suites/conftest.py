@@ -1,4 +1,6 @@
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -58,3 +60,23 @@ def h100():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("starts_ranks") and "TORCHELASTIC_RUN_ID" in os.environ:
         pytest.skip("starts processes of its own, which every one of torchrun's ranks would repeat")
+
+
+@pytest.fixture
+def server():
+    """Stands for a service on the network. It notes each request's method, and has nothing."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def parse_request(self):
+            super().parse_request()
+            listening.methods.append(self.command)
+            self.send_error(404)
+
+        def log_message(self, *args):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as listening:
+        listening.methods, listening.url = [], f"http://127.0.0.1:{listening.server_port}"
+        threading.Thread(target=listening.serve_forever).start()
+        yield listening
+        listening.shutdown()

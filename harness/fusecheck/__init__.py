@@ -13,6 +13,7 @@ from .common.moved import MovedModules
 
 if TYPE_CHECKING:
     from .plan import Eager, Graph, Launch, Missed, Plan, RankPlan
+    from .program.run import ProgramFailed
     from .runner import Mismatch, Runner
     from .scheduler import FixFailed, fixed_scheduler
     from .scheduler.backend import Backend
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "plan": ("Eager", "Graph", "Launch", "Missed", "Plan", "RankPlan"),
+    "program.run": ("ProgramFailed",),
     "runner": ("Mismatch", "Runner"),
     "scheduler": ("FixFailed", "fixed_scheduler"),
     "scheduler.backend": ("Backend",),

@@ -12,19 +12,18 @@ from typing import Any, TypeVar
 
 from .common.errors import FusecheckError, RankError, UsageError
 from .common.settings import DEFAULT_TIMEOUT
-from .common.text import count, name_ranks
+from .common.text import name_ranks
 from .plan import Plan, collectives
+from .ranks.assembly import Subject, assemble
 from .ranks.group import RankGroup
 from .ranks.leases import GpuPool
 from .ranks.warm import WarmRanks
-from .scheduler.releases import warn_if_unsupported
 from .targets import DESCRIBED, resolve
 from .targets.description import Description
 from .targets.gpus import Found, find_gpus
 from .targets.outcome import Done
 from .workload import Workload
 from .workload.job import Job
-from .workload.reference import is_plain
 
 Result = TypeVar("Result")
 
@@ -167,28 +166,15 @@ class Runner:
         self, job: Job, answers: list[Done], params: Mapping[str, Any], config: Mapping[str, Any]
     ) -> Plan:
         __tracebackhide__ = True
-        first = answers[0]
-        warn_if_unsupported(first.torch)
-        wrong = [answer for answer in answers if answer.mismatches]
-        not_compared = next(filter(None, (answer.not_compared for answer in answers)), None)
-        plan = Plan(
-            workload=job.workload.name,
-            torch=first.torch,
+        gpus = len(self.found.gpus) if self.target == "cuda" else 0
+        plan = assemble(
+            Subject.of_workload(job.workload.name, job.scheduler, params, config),
+            answers,
             target=self._gpu.model if self._gpu else self.target,
-            device=first.device,
-            scheduler=job.scheduler,
             world_size=job.world_size,
-            ranks=[answer.plan for answer in answers],
-            params=_as_text(params),
-            config=_as_text(config),
-            matches_eager=None if not_compared and not wrong else not wrong,
+            ranks_and_gpus=(self._ranks_per_machine(job.world_size), gpus),
         )
-        if not_compared:
-            plan.notes.append(f"not compared with eager: {not_compared}")
-        local = self._ranks_per_machine(job.world_size)
-        if self.target == "cuda" and local > len(self.found.gpus):
-            plan.notes.append(f"{local} ranks share {count(len(self.found.gpus), 'GPU')}")
-        if wrong:
+        if wrong := [answer for answer in answers if answer.mismatches]:
             where = name_ranks(answer.plan.rank for answer in wrong)
             details = "\n".join(f"  {problem}" for problem in wrong[0].mismatches[:10])
             error = Mismatch(wrong[0].plan.rank, f"results differ from eager on {where}", details)
@@ -219,15 +205,6 @@ class Runner:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        name: repr(value)
-        if is_plain(value) or " at 0x" not in repr(value)
-        else type(value).__name__
-        for name, value in values.items()
-    }
 
 
 def _version(package: str) -> str:

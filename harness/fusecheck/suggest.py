@@ -68,6 +68,11 @@ def suggestions(
     return sorted(found, key=lambda suggestion: (-suggestion.saved_bytes, suggestion.kernels))
 
 
+def as_text(found: list[Suggestion]) -> str:
+    lines = [f"  {x}" for x in found] or ["  none of the likely settings removes a miss"]
+    return "\n".join(["suggestions (fewer kernels can be slower, so time them):", *lines])
+
+
 def _trials(plan: Plan) -> Iterator[tuple[str, str, dict[str, Any]]]:
     categories = {miss.category for miss in plan.missed if miss.fixable}
     if categories and plan.scheduler == "stock":

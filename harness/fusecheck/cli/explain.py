@@ -14,7 +14,7 @@ from ..report.progress import progress
 from ..report.table import misses_as_csv
 from ..report.terminal import explanation
 from ..runner import Mismatch, Runner
-from ..suggest import Suggestion, suggestions
+from ..suggest import Suggestion, as_text, suggestions
 from . import sources
 from .options import add_workload_options, output_file, run_arguments
 
@@ -74,10 +74,5 @@ def _report(plan: Plan, found: list[Suggestion] | None, options: argparse.Namesp
         return
     parts = [explanation(plan, options.all), *[printable(plan.code)] * options.code]
     if found is not None:
-        lines = [f"  {suggestion}" for suggestion in found] or [
-            "  none of the likely settings removes a miss"
-        ]
-        parts.append(
-            "\n".join(["suggestions (fewer kernels can be slower, so time them):", *lines])
-        )
+        parts.append(as_text(found))
     print(*parts, sep="\n\n", flush=True)

@@ -19,6 +19,9 @@ class Settings(NamedTuple):
     timeout: float = DEFAULT_TIMEOUT
     all_ranks: bool = False
     unused: str = "report"
+    allow_writes: tuple[Path, ...] = ()
+    has_timeout: bool = False
+    """Whether the file sets `timeout`."""
 
 
 def _is_text(value: Any) -> bool:
@@ -33,6 +36,10 @@ _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
         lambda value: type(value) in (int, float) and 0 < value < sys.float_info.max,
     ),
     "all-ranks": ("true or false", lambda value: isinstance(value, bool)),
+    "allow-writes": (
+        "a list of paths",
+        lambda value: isinstance(value, list) and all(map(_is_text, value)),
+    ),
     "unused": ('"report", "fail" or "ignore"', lambda value: value in ("report", "fail", "ignore")),
 }
 
@@ -102,4 +109,6 @@ def _settings(file: Path, table: Any) -> Settings:
             raise UsageError(f"{where}: golden must be a folder of its own, not {golden}")
     if os.sep in (target := values.get("target", "")) or target.endswith(".json"):
         values["target"] = str(file.parent / target)
+    paths = (file.parent / Path(path).expanduser() for path in values.get("allow_writes", ()))
+    values |= {"allow_writes": tuple(paths), "has_timeout": "timeout" in values}
     return Settings(file, **values)

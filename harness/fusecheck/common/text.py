@@ -21,13 +21,16 @@ def megabytes(size: int) -> str:
     return f"{size} B"
 
 
+def short_path(path: str) -> str:
+    return min(path, os.path.relpath(path), key=len) if os.path.isabs(path) else path
+
+
 def short_source(source: str) -> str:
     """`file:line: text` with the file as seen from here, or from its package's top."""
     found = re.match(r"(.*?)(:\d+: .*)", source, re.DOTALL)
     if not found:
         return source
-    file = found[1].rpartition("site-packages/")[2]
-    return min(file, os.path.relpath(file) if os.path.isabs(file) else file, key=len) + found[2]
+    return short_path(found[1].rpartition("site-packages/")[2]) + found[2]
 
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -23,6 +23,8 @@ FORMAT = 2
 """2 adds eager work, launches' details, the buffers at the peak, and estimated times."""
 SIZE_LIMIT = 512 << 20
 EXCERPT = "parts of the code were cut out, so launches may be missing"
+FAILED = "the program failed"
+"""How the note begins on the plan of a program that failed after a whole step."""
 _ITEMS = {"ranks": "captured rank", "graphs": "graph", "launches": "launch", "missed": "miss"}
 
 
@@ -72,6 +74,10 @@ class Plan(PlanAssertions):
     @property
     def invented(self) -> list[str]:
         return list(dict.fromkeys(line for rank in self.ranks for line in rank.invented))
+
+    @property
+    def failure(self) -> str | None:
+        return next((note for note in self.notes if note.startswith(FAILED)), None)
 
     @property
     def missed(self) -> list[Missed]:

@@ -1,20 +1,22 @@
 """What each process of a program writes down as it goes, since it may be killed at any time.
 
 `PID.jsonl` has one event on each line. `PID.calls` has a running count for each graph.
-`PID.stopped` says that the process has made the steps that were asked for.
+`PID.steps` is as long as its count of steps. `PID.stopped` says that the process has made the steps
+that were asked for. `PID.crash` has its stack if a signal has killed it.
 """
 
+import faulthandler
 import json
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..plan import Eager, RankPlan
 from ..plan.plan import rank_from_json
-from ..targets.outcome import Raised
+from ..targets.outcome import Done, Raised
 
 _COUNT = struct.Struct("q")
 
@@ -37,6 +39,17 @@ class Journal:
                 return
             self._counts[os.getpid()] = os.open(self._path("calls"), os.O_WRONLY | os.O_CREAT)
         os.pwrite(self._counts[os.getpid()], _COUNT.pack(calls), graph * _COUNT.size)
+
+    def write_crashes(self) -> None:
+        """Native code that reads a described GPU's memory dies with no traceback of its own."""
+        if self._folder.is_dir():
+            crash = os.open(self._path("crash"), os.O_WRONLY | os.O_CREAT)
+            faulthandler.enable(crash, all_threads=False)
+
+    def count_step(self) -> None:
+        if self._folder.is_dir():
+            with self._path("steps").open("a") as file:
+                file.write(".")
 
     def mark_stopped(self) -> None:
         self._path("stopped").touch()
@@ -94,6 +107,42 @@ def processes(folder: Path) -> Iterator[Process]:
             for number, graph in zip(numbers, process.plan.graphs, strict=True):
                 graph.calls = calls[number] if number < len(calls) else 0
         yield process
+
+
+def answers(folders: Iterable[Path], why_not_compared: str) -> tuple[list[Done], int]:
+    """Each rank that compiled something, and the world's size.
+
+    A program that starts ranks of its own does so in each launch, and the first one counts.
+    """
+    ranks: dict[int, RankPlan] = {}
+    facts, notes = [], []
+    for folder in folders:
+        found: dict[int, RankPlan] = {}
+        told = list(processes(folder))
+        for process in told:
+            notes += process.notes
+            if latest := process.plan:
+                facts.append(process.facts)
+                if earlier := found.get(latest.rank):
+                    latest.graphs[:0] = earlier.graphs
+                    if latest.eager is not None:
+                        latest.eager = [*(earlier.eager or ()), *latest.eager]
+                    latest.steps = max(latest.steps, earlier.steps)
+                    latest.invented = earlier.invented + latest.invented
+                found[latest.rank] = latest
+        helpers = [line for process in told if not process.plan for line in process.invented]
+        for rank in found.values():
+            rank.invented = list(dict.fromkeys(rank.invented + helpers))
+        ranks = found | ranks
+    done = [
+        Done(rank, facts[0]["torch"], facts[-1]["device"], [], why_not_compared, notes=notes)
+        for _, rank in sorted(ranks.items())
+    ]
+    return done, max((fact["world_size"] for fact in facts), default=0)
+
+
+def steps_made(folder: Path) -> int:
+    return max((path.stat().st_size for path in folder.glob("*.steps")), default=0)
 
 
 def has_stopped(folder: Path) -> bool:

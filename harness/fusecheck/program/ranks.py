@@ -7,16 +7,21 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from ..common.errors import RankError
+from ..common.errors import FusecheckError, RankError
+from ..common.text import name_ranks
 from ..ranks.supervisor import die_with_parent
+from ..targets.described.mailbox import Mailbox
+from .endings import kill_processes_of
 from .failures import failure_of
-from .journal import has_stopped
-from .request import RANK_0_ENDED, Program
+from .journal import has_stopped, steps_made
+from .request import Program
 
 _EXIT_SECONDS = 10.0
 """How long a program may take to clear up once it has made its steps."""
+_POLL_SECONDS, _DEADLOCK_SECONDS = 0.05, 3.0
 
 
 class RankProcess:
@@ -27,6 +32,8 @@ class RankProcess:
     ) -> None:
         self.rank, self.folder = rank, shared / f"rank-{rank}"
         self.folder.mkdir()
+        self.seconds = 0.0
+        """How long it has run, without the time that it waited for other ranks' messages."""
         self._stopped_at: float | None = None
         with open(self.folder / "log", "wb") as log:
             self._process = subprocess.Popen(
@@ -53,38 +60,88 @@ class RankProcess:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        kill_processes_of(self.folder)
 
 
-def run_ranks(
-    program: Program,
-    variables: Mapping[int, Mapping[str, str]],
-    shared: Path,
-    at_once: int,
-    timeout: float | None,
-) -> Sequence[Path]:
-    """Each rank's folder of journals. `timeout` is for each rank."""
-    waiting = list(variables)
-    launches: list[RankProcess] = []
-    running: dict[RankProcess, float] = {}
-    try:
-        while waiting or running:
-            while waiting and len(running) < at_once:
-                rank = waiting.pop(0)
-                launches.append(RankProcess(program, rank, variables[rank], shared))
-                running[launches[-1]] = time.monotonic()
-            time.sleep(0.05)
-            for launch, started in list(running.items()):
-                status = launch.status()
-                if status:
-                    raise failure_of(program, launch.rank, launch.folder, status)
-                if status == 0:
-                    del running[launch]
-                    if launch.rank == 0:
-                        (shared / RANK_0_ENDED).touch()
-                elif timeout is not None and time.monotonic() - started > timeout:
-                    advice = "" if program.steps else "\nTo stop it early, give steps."
-                    raise RankError(launch.rank, f"timed out after {timeout:g} s{advice}")
-    finally:
-        for launch in launches:
+@dataclass
+class Outcome:
+    folders: dict[int, Path]
+    """The journals of each rank that was started."""
+    failure: FusecheckError | None
+
+
+@dataclass
+class Launcher:
+    program: Program
+    variables: Mapping[int, Mapping[str, str]]
+    """Those of every rank, since a rank that was left out is started if another waits for it."""
+    captured: Sequence[int]
+    shared: Path
+    at_once: int
+    timeout: float | None
+    """For each rank."""
+    are_independent: bool
+    """Whether ranks can go on when one has failed, as on a described GPU."""
+
+    def __call__(self) -> Outcome:
+        self._mailbox, self._queue = Mailbox(self.shared), list(self.captured)
+        self._started: dict[int, RankProcess] = {}
+        self._running: list[RankProcess] = []
+        self._failure: FusecheckError | None = None
+        self._steps_at_failure, self._stuck_seconds = 0, 0.0
+        try:
+            while self._queue or self._running:
+                before = time.monotonic()
+                time.sleep(_POLL_SECONDS)
+                self._watch(time.monotonic() - before)
+        finally:
+            for launch in self._started.values():
+                launch.kill()
+        folders = {rank: launch.folder for rank, launch in sorted(self._started.items())}
+        return Outcome(folders, self._failure)
+
+    def _watch(self, elapsed: float) -> None:
+        awaited = {x.rank: self._mailbox.awaited_by(x.rank) for x in self._running}
+        waits = {rank: sender for rank, sender in awaited.items() if sender in self.variables}
+        self._queue += {x for x in waits.values() if x not in (*self._started, *self._queue)}
+        if self._queue and len(self._running) - len(waits) < self.at_once:
+            self._start(self._queue.pop(0))
+        is_stuck = not self._queue and waits and len(waits) == len(self._running)
+        self._stuck_seconds = self._stuck_seconds + elapsed if is_stuck else 0
+        if self._stuck_seconds > _DEADLOCK_SECONDS:
+            what = f"{name_ranks(waits)} wait for each other's objects or barriers"
+            self._fail(self._running[0], RankError(self._running[0].rank, what))
+        for launch in list(self._running):
+            launch.seconds += 0 if launch.rank in waits else elapsed
+            if launch in self._running:
+                self._check(launch)
+
+    def _start(self, rank: int) -> None:
+        self._started[rank] = RankProcess(self.program, rank, self.variables[rank], self.shared)
+        self._running.append(self._started[rank])
+
+    def _check(self, launch: RankProcess) -> None:
+        status = launch.status()
+        if status:
+            self._fail(launch, failure_of(self.program, launch.rank, launch.folder, status))
+        elif status == 0 or (self._failure and steps_made(launch.folder) >= self._steps_at_failure):
+            self._end(launch)
+        elif self.timeout is not None and launch.seconds > self.timeout:
+            advice = "" if self.program.steps else "\nTo stop it early, give steps."
+            self._fail(
+                launch, RankError(launch.rank, f"timed out after {self.timeout:g} s{advice}")
+            )
+
+    def _fail(self, launch: RankProcess, failure: FusecheckError) -> None:
+        """After a whole step, the other ranks may get as far, so that the step has a Plan."""
+        self._end(launch)
+        if self._failure is None:
+            self._failure, self._steps_at_failure = failure, steps_made(launch.folder)
+        if not (self.are_independent and steps_made(launch.folder)):
+            self._queue, self._running = [], []
+
+    def _end(self, launch: RankProcess) -> None:
+        if self._failure or launch.status() is None:
             launch.kill()
-    return [launch.folder for launch in launches]
+        self._running.remove(launch)
+        self._mailbox.mark_ended(launch.rank)

@@ -3,6 +3,7 @@
 import atexit
 import dataclasses
 import os
+import pickle
 import sys
 import time
 from pathlib import Path
@@ -15,14 +16,20 @@ import torch.distributed as dist
 from ..capture.eager import EagerWatch
 from ..capture.timeline import Timeline
 from ..plan import Eager, Graph
-from ..scheduler import fixed_scheduler
 from ..scheduler.patches import Patches
 from ..targets.execution.failures import describe_failure
 from ..targets.gpus import device_model
 from .journal import Journal
-from .request import FOLDER_VARIABLE, SCHEDULER_VARIABLE, STEPS_VARIABLE, TARGET_VARIABLE
+from .request import (
+    CONFIG_VARIABLE,
+    FOLDER_VARIABLE,
+    SCHEDULER_VARIABLE,
+    STEPS_VARIABLE,
+    TARGET_VARIABLE,
+    WhenImported,
+)
 from .steps import Steps
-from .targets import WhenImported, set_up_target
+from .targets import set_up_target
 
 if TYPE_CHECKING:
     from ..capture.recorder import Recorder
@@ -38,10 +45,14 @@ class Recording:
         self._numbers: dict[int, int] = {}
         self._exiting = self._has_stepped = False
         self._recorder: Recorder | None = None
+        self._scheduler = os.environ[SCHEDULER_VARIABLE]
+        self._config = bytes.fromhex(os.environ[CONFIG_VARIABLE])
+        self._has_target = TARGET_VARIABLE in os.environ
         atexit.register(self._at_exit)
         if target := os.environ.get(TARGET_VARIABLE):
             set_up_target(target, self._patches, self._journal, self._folder, when_imported)
             sys.excepthook = self._write_failure
+            self._journal.write_crashes()
         self._watch = EagerWatch(Timeline(all_inside=False, on_new=self._write_eager))
         self._patches.enter_context(self._watch.pushed())
         when_imported("torch._dynamo", self._follow_dynamo)
@@ -49,13 +60,18 @@ class Recording:
         when_imported("torch._inductor.compile_fx", self._record)
 
     def _follow_dynamo(self, _: ModuleType) -> None:
+        from ..targets.execution.set_up import dynamo_set_up
+
+        self._patches.enter_context(dynamo_set_up({}, pinned=self._has_target))
         self._watch.follow_dynamo(self._patches)
 
     def _record(self, _: ModuleType) -> None:
         from ..capture.recorder import Recorder
+        from ..targets.execution.set_up import inductor_set_up
 
-        if os.environ[SCHEDULER_VARIABLE] == "fixed":
-            self._patches.enter_context(fixed_scheduler())
+        self._patches.enter_context(
+            inductor_set_up(self._scheduler, pickle.loads(self._config), pinned=self._has_target)
+        )
         self._recorder = Recorder(self._count_call, on_graph=self._write_graph, watch=self._watch)
         self._patches.enter_context(self._recorder)
 
@@ -94,6 +110,7 @@ class Recording:
             os._exit(0)
         self._journal.write("step", {"number": number, "calls": calls})
         self._write_timeline()
+        self._journal.count_step()
         self._has_stepped = True
         if number == wanted and not self._exiting:
             if torch.cuda.is_initialized():

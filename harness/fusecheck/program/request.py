@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
+from ..common import secrets
 from ..common.errors import UsageError
+from ..ranks.assembly import Subject
 from ..workload.job import check_scheduler
+from ..workload.reference import pack
 
 FOLDER_VARIABLE = "FUSECHECK_RUN_FOLDER"
 SCHEDULER_VARIABLE = "FUSECHECK_RUN_SCHEDULER"
+CONFIG_VARIABLE = "FUSECHECK_RUN_CONFIG"
 STEPS_VARIABLE = "FUSECHECK_RUN_STEPS"
 TARGET_VARIABLE = "FUSECHECK_RUN_TARGET"
 """`described`, `cuda` or `cpu`. Unset where the program or the user's launcher starts the ranks."""
-RANK_0_ENDED = "ended"
-"""The name of a file in the ranks' shared folder."""
+
+WhenImported = Callable[[str, Callable[[ModuleType], None]], None]
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,16 @@ class Program:
     arguments: tuple[str, ...]
     scheduler: str = "stock"
     steps: int | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """Inductor's options."""
 
     @classmethod
     def of(
-        cls, command: Sequence[str | os.PathLike[str]], scheduler: str, steps: int | None
+        cls,
+        command: Sequence[str | os.PathLike[str]],
+        scheduler: str,
+        steps: int | None,
+        config: Mapping[str, Any] | None = None,
     ) -> Program:
         """`command` is what follows `python`."""
         if isinstance(command, str | os.PathLike):
@@ -46,15 +58,21 @@ class Program:
         if steps is not None and (type(steps) is not int or steps < 1):
             raise UsageError(f"the steps must be a whole number from 1, not {steps!r}")
         check_scheduler(scheduler)
-        return cls(name, is_module, tuple(arguments), scheduler, steps)
+        return cls(name, is_module, tuple(arguments), scheduler, steps, dict(config or {}))
 
     @property
     def python_arguments(self) -> list[str]:
         return ["-m" if self.is_module else "--", self.name, *self.arguments]
 
     @property
-    def params(self) -> dict[str, str]:
-        return {"args": shlex.join(self.arguments)} if self.arguments else {}
+    def secrets(self) -> frozenset[str]:
+        return secrets.find(self.arguments)
+
+    @property
+    def subject(self) -> Subject:
+        words = shlex.join(secrets.hide(word, self.secrets) for word in self.arguments)
+        params = {"args": words} if words else {}
+        return Subject(self.name, self.scheduler, params, self.config, self.secrets)
 
     def variables(self, base: Mapping[str, str], folder: Path) -> dict[str, str]:
         """`base`, with what makes each Python process record itself into `folder`."""
@@ -64,5 +82,6 @@ class Program:
             "PYTHONPATH": os.pathsep.join(filter(None, (startup, base.get("PYTHONPATH")))),
             FOLDER_VARIABLE: str(folder),
             SCHEDULER_VARIABLE: self.scheduler,
+            CONFIG_VARIABLE: pack(self.config, "config").hex(),
             STEPS_VARIABLE: str(self.steps or 0),
         }

@@ -2,25 +2,39 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..common.errors import FusecheckError
-from ..common.text import count, short_source
+from ..common import secrets
+from ..common.errors import FusecheckError, RankError, UsageError
+from ..common.text import count, name_ranks, short_path
 from ..plan import Plan, collectives
+from ..plan.plan import FAILED
 from ..ranks import environment
+from ..ranks.assembly import INVENTED, NOT_COMPARED, assemble
 from ..runner import Runner
-from ..scheduler.releases import warn_if_unsupported
+from ..sandbox import HeldBack, call_sandboxed
+from ..targets.described import nvidia_smi
 from ..targets.description import ranks_per_node
 from ..targets.gpus import for_sharing_a_gpu
 from ..workload.job import check_world_size
-from .launch import NOT_COMPARED, assembled
-from .ranks import run_ranks
+from . import outbound
+from .endings import unwinding_on_signals
+from .journal import answers
+from .ranks import Launcher, Outcome
 from .request import TARGET_VARIABLE, Program
 
-_INVENTED = "read an invented value"
-ROUTINE_NOTES = NOT_COMPARED, _INVENTED
+HELD_BACK = "held back"
+ROUTINE_NOTES = NOT_COMPARED, INVENTED
 """How the notes begin that nearly every program's plan has."""
+_CHANGES_LISTED = 40
+
+
+class ProgramFailed(RankError):
+    """A program failed after a whole step. `plan` is that step's."""
+
+    plan: Plan
 
 
 def run_program(
@@ -30,67 +44,140 @@ def run_program(
     world_size: int = 1,
     all_ranks: bool = False,
     timeout: float | None = None,
+    allow_writes: Sequence[str | os.PathLike[str]] = (),
 ) -> Plan:
     """Raises RankError if a rank fails. `timeout` is for each rank."""
     __tracebackhide__ = True
     check_world_size(world_size)
-    return runner.once(lambda: _run(runner, program, world_size, all_ranks, timeout))
+    allowed = checked_paths(allow_writes)
+    ranks = range(world_size) if all_ranks or not runner.described_gpu else {0, world_size - 1}
+    return runner.once(
+        lambda: capture(runner, program, sorted(ranks), world_size, timeout, allowed)
+    )
 
 
-def _run(
-    runner: Runner, program: Program, world_size: int, all_ranks: bool, timeout: float | None
+def checked_paths(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
+    """An empty path, as from a variable that is not set, would let the whole project through."""
+    is_list = isinstance(paths, list | tuple)
+    if not is_list or not all(isinstance(x, str | os.PathLike) and str(x).strip() for x in paths):
+        raise UsageError(f"the writes to allow are a list of paths, none empty, not {paths!r}")
+    return [Path(path).expanduser().absolute() for path in paths]
+
+
+def capture(
+    runner: Runner,
+    program: Program,
+    ranks: Sequence[int],
+    world_size: int,
+    timeout: float | None = None,
+    allow_writes: Sequence[Path] = (),
 ) -> Plan:
+    __tracebackhide__ = True
     gpu = runner.described_gpu
     with (
+        unwinding_on_signals(),
         runner.gpus_for(world_size) as gpus,
-        tempfile.TemporaryDirectory(prefix="fusecheck-run-") as shared,
+        tempfile.TemporaryDirectory(prefix="fusecheck-run-") as name,
     ):
-        ranks = range(world_size) if all_ranks or not gpu else sorted({0, world_size - 1})
+        shared = Path(name).resolve()
         at_once = min(len(ranks), len(os.sched_getaffinity(0))) if gpu else world_size
-        variables = variables_of_ranks(runner, ranks, world_size, gpus, at_once)
-        folders = run_ranks(program, variables, Path(shared), at_once, timeout)
-        reason = ["this target runs nothing"] if gpu else []
-        plan = assembled(program, folders, *reason)
-    if plan is None:
-        raise FusecheckError(f"nothing was compiled: no graph of {program.name} reached Inductor")
-    if idle := sorted(set(ranks) - {rank.rank for rank in plan.ranks}):
-        plan.notes.append(f"nothing was compiled on rank {', '.join(map(str, idle))}")
-    warn_if_unsupported(plan.torch)
-    plan.params = program.params
+        common = _common_variables(runner, gpus, at_once, shared)
+        node_size = ranks_per_node(world_size) if gpu else world_size
+        variables = {
+            rank: common | _place(rank, world_size, node_size, len(gpus))
+            for rank in range(world_size)
+        }
+        launcher = Launcher(program, variables, ranks, shared, at_once, timeout, bool(gpu))
+        outcome, held = call_sandboxed(launcher, shared, allow_writes) if gpu else (launcher(), [])
+        return _plan(runner, program, outcome, [*_listed(held)], len(gpus))
+
+
+def _plan(runner: Runner, program: Program, outcome: Outcome, held: list[str], gpus: int) -> Plan:
+    __tracebackhide__ = True
+    gpu, failure, notes = runner.described_gpu, outcome.failure, held
+    why = "this target runs nothing" if gpu else "the program was only recorded"
+    done, world_size = answers(outcome.folders.values(), why)
+    steps = min((answer.plan.steps for answer in done), default=0)
+    if failure and not (steps and isinstance(failure, RankError)):
+        raise _told(failure, held, program)
+    if not done:
+        nothing = f"nothing was compiled: no graph of {program.name} reached Inductor"
+        raise _told(FusecheckError(nothing), held, program)
+    if idle := sorted(outcome.folders.keys() - {answer.plan.rank for answer in done}):
+        notes = [*notes, f"nothing was compiled on {name_ranks(idle)}"]
+    if isinstance(failure, RankError):
+        cause = failure.what.partition("\n")[0]
+        notes = [*notes, f"{FAILED} on rank {failure.rank} after {count(steps, 'step')}: {cause}"]
+    plan = assemble(
+        program.subject,
+        done,
+        target=gpu.model if gpu else runner.target,
+        world_size=world_size,
+        ranks_and_gpus=(world_size, gpus),
+        notes=notes,
+    )
+    if isinstance(failure, RankError):
+        texts = (secrets.hide(x, program.secrets) for x in (failure.what, failure.details))
+        error = ProgramFailed(failure.rank, *texts)
+        error.plan = plan
+        raise error
     if gpu:
-        plan.target = gpu.model
-        plan.notes += [f"{_INVENTED}: {short_source(x)}" for x in plan.invented]
         collectives.check_plans(plan.ranks)
-    elif 0 < len(gpus) < world_size:
-        plan.notes.append(f"{world_size} ranks share {count(len(gpus), 'GPU')}")
     return plan
 
 
-def variables_of_ranks(
-    runner: Runner, ranks: Sequence[int], world_size: int, gpus: Sequence[str], at_once: int
-) -> dict[int, dict[str, str]]:
-    gpu = runner.described_gpu
-    common = {
-        "TORCHINDUCTOR_SHAPE_PADDING": "0",  # It is decided by timing.
-        **environment.for_ranks(at_once),
-        TARGET_VARIABLE: "described" if gpu else runner.target,
-        **(gpu.variables() if gpu else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}),
+def _told(failure: FusecheckError, held: list[str], program: Program) -> FusecheckError:
+    """With no Plan to carry them, the writes that were held back are listed in the error."""
+
+    def text(*parts: str) -> str:
+        return secrets.hide("\n".join(filter(None, parts)), program.secrets)
+
+    if isinstance(failure, RankError):
+        return RankError(failure.rank, text(failure.what), text(failure.details, *held))
+    return type(failure)(text(str(failure), *held))
+
+
+def _listed(changes: Sequence[HeldBack]) -> Iterator[str]:
+    """What would have been lost comes first."""
+    ordered = sorted(changes, key=lambda change: change.action == "create")
+    for change in ordered[:_CHANGES_LISTED]:
+        paths = map(short_path, filter(None, (change.path, change.new_path)))
+        yield f"{HELD_BACK}: {change.action} {' to '.join(paths)}"
+    if rest := ordered[_CHANGES_LISTED:]:
+        yield f"{HELD_BACK}: {len(rest)} more, in {os.path.commonpath([x.path for x in rest])}"
+
+
+def _common_variables(
+    runner: Runner, gpus: Sequence[str], at_once: int, shared: Path
+) -> dict[str, str]:
+    variables = environment.for_ranks(at_once) | {"TORCHELASTIC_RUN_ID": uuid.uuid4().hex}
+    if not (gpu := runner.described_gpu):
+        return variables | {TARGET_VARIABLE: runner.target, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    nvidia_smi.install(commands := shared / "bin")
+    return {
+        **variables,
+        **gpu.variables(),
+        **outbound.variables(shared),
+        TARGET_VARIABLE: "described",
+        "PATH": os.pathsep.join((str(commands), variables.get("PATH", os.defpath))),
     }
-    node_size = ranks_per_node(world_size) if gpu else world_size
-    return {rank: common | _place(rank, world_size, node_size, len(gpus)) for rank in ranks}
 
 
 def _place(rank: int, world_size: int, node_size: int, gpus: int) -> dict[str, str]:
     """torchrun's variables."""
     node, local_rank = divmod(rank, node_size)
     variables = {
-        "RANK": rank,
-        "WORLD_SIZE": world_size,
+        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), world_size),
         "GROUP_RANK": node,
+        "GROUP_WORLD_SIZE": world_size // node_size,
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": node_size,
+        "ROLE_NAME": "default",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": 29500,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
     }
     if 0 < gpus < world_size:
         variables |= {"LOCAL_RANK": rank % gpus, **for_sharing_a_gpu(rank)}

@@ -13,9 +13,7 @@ import torch.distributed as dist
 
 from ..scheduler.patches import Patches
 from .journal import Journal
-from .request import RANK_0_ENDED, SCHEDULER_VARIABLE
-
-WhenImported = Callable[[str, Callable[[ModuleType], None]], None]
+from .request import SCHEDULER_VARIABLE, WhenImported
 
 
 def set_up_target(
@@ -39,6 +37,7 @@ def _set_up_described(
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     from ..targets.described import checkpoints, distributed, driver, libraries, runtime, tensors
+    from ..targets.described.mailbox import Mailbox
     from ..targets.described.values import Values
     from ..targets.description import Description
 
@@ -47,20 +46,20 @@ def _set_up_described(
         Description.of_this_rank(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     )
     mode = FakeTensorMode(allow_non_fake_inputs=True)
-    tensors.fake_cuda_tensors(patches, mode, Values(partial(journal.write, "invented")))
+    values = Values(partial(journal.write, "invented"))
+    tensors.fake_cuda_tensors(patches, mode, values)
     runtime.fake_cuda_runtime(patches)
-    distributed.fake_process_groups(patches, shared / RANK_0_ENDED)
+    distributed.fake_process_groups(patches, Mailbox(shared), values.note_invention)
     patches.enter_context(torch.autograd.set_multithreading_enabled(False))
-    patches.wrap(torch, "load", checkpoints.load_through_host)
-    for name in checkpoints.SAVERS:
-        note = partial(journal.write, "note")
-        when_imported(name, partial(checkpoints.skip_saving, patches, note=note))
+    checkpoints.save_and_load_tensors(patches, mode)
+    when_imported(
+        "torch.distributed.checkpoint", partial(checkpoints.plan_checkpoints_alone, patches)
+    )
 
     def generate_code(_: ModuleType) -> None:
         from ..targets.described.codegen import generating_code
 
-        patches.enter_context(generating_code(mode))
-        patches.wrap(torch._dynamo.convert_frame, "_compile", _without_suppressing_errors)
+        patches.enter_context(generating_code(mode, partial(journal.write, "note")))
         if os.environ[SCHEDULER_VARIABLE] == "stock":  # The fixed scheduler needs no enabling.
             note_groups = partial(_note_if_not_enabled, journal)
             patches.wrap(dist._symmetric_memory, "is_symm_mem_enabled_for_group", note_groups)
@@ -78,9 +77,3 @@ def _note_if_not_enabled(journal: Journal, stock: Callable[[str], bool], group: 
             "enable_symm_mem_for_group: this plan is the one after that call",
         )
     return stock(group)
-
-
-def _without_suppressing_errors(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A graph that fails only for want of a GPU would be missing from the plan, unnoticed."""
-    torch._dynamo.config.suppress_errors = False
-    return stock(*args, **kwargs)

@@ -19,7 +19,7 @@ from ..plan import Plan
 from ..plan.details import DETAILS
 from ..plan.outline import sketch
 from ..program.request import Program
-from ..program.run import ROUTINE_NOTES, run_program
+from ..program.run import ROUTINE_NOTES, checked_paths, run_program
 from ..report.phrases import case_name
 from ..workload import Workload
 from . import shared_flags
@@ -73,8 +73,10 @@ class Fusion:
             measure_memory=measure_memory,
             timeout=self._session.timeout(self._item),
         )
-        for note in plan.notes if self.target in ("cuda", "cpu") or interpret else ():
-            self._record("note", f"{case_name(plan)}: {note}" if "eager" in note else note)
+        is_compared = self.target in ("cuda", "cpu") or interpret
+        for note in plan.notes:
+            if is_compared or not note.startswith(ROUTINE_NOTES):
+                self._record("note", f"{case_name(plan)}: {note}" if "eager" in note else note)
         return self._keep(plan, ranks_may_differ)
 
     def run_program(
@@ -83,7 +85,9 @@ class Fusion:
         *,
         world_size: int = 1,
         scheduler: str = "stock",
+        config: Mapping[str, Any] | None = None,
         steps: int | None = None,
+        allow_writes: Sequence[str | os.PathLike[str]] = (),
         all_ranks: bool = False,
         ranks_may_differ: bool = False,
     ) -> Plan:
@@ -91,10 +95,11 @@ class Fusion:
         __tracebackhide__ = True
         plan = run_program(
             self._session.runner,
-            Program.of(command, scheduler, steps),
+            Program.of(command, scheduler, steps, config),
             world_size=world_size,
             all_ranks=all_ranks or ranks_may_differ or self._session.all_ranks,
             timeout=self._session.timeout(self._item),
+            allow_writes=[*self._session.settings.allow_writes, *checked_paths(allow_writes)],
         )
         for note in plan.notes:
             if not note.startswith(ROUTINE_NOTES):

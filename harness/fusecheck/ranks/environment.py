@@ -8,8 +8,11 @@ from pathlib import Path
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
 """Where ranks on one machine listen. NCCL's monitor would have rival runs fight for one port."""
 
-_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_PREFIXES = ("TORCHELASTIC_", "GROUP_", "ROLE_", "PET_", "PYTEST_", "EXPECTTEST_")
+_LAUNCHERS = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+)
+_PREFIXES = ("TORCHELASTIC_", "PYTEST_", "EXPECTTEST_")
 
 
 def inherited() -> dict[str, str]:

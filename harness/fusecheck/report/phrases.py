@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..common.text import count, megabytes
+from ..common.text import count, megabytes, name_ranks
 from ..plan import Access, Graph, Plan, RankPlan
 from ..plan.eager import explained
 from ..plan.outline import alive_at_peak, rank_groups
@@ -64,10 +64,18 @@ def unavoidable(graphs: Sequence[Graph]) -> str | None:
     return f"unavoidable: {listed}" if found else None
 
 
-def remarks(plan: Plan, everything: bool = False) -> Iterator[str]:
-    yield from filter(None, [step_totals(plan.ranks[0])])
-    if time := plan.microseconds:
+def _totals(rank: RankPlan) -> Iterator[str]:
+    yield from filter(None, [step_totals(rank)])
+    if time := rank.microseconds():
         yield f"about {time:.0f} microseconds (us) a step in generated kernels; times are estimates"
+
+
+def remarks(plan: Plan, everything: bool = False) -> Iterator[str]:
+    groups = list(rank_groups(plan.ranks).values())
+    for ranks in groups:
+        rank = next(rank for rank in plan.ranks if rank.rank == ranks[0])
+        whose = f"{name_ranks(ranks)}: " * (len(groups) > 1)
+        yield from (whose + line for line in _totals(rank))
     yield from (f"graph break: {reason}" for reason in dict.fromkeys(plan.ranks[0].graph_breaks))
     if works := plan.ranks[0].eager_between_graphs:
         yield f"in eager, {count(sum(work.times for work in works), 'call')}:"

@@ -39,6 +39,10 @@ class Target(ABC):
         """A result in a form that can be compared."""
         return value
 
+    def notes(self) -> list[str]:
+        """What the job's Plan should say about the way it was made."""
+        return []
+
     def races(self) -> list[str]:
         """The data races that the interpreter saw in the job's kernels."""
         return []

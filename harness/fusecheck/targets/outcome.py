@@ -14,6 +14,7 @@ class Done:
     not_compared: str | None = None
     """Why results were not compared with eager's."""
     compile_seconds: float = 0.0
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fusecheck import FusecheckError, Plan, RankError, UsageError
+from fusecheck import FusecheckError, Plan, ProgramFailed, RankError, UsageError
 from fusecheck.golden.format import Golden, ranks_of
 from fusecheck.program.request import Program
 from fusecheck.program.run import run_program
@@ -22,10 +22,12 @@ SAMPLES = Path(__file__).parents[1] / "samples" / "programs"
 def record(h100, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def record(*command, source=None, runner=h100, scheduler="stock", steps=None, **options):
+    def record(
+        *command, source=None, runner=h100, scheduler="stock", steps=None, config=None, **options
+    ):
         if source:
             Path(command[0]).write_text(f"import torch\n{source}")
-        return run_program(runner, Program.of(command, scheduler, steps), **options)
+        return run_program(runner, Program.of(command, scheduler, steps, config), **options)
 
     return record
 
@@ -85,7 +87,7 @@ def test_what_scripts_do_around_their_models(record):
     marked = [line.strip() for line in lines if line.endswith("# invented")]
     assert [line.split(": ", 1)[1] for line in plan.invented] == marked
     assert Path("trained.pt").read_text() == "a real checkpoint"
-    assert any("torch.save" in note and "was skipped" in note for note in plan.notes)
+    assert "held back: change trained.pt" in plan.notes
 
 
 def test_a_program_is_a_test_with_a_golden_file(project):
@@ -178,6 +180,71 @@ def test_what_cannot_be_described_names_the_line_and_the_way_out(record, source,
     assert re.search(way_out, str(raised.value), re.DOTALL)
 
 
+def test_idioms_of_real_programs(record, monkeypatch):
+    monkeypatch.setenv("GROUP_SIZE", "128")
+    plan = record(SAMPLES / "idioms.py", world_size=2)
+    assert any("all_reduce(rows" in line for line in plan.invented)
+
+
+@pytest.mark.extended
+def test_every_collective_and_module_that_torch_lists(record, capfd):
+    record(SAMPLES / "every_op.py", "6")
+    lines = capfd.readouterr().out.splitlines()
+    assert [line for line in lines if not line.startswith("works:")] == []
+    assert {"works: c10d::allreduce_coalesced_ cuda", "works: nn.GRU"} <= set(lines)
+
+
+def test_the_recompile_limit_fails_a_program_whose_step_still_has_a_plan(record):
+    source = """
+import torch._inductor.config
+torch._inductor.config.max_fusion_size = 64
+torch._dynamo.config.suppress_errors = True
+torch._dynamo.config.recompile_limit = 1
+model = torch.nn.Linear(8, 8).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+forward = torch.compile(lambda x, name: model(x).sin().sum() * len(name))
+for name in ("first", "second"):
+    forward(torch.ones(2, 8).cuda(), name).backward()
+    optimizer.step()
+    assert torch._inductor.config.max_fusion_size == 1
+    assert not torch._dynamo.config.automatic_dynamic_local_pgo
+"""
+    with pytest.raises(ProgramFailed, match="would stop compiling") as raised:
+        record("limit.py", source=source, world_size=2, config={"max_fusion_size": 1})
+    plan = raised.value.plan
+    assert calls(plan) == [("forward", 1), ("backward", 1)] and len(plan.ranks) == 2
+    assert "after 1 step" in plan.failure and plan.config == {"max_fusion_size": "1"}
+
+
+@pytest.mark.extended
+def test_a_crash_in_native_code_names_the_line(record):
+    source = "import ctypes\nctypes.string_at(torch.ones(2).cuda().data_ptr(), 8)"
+    with pytest.raises(RankError, match=r'(?s)crash.py", line 3.*reads the memory of a GPU'):
+        record("crash.py", source=source)
+
+
+@pytest.mark.extended
+def test_ranks_that_wait_for_each_other_do_not_hang(record):
+    source = """
+import torch.distributed as dist
+dist.init_process_group("nccl")
+dist.recv_object_list([None], src=1 - dist.get_rank())
+"""
+    with pytest.raises(RankError, match="wait for each other"):
+        record("stuck.py", source=source, world_size=2)
+
+
+@pytest.mark.extended
+def test_a_program_gets_suggestions(project, command):
+    source = """
+import torch
+torch.compile(lambda x: x.sin().sum(1).cos())(torch.ones(64, 64, device="cuda"))
+"""
+    project.makepyfile(small=source)
+    result = command("run", "--target=h100", "--config=max_fusion_size=1", "--suggest", "small.py")
+    result.stderr.fnmatch_lines(["*--config max_fusion_size=1024 removes*"])
+
+
 def test_real_ranks_meet_without_listening_beyond_loopback(record, cpu):
     source = """
 import psutil, torch.distributed as dist
@@ -200,7 +267,7 @@ def test_the_time_limit_ends_all_that_was_started(record):
         "    time.sleep(600)\n"
     )
     with pytest.raises(RankError, match="timed out after 2 s"):
-        record("hang.py", timeout=2)
+        record("hang.py", timeout=2, allow_writes=["child"])
     child = int(Path("child").read_text())
     psutil.wait_procs([psutil.Process(child)] if psutil.pid_exists(child) else [], 5)
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"

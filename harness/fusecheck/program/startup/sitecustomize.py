@@ -42,10 +42,10 @@ class _ImportHooks:
         return spec
 
 
-def _record(_: ModuleType) -> None:
+def _ours(name: str) -> Any:
     if importlib.util.find_spec("fusecheck") is None:
         sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(_HERE))))
-    importlib.import_module("fusecheck.program.recording").Recording(_hooks.when_imported)
+    return importlib.import_module(f"fusecheck.program.{name}")
 
 
 def _run_the_one_we_shadow() -> None:
@@ -56,6 +56,8 @@ def _run_the_one_we_shadow() -> None:
 
 
 _hooks = _ImportHooks()
-_hooks.when_imported("torch", _record)
+_hooks.when_imported("torch", lambda _: _ours("recording").Recording(_hooks.when_imported))
 sys.meta_path.insert(0, _hooks)
+if os.environ.get("FUSECHECK_RUN_TARGET") == "described":  # An uploader may never import torch.
+    _ours("outbound").switch_off(_hooks.when_imported)
 _run_the_one_we_shadow()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import sympy
 import torch
@@ -16,7 +16,6 @@ from torch._inductor import compile_fx, config, output_code
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
-from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._subclasses import fake_tensor
 from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.distributed import _symmetric_memory
@@ -25,19 +24,20 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...common.errors import UsageError
 from ...scheduler.blocks import trial
 from ...scheduler.patches import Patches, returns
 from ..checks.dry_run import without_kernels
 from ..checks.kernels import without_driver
 from ..interpreter.tensors import BackedMode
-from . import values
+from . import timing, values
 
 _DATA_DEPENDENT_SIZE = 8
 
 
 @contextmanager
-def generating_code(mode: Any, compiles_kernels: bool = False) -> Iterator[None]:
+def generating_code(
+    mode: Any, note: Callable[[str], None], compiles_kernels: bool = False
+) -> Iterator[None]:
     """Compiled graphs take and return the fake tensors of `mode`."""
     with (
         config.patch(compile_threads=1),
@@ -53,7 +53,7 @@ def generating_code(mode: Any, compiles_kernels: bool = False) -> Iterator[None]
         patches.wrap(
             trial, "compile_with_triton", _without_driver if compiles_kernels else returns(None)
         )
-        patches.wrap(AlgorithmSelectorCache, "make_precompile_fn", _cannot_time)
+        timing.stand_in(patches, note)
         # standalone_compile launches each kernel to choose its block size, which no Plan holds.
         patches.replace(PythonWrapperCodegen, "generate_and_run_autotune_block", returns(None))
         # Tracing and folding compute real one-element constants, which decide what remains.
@@ -183,10 +183,6 @@ def _with_inputs_converted(
 def _without_driver(stock: Callable[..., None], *args: Any) -> None:
     with without_driver():
         stock(*args)
-
-
-def _cannot_time(*args: Any, **kwargs: Any) -> NoReturn:
-    raise UsageError("autotuning times kernels, which needs a real GPU: use the cuda target")
 
 
 class _OnCpu(TorchDispatchMode):

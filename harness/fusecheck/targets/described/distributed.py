@@ -1,50 +1,75 @@
-"""`torch.distributed` for one rank of a program, with no other rank to talk to.
+"""`torch.distributed` for one rank of a program, with no connection to the others.
 
-Collectives move nothing. Rank 0 is always captured, so what it broadcasts as objects, and the
-barriers that it has passed, reach the other captured ranks through a folder.
+Objects that one rank sends, broadcasts or scatters really arrive, through a mailbox. Gathering
+would need every rank to run, so its result is a guess.
 """
 
-import itertools
+import copy
+import hashlib
 import os
 import pickle
-import time
+import sys
+from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ...common.files import write_atomically
+from ...capture.frames import is_users
 from ...scheduler.patches import Patches, arguments_of, returns
+from . import collectives
+from .mailbox import Mailbox
 from .runtime import NoOp
 
 
-def fake_process_groups(patches: Patches, rank_0_ended: Path) -> None:
-    """The file `rank_0_ended` appears in the shared folder when no more will come."""
-    messages = _FromRank0(rank_0_ended)
+def fake_process_groups(
+    patches: Patches, mailbox: Mailbox, note_invention: Callable[[], None]
+) -> None:
+    objects = _Objects(mailbox, note_invention)
     stand_ins = {
-        "init_process_group": _join,
-        "barrier": messages.barrier,
-        "monitored_barrier": messages.barrier,
-        "broadcast_object_list": messages.broadcast,
-        "all_gather_object": _gather_copies,
-        "gather_object": _gather_copies,
+        "barrier": objects.barrier,
+        "monitored_barrier": objects.barrier,
+        "broadcast_object_list": objects.broadcast,
+        "scatter_object_list": objects.scatter,
+        "send_object_list": objects.send,
+        "recv_object_list": objects.receive,
+        "all_gather_object": objects.gather,
+        "gather_object": objects.gather,
     }
     for name, stand_in in stand_ins.items():
-        patches.wrap(c10d, name, stand_in)
+        patches.wrap(c10d, name, _by_name(stand_in))
+    backends: dict[Any, str] = {}
+    patches.wrap(c10d, "init_process_group", partial(_join, backends))
+    patches.wrap(dist, "get_backend", partial(_backend_asked_for, backends))
+    for name in (*stand_ins, "init_process_group"):
         patches.replace(dist, name, getattr(c10d, name))
     patches.replace(dist.device_mesh, "init_process_group", c10d.init_process_group)
-    patches.wrap(c10d, "_new_process_group_helper", _fake_group)
+    patches.wrap(c10d, "_new_process_group_helper", partial(_fake_group, backends))
+    collectives.guess_on_host(patches, note_invention)
     # DDP's reducer works outside the compiled graphs, and asks the driver for events.
-    for name in ("Reducer", "Logger"):
-        patches.replace(dist, name, NoOp)
+    patches.replace(dist, "Reducer", NoOp)
+    patches.replace(dist, "Logger", _Logger)
     hooks = "_register_comm_hook", "_register_builtin_comm_hook"
     for name in ("_verify_params_across_processes", *hooks):
         patches.replace(dist, name, returns(None))
 
 
-def _join(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+class _Logger(NoOp):
+    _get_ddp_logging_data = returns(SimpleNamespace(strs_map={}, ints_map={}))
+
+
+def _by_name(stand_in: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
+    def call(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = arguments_of(stock, args, kwargs)
+        return None if c10d._rank_not_in_group(given["group"]) else stand_in(given)
+
+    return call
+
+
+def _join(backends: dict[Any, str], stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     given = arguments_of(stock, args, kwargs)
@@ -53,41 +78,98 @@ def _join(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         for name in ("rank", "world_size")
     }
     stock("fake", store=FakeStore(), **place)
+    backends[dist.group.WORLD] = given["backend"] or "nccl"
 
 
-def _fake_group(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _fake_group(backends: dict[Any, str], stock: Callable[..., Any], *a: Any, **k: Any) -> Any:
+    given = arguments_of(stock, a, k)
     fake = {"backend": dist.Backend("fake"), "backend_options": None, "device_id": None}
-    return stock(**{**arguments_of(stock, args, kwargs), **fake})
+    group, store = stock(**{**given, **fake})
+    if given["backend"] != "fake":
+        backends[group] = given["backend"]
+    return group, store
 
 
-def _gather_copies(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    given = arguments_of(stock, args, kwargs)
-    gathered = given.get("object_list") or given.get("object_gather_list") or []
-    gathered[:] = [given["obj"]] * len(gathered)
+def _backend_asked_for(
+    backends: dict[Any, str], stock: Callable[..., Any], group: Any = None
+) -> Any:
+    """Programs choose a tensor's device by it. torch itself must know that the group is fake."""
+    own = stock(group)
+    if not is_users(sys._getframe(2).f_code.co_filename):
+        return own
+    return backends.get(group) or backends.get(dist.group.WORLD, own)
 
 
-class _FromRank0:
-    def __init__(self, ended: Path) -> None:
-        self._ended, self._numbers = ended, itertools.count()
+class _Objects:
+    """Each method takes a call's arguments by name."""
 
-    def barrier(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = arguments_of(stock, args, kwargs)
-        self._share(given["group"], [])
+    def __init__(self, mailbox: Mailbox, note_invention: Callable[[], None]) -> None:
+        self._mailbox, self._note_invention = mailbox, note_invention
+        self._counts: Counter[str] = Counter()
+
+    def barrier(self, given: dict[str, Any]) -> Any:
+        """Ranks wait for rank 0, which often prepares files for all."""
+        if 0 in (members := _members(given)):
+            name = self._next_name("barrier", members)
+            if dist.get_rank() == 0:
+                self._mailbox.send(name, b"")
+            else:
+                self._mailbox.receive(name, 0, dist.get_rank())
         return NoOp() if given.get("async_op") else None
 
-    def broadcast(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        given = arguments_of(stock, args, kwargs)
-        if not given["src"] and not given.get("group_src"):
-            self._share(given["group"], given["object_list"])
+    def broadcast(self, given: dict[str, Any]) -> None:
+        objects = given["object_list"]
+        sent = self._pass_on("broadcast", _members(given), _rank(given, "src") or 0, objects)
+        objects[:] = objects if sent is None else sent
 
-    def _share(self, group: Any, objects: list[Any]) -> None:
-        if dist.get_world_size(group) != dist.get_world_size():
-            return
-        message = self._ended.with_name(f"message-{next(self._numbers)}")
-        if dist.get_rank() == 0:
-            write_atomically(message, pickle.dumps(objects))
-            return
-        while not message.exists() and not self._ended.exists():
-            time.sleep(0.02)
-        if message.exists():
-            objects[:] = pickle.loads(message.read_bytes())
+    def scatter(self, given: dict[str, Any]) -> None:
+        members, parts = _members(given), given["scatter_object_input_list"]
+        parts = self._pass_on("scatter", members, _rank(given, "src") or 0, parts)
+        if parts is not None:
+            given["scatter_object_output_list"][0] = parts[members.index(dist.get_rank())]
+
+    def send(self, given: dict[str, Any]) -> None:
+        pair = [dist.get_rank(), _rank(given, "dst") or 0]
+        self._pass_on("send", pair, pair[0], given["object_list"])
+
+    def receive(self, given: dict[str, Any]) -> int:
+        objects, sender = given["object_list"], _rank(given, "src")
+        if sender is None:  # Any rank may send, and the one before this is the likeliest.
+            self._note_invention()
+            members = _members(given)
+            sender = members[members.index(dist.get_rank()) - 1]
+        sent = self._pass_on("send", [sender, dist.get_rank()], sender, objects)
+        objects[:] = objects if sent is None else sent
+        return sender
+
+    def gather(self, given: dict[str, Any]) -> None:
+        gathered = given.get("object_list") or given.get("object_gather_list") or []
+        if len(gathered) > 1:
+            self._note_invention()
+        gathered[:] = [copy.copy(given["obj"]) for _ in gathered]
+
+    def _pass_on(self, kind: str, members: list[int], sender: int, objects: Any) -> Any:
+        """The sender's objects, or None if it has ended without them."""
+        name = self._next_name(kind, members)
+        if dist.get_rank() == sender:
+            self._mailbox.send(name, pickle.dumps(objects))
+            return objects
+        if (content := self._mailbox.receive(name, sender, dist.get_rank())) is None:
+            self._note_invention()
+            return None
+        return pickle.loads(content)
+
+    def _next_name(self, kind: str, members: list[int]) -> str:
+        channel = f"{kind}-{hashlib.sha256(str(members).encode()).hexdigest()[:16]}"
+        self._counts[channel] += 1
+        return f"{channel}-{self._counts[channel]}"
+
+
+def _members(given: dict[str, Any]) -> list[int]:
+    return list(dist.get_process_group_ranks(given["group"] or dist.group.WORLD))
+
+
+def _rank(given: dict[str, Any], role: str) -> int | None:
+    """A call names a rank either within the world or within its group."""
+    within_group = given.get(f"group_{role}")
+    return given[role] if within_group is None else _members(given)[within_group]

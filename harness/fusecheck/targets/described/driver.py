@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +22,9 @@ from .libraries import built
 def install_fake_driver(description: Description, count: int = 1) -> None:
     """The machine has `count` such GPUs."""
     name = description.name
-    gpu = SimpleNamespace(name=name, gcnArchName=name, **description.properties)
+    gpu = SimpleNamespace(
+        name=name, gcnArchName=name, uuid=uuid.UUID(int=0), **description.properties
+    )
     root = Path(torch.__file__).parent
     parts = ("attention_shim.cpp", "driver_shim.cpp")
     source = "".join(Path(__file__).with_name(part).read_text() for part in parts)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _IDLE = (
     *("reset_max_memory_allocated", "set_per_process_memory_fraction", "ipc_collect"),
     *("set_stream", "graph_pool_handle", "set_sync_debug_mode"),
 )
+_RUNTIME_CALLS = "cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister", "cudaHostUnregister"
 
 
 class NoOp:
@@ -65,6 +67,8 @@ def fake_cuda_runtime(patches: Patches) -> None:
         "is_initialized": returns(True),
         "memory_stats": lambda device=None: defaultdict(int),
         "memory_summary": returns(""),
+        "can_device_access_peer": returns(True),
+        "cudart": returns(SimpleNamespace(**dict.fromkeys(_RUNTIME_CALLS, returns(0)))),
         "mem_get_info": returns((memory, memory)),
         **dict.fromkeys(_IDLE, returns(None)),
     }

@@ -28,7 +28,8 @@ from ..interpreter.tensors import BackedMode, data_of
 from ..peers import NoPeers
 from .codegen import generating_code
 from .driver import install_fake_driver
-from .tensors import allocate_in, allow_swapping
+from .identities import allow_swapping
+from .tensors import allocate_in
 
 
 class DescribedGpu(Target):
@@ -44,7 +45,7 @@ class DescribedGpu(Target):
 
     @contextmanager
     def world(self, job: Job) -> Iterator[Env]:
-        self._compiles_kernels = job.compile_kernels
+        self._compiles_kernels, self._notes = job.compile_kernels, list[str]()
         kind = MeteredMode if job.measure_memory else fake_tensor.FakeTensorMode
         kind = BackedMode if job.interpret else kind
         self._mode = kind(allow_non_fake_inputs=True, shape_env=ShapeEnv())
@@ -73,7 +74,10 @@ class DescribedGpu(Target):
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        with generating_code(self._mode, self._compiles_kernels), Patches() as patches:
+        with Patches() as patches:
+            patches.enter_context(
+                generating_code(self._mode, self._notes.append, self._compiles_kernels)
+            )
             if not isinstance(self._mode, BackedMode):  # For what Dynamo leaves to eager.
                 allocate_in(patches, self._mode)
             yield
@@ -92,6 +96,9 @@ class DescribedGpu(Target):
 
     def data_of(self, value: Any) -> Any:
         return data_of(value)
+
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(self._notes))
 
     def races(self) -> list[str]:
         return list(dict.fromkeys(getattr(self._mode, "races", ())))

@@ -8,7 +8,6 @@ import copy
 import sys
 import threading
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,7 +24,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...scheduler.patches import Patches, returns
 from ..overrides import overridden
-from . import values
+from . import collectives, values
+from .cuda_only_ops import SHAPES, call_cudnn_rnn_directly
+from .identities import keep_identities
 
 aten = torch.ops.aten
 _ALLOCATORS = (
@@ -35,8 +36,8 @@ _ALLOCATORS = (
 )
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
 _NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
+_PLAIN = FakeTensor, torch.Tensor, torch.nn.Parameter
 _COLLECTIVES = "torch.distributed._functional_collectives"
-_FROM_GPU = "fusecheck_invented"
 
 
 def fake_cuda_tensors(patches: Patches, mode: Any, tracked: values.Values) -> None:
@@ -51,21 +52,13 @@ def fake_cuda_tensors(patches: Patches, mode: Any, tracked: values.Values) -> No
     # torch.tensor(..., device="cuda") turns fake tensors off: let it build on the host, then move.
     patches.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
     torch._C._set_only_lift_cpu_tensors(True)
-    _keep_parameters_in_place(patches)
+    keep_identities(patches, mode)
+    call_cudnn_rnn_directly(patches)
     patches.wrap(torch.nn.init, "_no_grad_trunc_normal_", _without_redrawing)
     # Otherwise optimisers silently choose their one-tensor-at-a-time form.
     for owner in (_foreach_utils, sys.modules["torch.optim.optimizer"]):
         owner._foreach_supported_types.append(FakeTensor)
         patches.callback(owner._foreach_supported_types.remove, FakeTensor)
-
-
-def holds_invented_values(tensor: torch.Tensor) -> bool:
-    if hasattr(tensor, "__tensor_flatten__"):
-        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return any(isinstance(x, torch.Tensor) and holds_invented_values(x) for x in parts)
-    if isinstance(tensor, FakeTensor):
-        return True
-    return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), _FROM_GPU)
 
 
 class _Dispatch(threading.local):
@@ -90,6 +83,7 @@ class _Dispatch(threading.local):
             self.within_op = False
 
     def _run(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        args = tuple(map(_without_subclass, args))
         if func in _READS or (func is aten.copy_.default and not isinstance(args[0], FakeTensor)):
             return self._on_host(func, args, kwargs)
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
@@ -97,6 +91,11 @@ class _Dispatch(threading.local):
         if func.name() == "_c10d_functional::_wrap_tensor_autograd":
             # Its fake kernel returns a plain tensor, but Dynamo guards on AsyncCollectiveTensor.
             return sys.modules[_COLLECTIVES].AsyncCollectiveTensor(args[0])
+        if func.namespace == "c10d":
+            with unset_fake_temporarily():
+                return collectives.run(func, args, self._values.note_invention)
+        if func.overloadpacket in SHAPES and not kwargs:
+            return SHAPES[func.overloadpacket](*args)
         if func is aten.index.Tensor:
             args = (args[0], self._without_masks(args[1]))
         try:
@@ -107,19 +106,17 @@ class _Dispatch(threading.local):
                 raise
             return self._on_host(func, args, kwargs)
         with unset_fake_temporarily():
-            values.follow(func, args, kwargs, result)
+            if func.namespace in collectives.FUNCTIONAL:
+                collectives.follow_functional(func, args, result)
+            else:
+                values.follow(func, args, kwargs, result)
             if isinstance(result, FakeTensor) and result.fake_device.type == "cpu":
                 host = torch.empty_strided(
                     result.shape, result.stride(), dtype=result.dtype, device="cpu"
                 )
                 source = args[0] if func is aten._to_copy.default else result
-                return self._copy_to_host(host, source)
+                return self._values.copy_to_host(host, source, is_new=True)
         return result
-
-    def _copy_to_host(self, host: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        if isinstance(source, FakeTensor) and values.is_invented(source):
-            setattr(host.untyped_storage(), _FROM_GPU, True)
-        return host.copy_(self._values.read(source))
 
     def _without_masks(self, indices: Any) -> list[Any]:
         """A mask's positions are found on the host, and what it indexes stays fake."""
@@ -138,11 +135,13 @@ class _Dispatch(threading.local):
         """For an op whose result, or its shape, depends on values."""
         with unset_fake_temporarily():
             if func is aten.copy_.default:
-                return self._copy_to_host(args[0], args[1])
+                return self._values.copy_to_host(args[0], args[1], is_new=False)
             fakes = [x for x in tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]
             if func._schema.is_mutable:
                 values.forget(fakes)
                 return args[0] if func._schema.returns else None
+            if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), "CPU"):
+                raise RuntimeError(f"{func} runs only on a GPU, and torch has no fake impl of it")
             host_args, host_kwargs = values.for_host((args, kwargs), self._values.read)
             device, invented = fakes[0].fake_device, any(map(values.is_invented, fakes))
             result = func(*host_args, **host_kwargs)
@@ -155,6 +154,15 @@ class _Dispatch(threading.local):
             tensor = torch.empty(host.shape, dtype=host.dtype, device=device)
         values.keep(tensor, host, invented)
         return tensor
+
+
+def _without_subclass(value: Any) -> Any:
+    """Fake tensors refuse to meet a host tensor of a class of the user's, such as an image's."""
+    is_subclass = isinstance(value, torch.Tensor) and type(value) not in _PLAIN
+    if is_subclass and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        with unset_fake_temporarily(), torch._C.DisableTorchFunctionSubclass():
+            return torch.Tensor._make_subclass(torch.Tensor, value)
+    return value
 
 
 def _has_data_dependent_shape(func: Any) -> bool:
@@ -195,9 +203,14 @@ def _read_through(patches: Patches, mode: Any, tracked: values.Values) -> None:
                 setattr(clone, name, copy.deepcopy(value, memo))
         return clone
 
+    # `torch.tensor([loss, norm])` turns fake tensors off while it reads its elements.
+    item = torch._disable_dynamo(lambda tensor: tracked.read(tensor).item())
+    patches.enter_context(overridden("CUDA", {aten._local_scalar_dense.default.name(): item}))
     for name in ("tolist", "__format__"):
         patches.wrap(FakeTensor, name, on_host)
     patches.wrap(FakeTensor, "__deepcopy__", cloned)
+    # A fake tensor cannot take a class of the user's as well.
+    patches.replace(FakeTensor, "as_subclass", lambda tensor, kind: tensor)
     patches.replace(FakeTensor, "record_stream", returns(None))
 
 
@@ -207,27 +220,3 @@ def _without_redrawing(stock: Callable[..., Any], tensor: Any, *args: Any, **kwa
         return stock(tensor, *args, **kwargs)
     with torch.no_grad():
         return tensor.normal_()
-
-
-def _keep_parameters_in_place(patches: Patches) -> None:
-    """`Module.cuda()` keeps each parameter's identity, which tied weights and optimisers need."""
-
-    def convert(stock: Callable[..., Any], module: Any, fn: Any, recurse: bool = True) -> Any:
-        for child in module.children() if recurse else ():
-            child._apply(fn)
-        # Only here, since the switch changes what FSDP and load_state_dict do.
-        before = torch.__future__.get_swap_module_params_on_conversion()
-        on_host = any(x.is_cpu for x in module.parameters(recurse=False))
-        torch.__future__.set_swap_module_params_on_conversion(before or on_host)
-        try:
-            return stock(module, fn, recurse=False)
-        finally:
-            torch.__future__.set_swap_module_params_on_conversion(before)
-
-    patches.wrap(torch.nn.Module, "_apply", convert)
-    allow_swapping(patches)
-
-
-def allow_swapping(patches: Patches) -> None:
-    """Module.to refuses to swap parameters that are weakly referenced, as all fake tensors are."""
-    patches.replace(torch.utils, "weakref", SimpleNamespace(getweakrefs=returns([])))

@@ -4,7 +4,9 @@ A small tensor that comes from the host or from a factory keeps its true values 
 eager ops on such tensors are computed there. Any other value is invented, and its line is listed.
 """
 
+import ctypes
 import linecache
+import mmap
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,7 +23,7 @@ aten = torch.ops.aten
 _HOST = torch.device("cpu")
 # Positions, masks and lengths decide shapes. Floats that matter are scalars, such as a loss scale.
 _MAX_INTEGERS, _MAX_FLOATS = 1 << 20, 64
-_MAX_READS = 2000
+_MAX_READS, _MAX_ONES = 2000, 1 << 20
 _ATTRIBUTE = "fusecheck_contents"
 _OVERWRITES = (aten.copy_, aten.fill_, aten.zero_)
 _SHAPE_ONLY = (
@@ -53,6 +55,14 @@ class Values:
             self.note_invention()
         return _on_host(tensor)
 
+    def copy_to_host(self, host: torch.Tensor, source: torch.Tensor, is_new: bool) -> torch.Tensor:
+        """A large invented tensor arrives as zeros, which take no memory and, saved, no disk."""
+        values = self.read(source)
+        is_bulk = isinstance(source, FakeTensor) and source.nbytes > _MAX_ONES
+        if not is_bulk or _has_copy(source) or source.dtype == torch.bool:
+            return host.copy_(values)
+        return _release_pages(host) if is_new else host.zero_()
+
     def note_invention(self) -> None:
         frame = users_frame()
         file, number = (frame.f_code.co_filename, frame.f_lineno) if frame else ("unknown", 0)
@@ -69,9 +79,6 @@ class Values:
 
 def follow(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     """Keep the host copies in step with an op that has just run on fake tensors."""
-    if func.namespace in ("c10d", "_c10d_functional", "_c10d_functional_autograd"):
-        _follow_collective(func, args, result)
-        return
     written, read = _written_and_read(func, args, kwargs)
     if not written and (func.is_view or func.namespace == "prim"):
         return
@@ -103,6 +110,27 @@ def keep(tensor: torch.Tensor, host: torch.Tensor, invented: bool) -> None:
         _set(tensor, _Contents(_blank(tensor), invented=invented))
         once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
         _on_host(tensor)[once].copy_(host[once])
+
+
+def guess(tensor: torch.Tensor, part: torch.Tensor | None) -> None:
+    """Fill `tensor` with copies of the host's `part`, as an invention."""
+    if part is None or not (_has_copy(tensor) or _is_whole(tensor)) or not _is_small(tensor):
+        forget(tensor)
+    elif _has_copy(tensor):
+        _contents(tensor).invented = True
+        _on_host(tensor).copy_(tiled(part, tensor.shape))
+    else:
+        keep(tensor, tiled(part, tensor.shape), invented=True)
+
+
+def tiled(part: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    times = -(-shape.numel() // part.numel())
+    return part.flatten().repeat(times)[: shape.numel()].view(shape)
+
+
+def known(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The host copy, true or guessed, if there is one."""
+    return _on_host(tensor) if _has_copy(tensor) else None
 
 
 def is_invented(tensor: torch.Tensor) -> bool:
@@ -141,31 +169,6 @@ def _guess_truth(func: Any, args: Any, kwargs: Any, result: torch.Tensor) -> Non
 def _first_element(tensor: torch.Tensor) -> torch.Tensor:
     host = _on_host(tensor) if isinstance(tensor, FakeTensor) else tensor
     return host[(slice(0, 1),) * host.dim()]
-
-
-def _follow_collective(func: Any, args: Any, result: Any) -> None:
-    """The other ranks' values are unknown. The best guess is that they equal ours."""
-    if "wait" in func.name():
-        if _has_copy(args[0]) and not _same_memory(result, args[0]):
-            keep(result, _on_host(args[0]), is_invented(args[0]))
-        return
-    given = _fakes(args)
-    in_place = func.namespace == "c10d" and any(
-        kind in func.name() for kind in ("allreduce", "broadcast", "reduce_.", "send")
-    )
-    if in_place:
-        for tensor in given:
-            _contents(tensor).invented = True
-        return
-    sources, outputs = given[-1:], given[:-1] if func.namespace == "c10d" else _fakes(result)
-    ours = _on_host(sources[0]).flatten().clone() if sources and _has_copy(sources[0]) else None
-    forget(outputs)
-    if ours is None or not ours.numel():
-        return
-    for output in outputs:
-        if _is_small(output) and _is_whole(output):
-            times = -(-output.numel() // ours.numel())
-            keep(output, ours.repeat(times)[: output.numel()].view(output.shape), invented=True)
 
 
 def for_host(arguments: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -213,6 +216,18 @@ def _set(tensor: torch.Tensor, contents: _Contents) -> None:
 
 def _has_copy(tensor: torch.Tensor) -> bool:
     return _contents(tensor).copy is not None
+
+
+def _release_pages(host: torch.Tensor) -> torch.Tensor:
+    """Zero a new host tensor. Whole pages are given back to the kernel, and then read as zeros."""
+    start, size = host.data_ptr(), host.untyped_storage().nbytes()
+    head, tail = -start % mmap.PAGESIZE, (start + size) % mmap.PAGESIZE
+    pages = ctypes.c_void_p(start + head), ctypes.c_size_t(size - head - tail)
+    if size <= _MAX_ONES or ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED):
+        return host.zero_()
+    ctypes.memset(start, 0, head)
+    ctypes.memset(start + size - tail, 0, tail)
+    return host
 
 
 def _blank(tensor: torch.Tensor) -> torch.UntypedStorage:

@@ -17,7 +17,6 @@ from torch._dynamo.exc import TorchDynamoException
 from ...capture.recorder import Recorder
 from ...common.errors import FusecheckError, UsageError, suggest
 from ...plan import Eager
-from ...scheduler import fixed_scheduler
 from ...workload import Case, Env, Workload, build, size_parameters
 from ...workload.job import Job
 from ..base import Target
@@ -32,6 +31,7 @@ from . import torch_settings
 from .failures import causes, describe_failure
 from .meshes import own_meshes
 from .passes import running_passes
+from .set_up import dynamo_set_up, inductor_set_up
 
 _NOT_INDUCTORS = ("fusecheck.fixes", "guard_filter_fn", "use_aoti")
 
@@ -86,21 +86,16 @@ class Executor:
             {("environment", name): value for name, value in job.environment.items()}
         )
         workload = self._load(job)
-        config = torch._inductor.config
-        options = torch_settings.checked_options(config, pickle.loads(job.config), "Inductor")
         torch_settings.seed(env.rank)
         with ExitStack() as stack:
-            stack.enter_context(config.patch({**torch_settings.PINNED_INDUCTOR, **options}))
-            if job.scheduler == "fixed":
-                stack.enter_context(fixed_scheduler())
+            stack.enter_context(
+                inductor_set_up(job.scheduler, pickle.loads(job.config), pinned=True)
+            )
             stack.enter_context(own_meshes())
             params = pickle.loads(job.params)
             with self.target.building():
                 case = build(workload, job.workload.name, env, params)
-            dynamo = torch_settings.checked_options(torch._dynamo.config, case.dynamo, "Dynamo")
-            stack.enter_context(
-                torch._dynamo.config.patch({**torch_settings.pinned_dynamo(), **dynamo})
-            )
+            stack.enter_context(dynamo_set_up(case.dynamo, pinned=True))
             return self._compile_and_check(job, env, case, size_parameters(workload, params))
 
     def _load(self, job: Job) -> Workload:
@@ -152,7 +147,7 @@ class Executor:
                 f"nothing was compiled: no graph of {job.workload.name} reached Inductor{why}"
             )
         done = Done(plan, str(torch.__version__), self.target.device_model)
-        done.compile_seconds = recorder.compile_seconds()
+        done.compile_seconds, done.notes = recorder.compile_seconds(), self.target.notes()
         if job.compile_kernels:
             from ..checks.kernels import compile_kernels  # The cpu target needs no Triton.
 

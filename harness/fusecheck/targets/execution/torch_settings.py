@@ -19,17 +19,6 @@ from torch.utils._config_module import ConfigModule
 
 from ...common.errors import UsageError, suggest
 
-# Choices made by timing or from earlier runs cannot be reproduced. A user's options still win.
-PINNED_INDUCTOR = {"shape_padding": False}
-PINNED_DYNAMO = {
-    "automatic_dynamic_local_pgo": False,
-    "automatic_dynamic_remote_pgo": False,
-    "caching_precompile": False,
-    # Either would let part of the workload run uncompiled, unnoticed.
-    "suppress_errors": False,
-    "fail_on_recompile_limit_hit": True,
-}
-
 _CONFIGS = (
     torch._inductor.config,
     torch._dynamo.config,
@@ -112,10 +101,6 @@ def checked_options(config: ConfigModule, options: Mapping[str, Any], what: str)
         if accepted and value is not None and not isinstance(value, accepted):
             raise UsageError(f"{what}'s option {name} takes a {expected.__name__}, not {value!r}")
     return options
-
-
-def pinned_dynamo() -> dict[str, Any]:
-    return {k: v for k, v in PINNED_DYNAMO.items() if k in torch._dynamo.config._config}
 
 
 def current() -> Settings:
