@@ -8,8 +8,9 @@ import sys
 import traceback
 from collections.abc import Sequence
 from types import ModuleType
+from typing import NoReturn
 
-from ..common import __version__
+from ..common import __version__, secrets
 from ..common.errors import FusecheckError, UsageError
 from ..common.text import printable
 
@@ -22,7 +23,13 @@ def _commands() -> list[ModuleType]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="fusecheck", description="See what torch.compile fuses.")
+    hidden = secrets.find(sys.argv[1:] if argv is None else argv)
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            super().error(secrets.hide(message, hidden))
+
+    parser = Parser(prog="fusecheck", description="See what torch.compile fuses.")
     parser.add_argument("--version", action="version", version=f"fusecheck {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _commands():
@@ -36,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(options.command(options))
     except FusecheckError as error:
-        print(printable(f"fusecheck: {error}"), file=sys.stderr)
+        print(printable(secrets.hide(f"fusecheck: {error}", hidden)), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

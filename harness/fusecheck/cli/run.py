@@ -98,15 +98,15 @@ def _run_on_target(
         "all_ranks": defaults.all_ranks if options.all_ranks is None else options.all_ranks,
         # A whole training run is no workload, so it has a limit only if the user has set one.
         "timeout": options.timeout or (defaults.timeout if defaults.has_timeout else None),
-        "allow_writes": [*defaults.allow_writes, *options.allow_writes],
     }
+    allowed = [*defaults.allow_writes, *options.allow_writes]
     with Runner(target) as runner:
 
         def run_again(label: str, scheduler: str, more: dict[str, Any]) -> Plan:
             print(f"trying {label}", file=sys.stderr)
             config = {**program.config, **more}
             changed = dataclasses.replace(program, scheduler=scheduler, config=config)
-            return run_program(runner, changed, **arguments | {"allow_writes": []})
+            return run_program(runner, changed, **arguments)
 
         if options.suggest and not runner.described_gpu:
             raise UsageError(
@@ -114,7 +114,7 @@ def _run_on_target(
                 "keeps those runs from your files"
             )
         try:
-            plan = run_program(runner, program, **arguments)
+            plan = run_program(runner, program, **arguments, allow_writes=allowed)
         except ProgramFailed as failure:
             failure.plan.save(options.save)
             _print(failure.plan, options)

@@ -1,54 +1,68 @@
 """Keeping tokens, keys and passwords that the user passed out of what we print and save."""
 
 import itertools
+import json
 import re
+import urllib.parse
 from collections.abc import Iterable, Iterator, Sequence
 
 HIDDEN = "***"
 _SECRET_NAME = re.compile(
-    r"(token|key|key_?id|secret|passw(or)?d|passphrase|pwd|credentials?|auth|authorization|cookie"
-    r"|signature|dsn|(\b|_)(pass|pat|sas|sig))$",
+    r"(tokens?|keys?|key_?id|secret|passw(or)?d|passphrase|pwd|credentials?|auth|authorization"
+    r"|cookie|signature|dsn|webhook(_url)?|(\b|_)(pass|pat|sas|sig))$",
     re.IGNORECASE,
 )
-_ASSIGNMENT = re.compile(
-    r"""([\w.-]+)["']?\s*[=:]\s*(?=(?:"([^"]*)"|'([^']*)'|(?:Bearer |Basic )?([^\s,&;}\]"']+)))"""
+_ORDINARY_NAME = re.compile(
+    r"(text|input|label|target|sort|column|prompt|image|json)_keys?$"
+    r"|(\b|_)(eos|bos|pad|unk|sep|cls|mask|special)_tokens?$"
 )
-_IN_URL = re.compile(r"://(?:[^/@:\s]*:)?([^/\s]+)@")
+_ASSIGNMENT = re.compile(
+    r"""([\w.-]+)["']?\s*[=:]\s*"""
+    r"""(?=\[?(?:"([^"]*)"|'([^']*)'|(?i:bearer |basic |token )?([^\s,&;}\]"']+)))"""
+)
+_IN_URL = re.compile(r"://(?:[^/@:\s]*:(?!\d+/)([^\s]+)|([^/:\s]+))@|hooks\.slack\.com/(\S+)")
 _KNOWN_SHAPES = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{16,}|(?:sk|glpat|nvapi|xox[a-z])-[\w-]{16,}|(?:AKIA|ASIA)[A-Z0-9]{16}"
     r"|(?:gh[pousr]|github_pat|wandb_v1)_\w{16,}|AIza[\w-]{30,}|eyJ[\w-]+\.[\w-]+\.[\w-]+)"
 )
-_HARMLESS = re.compile(r"\d{1,5}|true|false|none|", re.IGNORECASE)
+_HARMLESS = re.compile(r"true|false|none|", re.IGNORECASE)
 _LONG = 8
 """A shorter secret is hidden only as a whole word, since it may be a part of other words."""
 
 
 def find(words: Sequence[str]) -> frozenset[str]:
     """The secrets on a command line: `--hub-token X`, `wandb.key=X`, `https://me:X@host`."""
-    found = [secret for word in words for secret in _within(word)]
-    for flag, value in itertools.pairwise(words):
-        if flag.startswith("-") and "=" not in flag and not value.startswith("--"):
-            found += [value] * _is_secret_name(flag)
-    return frozenset(secret for secret in found if not _HARMLESS.fullmatch(secret))
+    named = [pair for word in words for pair in _assignments(word)]
+    for name, value in itertools.pairwise(words):
+        is_option = name.startswith("-") or name.isupper() or "." in name
+        named += [(name, value)] * (is_option and "=" not in name and not value.startswith("--"))
+    found = {value for name, value in named if _is_secret(name.replace("-", "_"), value)}
+    for word in words:
+        found.update(map("".join, _IN_URL.findall(word)), _KNOWN_SHAPES.findall(word))
+    return frozenset(found)
 
 
 def hide(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        pattern = re.escape(secret)
-        text = re.sub(pattern if len(secret) >= _LONG else rf"(?<!\w){pattern}(?!\w)", HIDDEN, text)
+    """Also as an error's message or a URL would spell them."""
+    quote = urllib.parse.quote
+    forms = {
+        y
+        for x in secrets
+        for y in (x, repr(x)[1:-1], json.dumps(x)[1:-1], quote(x, "", errors="replace"))
+    }
+    for form in sorted(forms, key=len, reverse=True):
+        pattern = re.escape(form)
+        text = re.sub(pattern if len(form) >= _LONG else rf"(?<!\w){pattern}(?!\w)", HIDDEN, text)
     return text
 
 
-def _within(word: str) -> Iterator[str]:
+def _assignments(word: str) -> Iterator[tuple[str, str]]:
     name, _, value = word.partition("=")
-    if _is_secret_name(name):
-        yield value.strip("'\"")
-    for name, *values in _ASSIGNMENT.findall(word):
-        if _is_secret_name(name):
-            yield "".join(values)
-    yield from _IN_URL.findall(word)
-    yield from _KNOWN_SHAPES.findall(word)
+    yield name, value.strip("'\"")
+    yield from ((name, "".join(values)) for name, *values in _ASSIGNMENT.findall(word))
 
 
-def _is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name.replace("-", "_")))
+def _is_secret(name: str, value: str) -> bool:
+    is_count = value.replace("_", "").isdigit() and (len(value) < 6 or name.lower().endswith("s"))
+    is_plain = is_count or _HARMLESS.fullmatch(value) or _ORDINARY_NAME.search(name)
+    return not is_plain and bool(_SECRET_NAME.search(name))

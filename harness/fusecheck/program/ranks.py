@@ -102,7 +102,7 @@ class Launcher:
 
     def _watch(self, elapsed: float) -> None:
         awaited = {x.rank: self._mailbox.awaited_by(x.rank) for x in self._running}
-        waits = {rank: sender for rank, sender in awaited.items() if sender in self.variables}
+        waits = {rank: x for rank, x in awaited.items() if x is not None and x in self.variables}
         self._queue += {x for x in waits.values() if x not in (*self._started, *self._queue)}
         if self._queue and len(self._running) - len(waits) < self.at_once:
             self._start(self._queue.pop(0))

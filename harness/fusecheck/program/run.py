@@ -141,7 +141,8 @@ def _listed(changes: Sequence[HeldBack]) -> Iterator[str]:
     """What would have been lost comes first."""
     ordered = sorted(changes, key=lambda change: change.action == "create")
     for change in ordered[:_CHANGES_LISTED]:
-        paths = map(short_path, filter(None, (change.path, change.new_path)))
+        names = map(short_path, filter(None, (change.path, change.new_path)))
+        paths = (name if name.isprintable() else ascii(name) for name in names)
         yield f"{HELD_BACK}: {change.action} {' to '.join(paths)}"
     if rest := ordered[_CHANGES_LISTED:]:
         yield f"{HELD_BACK}: {len(rest)} more, in {os.path.commonpath([x.path for x in rest])}"

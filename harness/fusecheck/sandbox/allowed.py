@@ -2,21 +2,31 @@
 
 import getpass
 import os
+import re
 import site
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 _NOT_FILES = "/proc", "/sys"
+_HUB_ENTRIES = "models--", "datasets--", "spaces--", ".locks/", "CACHEDIR.TAG/"
+_CACHE_NAME = re.compile(
+    r"cache|hub$|triton|inductor|extensions"
+    r"|^(xet|assets|modules|downloads|kernels|shims|modelscope|pip|uv|clip|whisper|flashinfer|.nv)$",
+    re.IGNORECASE,
+)
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
 class Allowed:
-    def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+    def __init__(self, paths: Iterable[Path], hub: Path) -> None:
+        """`hub` may hold other things too, so only the Hub's own entries in it are let through."""
         self.roots = sorted({os.path.realpath(x).rstrip("/") for x in (*paths, *_NOT_FILES)})
-        self._prefixes = tuple(f"{root}/" for root in self.roots)
+        entries = (f"{hub.resolve()}/{start}" for start in _HUB_ENTRIES)
+        self._prefixes = (*(f"{root}/" for root in self.roots), *entries)
         installed = sys.prefix, sys.base_prefix, site.getusersitepackages(), _PACKAGE
         self._installed = tuple(f"{os.path.realpath(folder)}/" for folder in installed)
 
@@ -31,23 +41,36 @@ class Allowed:
 
 
 def caches(variables: Mapping[str, str]) -> list[Path]:
-    """A cache variable may name a folder with more in it, such as the project's or the home."""
+    """A variable may name a folder with more in it, such as the project's or a scratch disk."""
     shared = Path.cwd(), Path.home().resolve(), Path(tempfile.gettempdir()).resolve()
-    found = (path.resolve() for path in _cache_folders(variables))
-    return [path for path in found if not any(x.is_relative_to(path) for x in shared)]
+    found = (path for path in _cache_folders(variables) if _is_only_a_cache(path))
+    return [x for x in map(Path.resolve, found) if not any(y.is_relative_to(x) for y in shared)]
+
+
+def hub_cache(variables: Mapping[str, str]) -> Path:
+    names = "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE"
+    return _named(variables, _hub_home(variables) / "hub", *names)
+
+
+def _is_only_a_cache(folder: Path) -> bool:
+    return bool(_CACHE_NAME.search(folder.name)) or not any(folder.glob("*"))
+
+
+def _named(variables: Mapping[str, str], default: Path, *names: str) -> Path:
+    given = next(filter(None, map(variables.get, names)), None)
+    return Path(given).expanduser() if given else default
+
+
+def _hub_home(variables: Mapping[str, str]) -> Path:
+    cache = _named(variables, Path.home() / ".cache", "XDG_CACHE_HOME")
+    return _named(variables, cache / "huggingface", "HF_HOME")
 
 
 def _cache_folders(variables: Mapping[str, str]) -> Iterator[Path]:
     """Each is named exactly, since programs also keep checkpoints in `~/.cache` and `HF_HOME`."""
-
-    def folder(default: Path, *names: str) -> Path:
-        given = next(filter(None, map(variables.get, names)), None)
-        return Path(given).expanduser() if given else default
-
-    home, temporary = Path.home(), Path(tempfile.gettempdir())
-    cache = folder(home / ".cache", "XDG_CACHE_HOME")
-    hub = folder(cache / "huggingface", "HF_HOME")
-    yield folder(hub / "hub", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
+    home, temporary, folder = Path.home(), Path(tempfile.gettempdir()), partial(_named, variables)
+    cache, hub = folder(home / ".cache", "XDG_CACHE_HOME"), _hub_home(variables)
+    yield hub_cache(variables)
     for part in ("xet", "assets", "modules"):
         yield folder(hub / part, f"HF_{part.upper()}_CACHE")
     # The rest of this cache holds the results of `map`, which may be a model's.

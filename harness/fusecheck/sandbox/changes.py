@@ -30,6 +30,8 @@ def _changes(private: str, folder: str, parent: Node) -> Iterator[HeldBack]:
         if node.origin is not None:
             if node.origin != f"{parent.origin}/{name}":
                 yield HeldBack("rename", node.origin, path)
+            elif node.has_own_mode:
+                yield HeldBack("change", path)
         elif parent.origin is not None:
             before, after = _state(f"{parent.origin}/{name}"), _state(private + path)
             if before != after:

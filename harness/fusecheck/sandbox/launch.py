@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..common.errors import FusecheckError
-from .allowed import caches
+from .allowed import Allowed, caches, hub_cache
 from .changes import HeldBack
 
 Result = TypeVar("Result")
@@ -29,7 +29,7 @@ def call_sandboxed(
     scratch = scratch.resolve()
     folder = scratch / "sandbox"
     folder.mkdir()
-    allowed = [scratch, *allow_writes, *caches(os.environ)]
+    allowed = Allowed([scratch, *allow_writes, *caches(os.environ)], hub_cache(os.environ))
     (folder / "request").write_bytes(pickle.dumps((function, allowed, str(scratch))))
     path = [*filter(None, sys.path), str(Path(__file__).parents[2])]
     command = [sys.executable, "-c", _START, str(folder), str(os.getpid()), *path]

@@ -11,7 +11,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from .allowed import Allowed
@@ -26,14 +26,25 @@ class Node:
     children: dict[str, "Node"] = field(default_factory=dict)
     is_changed_folder: bool = False
     """Whether a real folder's entries differ, so that its private twin must answer for it."""
+    has_own_mode: bool = False
 
 
 class Overlay:
     def __init__(self, private: str, allowed: Allowed) -> None:
         self.private, self.allowed = private, allowed
-        self.tree = Node("")
+        self._renamed: dict[str, str] = {}
+        """The present name of each real path that the program has renamed."""
+        self._made: set[str] = set()
+        """The paths that were let through, and that the program itself has created."""
+        self.tree, self._hidden = Node(""), ""
         self.on_change: Callable[[], None] = lambda: None
         """Called when a path may have got another meaning."""
+
+    def hide(self, path: str) -> None:
+        """Leave `path` out of its folder's listing, so that a program that tidies up spares it."""
+        if path.rpartition("/")[0] not in self.allowed:
+            self._attach(path, Node(path))
+            self._hidden = path
 
     def locate(self, path: str) -> str:
         """Where the kernel finds what the program knows as `path`."""
@@ -46,10 +57,13 @@ class Overlay:
 
     def as_seen(self, place: str) -> str:
         """The program's name for a place that the kernel reports."""
-        return place.removeprefix(self.private) if self.is_private(place) else place
+        if self.is_private(place):
+            return place.removeprefix(self.private)
+        old = max((x for x in self._renamed if _is_within(place, x)), key=len, default=None)
+        return place if old is None else self._renamed[old] + place.removeprefix(old)
 
     def is_private(self, place: str) -> bool:
-        return f"{place}/".startswith(f"{self.private}/")
+        return _is_within(place, self.private)
 
     def mode(self, path: str) -> int | None:
         """None if there is no such file."""
@@ -63,33 +77,39 @@ class Overlay:
         if place != path and os.path.isdir(place) and not os.path.islink(place):
             # A renamed folder's descriptor must lead back to its new name.
             if not self.is_private(place):
-                self._node(path).is_changed_folder = True
+                self._switch_to_twin(path)
             if listing:
-                self._fill(path)
+                with _unnoticed(self.private + path):
+                    self._fill(path)
             return self.private + path
         return place
 
     def for_writing(self, path: str, *, keep_content: bool = True) -> str:
         """A private copy of an existing file. Devices, pipes and sockets hold nothing to keep."""
         place = self.locate(path) or "/"
-        if path in self.allowed or self.is_private(place):
+        if path in self.allowed or self._deepest(path)[0].origin is None:
             return place
         mode = os.lstat(place).st_mode
         if stat.S_ISDIR(mode):
-            self._node(path).is_changed_folder = True
-            self.on_change()
+            self._switch_to_twin(path).has_own_mode = True
         elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
             copy = f"{self.private}.copy"
             copy_file(place, copy, keep_content=keep_content)
-            self._claim(path)
-            os.rename(copy, self.private + path)
+            self._node(path).origin = None
+            with _unnoticed(self.private + path.rpartition("/")[0]):
+                os.rename(copy, self.private + path)
+            self.on_change()
         else:
             raise error(errno.EROFS)
         return self.private + path
 
     def for_creating(self, path: str) -> str:
         if path in self.allowed:
+            if not os.path.lexists(path):
+                self._made.add(path)
             return path
+        if self._deepest(path)[0].origin is None:  # The kernel decides, also between rivals.
+            return self.private + path
         if self.mode(path) is not None:
             raise error(errno.EEXIST)
         self._check_may_change(path)
@@ -119,11 +139,24 @@ class Overlay:
         if source in self.allowed or target in self.allowed:
             self._move_across(source, target)
             return
+        if any(_is_within(root, source) and os.path.lexists(root) for root in self.allowed.roots):
+            raise error(errno.EBUSY)  # What is let through cannot move with it.
         moved = self._node(source)
-        self._claim(target)
-        os.rename(self.private + source, self.private + target)
         self._attach(target, moved)
         self._attach(source, Node(None))
+        if stat.S_ISDIR(mode):
+            remove_tree(self.private + target)
+        os.rename(self.private + source, self.private + target)
+        for old, name in self._renamed.items():
+            if _is_within(name, source):
+                self._renamed[old] = target + name.removeprefix(source)
+        if moved.origin is not None:
+            self._renamed[moved.origin] = target
+
+    def note_rename(self, source: str, target: str) -> None:
+        """Both are let through."""
+        (self._made.add if source in self._made else self._made.discard)(target)
+        self.on_change()
 
     def entries(self, path: str) -> list[str]:
         return os.listdir(self.for_reading(path, listing=True) or "/")
@@ -131,6 +164,8 @@ class Overlay:
     def _move_across(self, source: str, target: str) -> None:
         """Saving under a temporary name and then renaming must work for a path let through."""
         is_leaving = target in self.allowed
+        if not is_leaving and not self._is_programs_own(source):
+            raise error(errno.EACCES)  # Its only copy would be gone at the end of the run.
         copy = f"{target}.fusecheck-{os.getpid()}" if is_leaving else f"{self.private}.copy"
         try:
             self._copy_tree(source, copy)
@@ -143,6 +178,11 @@ class Overlay:
             self._claim(source)
         else:
             remove_tree(source)
+
+    def _is_programs_own(self, path: str) -> bool:
+        is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
+        within = (f"{path}/{name}" for name in (os.listdir(path) if is_folder else ()))
+        return path in self._made and all(map(self._is_programs_own, within))
 
     def _copy_tree(self, path: str, place: str) -> None:
         mode = self.mode(path) or 0
@@ -167,6 +207,7 @@ class Overlay:
         folder = path.rpartition("/")[0]
         node, rest = self._deepest(folder)
         is_real = node.origin is not None and folder not in self.allowed
+        is_real = is_real and bool(rest or not node.has_own_mode)
         place = (f"{node.origin}{rest}" if is_real else self.locate(folder)) or "/"
         if not stat.S_ISDIR(os.stat(place).st_mode):
             raise error(errno.ENOTDIR)
@@ -190,19 +231,30 @@ class Overlay:
             if name not in node.children:
                 origin = None if node.origin is None else f"{node.origin}/{name}"
                 if origin is not None:
-                    _make_stand_in(origin, self.private + here)
+                    with _unnoticed(self.private + here.rpartition("/")[0]):
+                        _make_stand_in(origin, self.private + here)
                 node.children[name] = Node(origin)
             node = node.children[name]
         return node
 
     def _attach(self, path: str, node: Node) -> None:
         folder, _, name = path.rpartition("/")
-        parent = self._node(folder)
-        parent.children[name], parent.is_changed_folder = node, True
+        self._switch_to_twin(folder).children[name] = node
         self.on_change()
+
+    def _switch_to_twin(self, folder: str) -> Node:
+        node = self._node(folder)
+        if node.origin is not None and not node.is_changed_folder:
+            real = os.stat(node.origin or "/")
+            os.utime(self.private + folder, ns=(real.st_atime_ns, real.st_mtime_ns))
+            node.is_changed_folder = True
+            self.on_change()
+        return node
 
     def _claim(self, path: str) -> None:
         """Make `path` the program's own, with nothing there."""
+        if self.mode(path) is not None:
+            self._node(path)  # Removing its stand-in then renews the folder's time.
         self._attach(path, Node(None))
         remove_tree(self.private + path)
 
@@ -225,8 +277,24 @@ class Overlay:
             yield from ((name, f"{node.origin}/{name}") for name in names)
         for root in self.allowed.roots:
             folder, _, name = root.rpartition("/")
-            if folder == path and os.path.lexists(root):
+            if folder == path and root != self._hidden and os.path.lexists(root):
                 yield name, root
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
+
+
+@contextmanager
+def _unnoticed(twin: str) -> Iterator[None]:
+    """Our own work in a private folder leaves its time and mode, by which programs sort folders."""
+    before = os.stat(twin)
+    os.chmod(twin, before.st_mode | stat.S_IRWXU)
+    try:
+        yield
+    finally:
+        os.chmod(twin, before.st_mode)
+        os.utime(twin, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def _make_stand_in(origin: str, place: str) -> None:

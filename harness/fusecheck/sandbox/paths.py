@@ -35,6 +35,9 @@ class Resolver:
 
     def resolve(self, thread: int, at: int, text: str, *, follow: bool, writes: bool) -> Resolved:
         """`at` is the descriptor of the folder in which a relative path starts."""
+        if self._overlay.is_private(text):  # The kernel may have told the program such a name.
+            seen = self._overlay.as_seen(text) or "/"
+            return Resolved(self.resolve(thread, at, seen, follow=follow, writes=writes).path, True)
         start = Resolved("", False) if text[0] == "/" else self._folder_of(thread, at)
         folder, _, name = text.rstrip("/").rpartition("/")
         key = f"{start.path}/{folder}"
@@ -46,12 +49,8 @@ class Resolver:
         last = _Walk(self._overlay, thread, writes, found.path)
         end = last.along(name, follow=follow)
         is_diverted = start.is_diverted or found.is_diverted or end.is_diverted
-        if (
-            follow
-            and text[0] == "/"
-            and key in self._folders
-            and not (is_diverted or last.saw_proc)
-        ):
+        is_lasting = text[0] == "/" and key in self._folders and not last.saw_proc
+        if follow and is_lasting and not is_diverted:
             self.untouched.add(text)
         return Resolved(end.path, is_diverted)
 
@@ -59,7 +58,8 @@ class Resolver:
         place = place_of(thread, at)
         if not place.startswith("/"):
             raise error(errno.ENOTDIR)
-        return Resolved(self._overlay.as_seen(place).rstrip("/"), self._overlay.is_private(place))
+        seen = self._overlay.as_seen(place)
+        return Resolved(seen.rstrip("/"), seen != place)
 
 
 def place_of(thread: int, descriptor: int) -> str:
@@ -89,9 +89,8 @@ class _Walk:
                 self._here = self._here.rpartition("/")[0] if name == ".." else self._here
                 continue
             path = f"{self._here}/{name}"
-            if path == overlay.private:  # The kernel may have told the program such a name.
-                self._here, is_diverted = "", True
-                continue
+            if path == overlay.private:
+                raise error(errno.ENOENT)
             place = overlay.locate(path)
             is_diverted |= place != path
             target = self._link(place, is_last=not ahead) if ahead or follow else None
@@ -100,6 +99,9 @@ class _Walk:
                 continue
             if (links := links + 1) > _MAX_LINKS:
                 raise error(errno.ELOOP)
+            if overlay.is_private(target) or place.startswith("/proc/"):
+                is_diverted |= overlay.as_seen(target) != target
+                target = overlay.as_seen(target) or "/"
             self._here = "" if target.startswith("/") else self._here
             ahead += target.split("/")[::-1]
         return Resolved(self._here, is_diverted)

@@ -39,8 +39,8 @@ class Redirector:
             if call is None:  # A filter of the program's own has asked for a tracer.
                 raise error(errno.ENOSYS)
             getattr(self, call.action)(tracee, call)
-        except OSError as failure:
-            tracee.answer(-(failure.errno or errno.EIO))
+        except Exception as failure:  # Whatever went wrong, the call must not go through.
+            tracee.answer(-(getattr(failure, "errno", None) or errno.EIO))
 
     def look(self, tracee: Tracee, call: Syscall) -> None:
         if (text := _text(tracee, call)) and text not in self._resolver.untouched:
@@ -58,6 +58,8 @@ class Redirector:
         follow = not (flags & os.O_NOFOLLOW or is_exclusive)
         writes = bool(changes or flags & os.O_CREAT)
         if not writes and text in self._resolver.untouched:
+            return
+        if not writes and text == ".." and call.at and self._climbs_real_tree(tracee):
             return
         found = self._resolve(tracee, call, text, follow=follow, writes=writes)
         if not writes:
@@ -106,7 +108,8 @@ class Redirector:
     def make_folder(self, tracee: Tracee, call: Syscall) -> None:
         overlay, text = self._overlay, _required(tracee, call)
         path = self._resolve(tracee, call, text).path
-        if overlay.allowed.lies_below(path) and overlay.locate(path) == path:
+        is_needed = overlay.allowed.lies_below(path) and path not in overlay.allowed
+        if is_needed and overlay.locate(path) == path:
             _point(tracee, call, text, path)
         else:
             _point(tracee, call, text, overlay.for_creating(path))
@@ -138,7 +141,7 @@ class Redirector:
         texts = _entry(tracee, call), _entry(tracee, call, 1)
         source, target = (self._resolve(tracee, call, texts[at], which=at).path for at in (0, 1))
         if self._is_allowed(source) and self._is_allowed(target):
-            self._overlay.on_change()
+            self._overlay.note_rename(source, target)
             _point(tracee, call, texts[0], source)
             _point(tracee, call, texts[1], target, which=1)
             return
@@ -187,12 +190,12 @@ class Redirector:
             position, flags = int(next(facts).split()[1]), int(next(facts).split()[1], 8)
         link = f"/proc/{tracee.thread}/fd/{descriptor}"
         is_writable = flags & os.O_ACCMODE and os.access(link, os.R_OK | os.W_OK)
-        if not is_writable or sum(size for _, size in parts) < LARGE_WRITE:
+        # Only the kernel can append without overwriting another process's bytes.
+        if flags & os.O_APPEND or not is_writable or sum(size for _, size in parts) < LARGE_WRITE:
             return
         file = os.open(link, os.O_RDWR)
         try:
             start = offset if call.name == "pwrite64" else position
-            start = os.fstat(file).st_size if flags & os.O_APPEND else start
             written = storage.write_sparsely(file, start, _blocks(tracee, parts))
         finally:
             os.close(file)
@@ -239,6 +242,12 @@ class Redirector:
         place = self._overlay.for_reading(found.path, listing=listing)
         if found.is_diverted or place != found.path:
             _point(tracee, call, text, place)
+
+    def _climbs_real_tree(self, tracee: Tracee) -> bool:
+        """`rm -r` checks that the way up ends at the very folder that it came down from."""
+        at = tracee.integer(0)
+        place = place_of(tracee.thread, at)
+        return at != AT_FDCWD and self._overlay.as_seen(place) == place
 
     def _is_allowed(self, path: str) -> bool:
         return path in self._overlay.allowed

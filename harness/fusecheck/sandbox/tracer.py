@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 from ..common.errors import FusecheckError
 from . import seccomp
-from .allowed import Allowed
 from .changes import held_back
 from .overlay import Overlay
 from .redirect import Redirector
@@ -36,9 +35,10 @@ def main(folder: Path, caller: int) -> None:
         signal.signal(ending, lambda *_: sys.exit(1))
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
     libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    function, paths, leftovers = pickle.loads((folder / "request").read_bytes())
-    overlay, tracer = Overlay(str(folder / "private"), Allowed(paths)), None
+    function, allowed, scratch = pickle.loads((folder / "request").read_bytes())
+    overlay, tracer = Overlay(str(folder / "private"), allowed), None
     os.mkdir(overlay.private)
+    overlay.hide(scratch)
     try:
         if os.getppid() == caller:
             tracer = _Tracer(Redirector(overlay))
@@ -47,8 +47,10 @@ def main(folder: Path, caller: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
         if tracer:
             tracer.kill_all()
-        (folder / "changes").write_bytes(pickle.dumps(held_back(overlay)))
-        remove_tree(overlay.private if os.getppid() == caller else leftovers)
+        try:
+            (folder / "changes").write_bytes(pickle.dumps(held_back(overlay)))
+        finally:
+            remove_tree(overlay.private if os.getppid() == caller else scratch)
 
 
 def _call(function: Callable[[], Any], folder: Path) -> Any:

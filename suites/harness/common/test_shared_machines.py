@@ -29,6 +29,9 @@ from fusecheck.torchrun.barriers import PeerLeft
         "--header 'Authorization: Bearer SECRET'",
         "--env HF_TOKEN=SECRET",
         "hf_SECRETSECRETSECRET",
+        "--opts WANDB.API_KEY SECRET",
+        """--settings '{"api_keys": ["SECRET"]}'""",
+        "--database postgres://me:SECRET/too@example.com",
     ],
 )
 def test_secrets_are_hidden(line):
@@ -37,6 +40,7 @@ def test_secrets_are_hidden(line):
 
 def test_other_arguments_stay():
     line = "--tokenizer gpt2 --max-tokens 512 --num-key-value-heads 8 --use-auth-token --lr 0.1"
+    line += " --text_key text --train-tokens 1000000000 http://example.com:80/a@b"
     assert not secrets.find(line.split())
 
 

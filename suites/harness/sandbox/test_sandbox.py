@@ -17,6 +17,7 @@ from fusecheck.sandbox.allowed import caches
 
 OPERATIONS = Path(__file__).parents[1] / "samples" / "programs" / "file_operations.py"
 FILES = {"a/a": "real 1", "a/b/c": "real 2", "a/c/a/b": "real 3", "b": "real 4"}
+FILES |= {f"{'deep/' * depth}file": "" for depth in range(1, 8)}
 
 
 def fill(folder):
@@ -71,7 +72,10 @@ def test_random_operations_end_as_they_do_without_it(sandboxed, files, seed):
         ("echo new >b; cat b", "new", {"change b"}),
         ("echo more >>link/a; cat a/a", "real 1more", {"change a/a"}),
         ("sed -i s/real/new/ b; cat b", "new 4", {"change b"}),
-        ("rm -r a; ls", "b link", {"delete a"}),
+        ("rm -r a; ls", "b deep link", {"delete a"}),
+        ("rm -r deep; ls", "a b link", {"delete deep"}),
+        ("cd a; mv ../a ../moved; cat a", "real 1", {"rename a moved"}),
+        ("touch -d 2001-01-01 a; echo >>a/a; mv a z; ls z/b; date -r z +%Y", "c 2001", None),
         ("mv a old; cat old/b/c; cd old/b; ls ..", "real 2a b c", {"rename a old"}),
         ("cp -a a copy; tar c copy | tar x -C a; cat a/copy/a", "real 1", None),
         ("ln b hard; echo new >hard; cat b", "new", {"change b", "create hard"}),
@@ -153,6 +157,36 @@ def test_a_path_that_is_let_through(sandboxed, files):
         "real 1",
     ]
     assert os.listdir("out") == ["logs"]
+
+
+def test_what_is_let_through_is_not_moved_to_where_it_would_be_lost(sandboxed):
+    script = "! mv a/b kept; ! mv a old; echo new >a/b/new; mv a/b/new moved; cat moved"
+    assert sandboxed("sh", "-ec", script, allow=["a/b"]) == ("new\n", {"create moved"})
+    assert os.listdir("a/b") == ["c"]
+
+
+def test_a_program_that_tidies_the_temporary_folder_does_not_find_ours(sandboxed, tmp_path):
+    assert sandboxed("ls", tmp_path)[0] == "files\n"
+
+
+def test_rivals_create_and_append_without_loss(sandboxed):
+    source = """
+        for child in range(4):
+            if not os.fork():
+                for number in range(200):
+                    with open(f"log{number}", "ab", buffering=0) as file:
+                        file.write(b"x" * (1 if child else 70_000))
+                os._exit(0)
+        assert not any(os.wait()[1] for _ in range(4))
+        print({os.path.getsize(f"log{number}") for number in range(200)})
+    """
+    assert sandboxed(*python(source))[0] == "{70003}\n"
+
+
+def test_a_cache_in_a_folder_of_other_things_lets_only_its_own_through(sandboxed, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", os.path.abspath("a"))
+    sandboxed("sh", "-ec", "rm -r a/b; mkdir a/models--team--name", allow=["nothing"])
+    assert sorted(os.listdir("a")) == ["a", "b", "c", "models--team--name"]
 
 
 def test_caches_fill_and_what_lies_beside_them_does_not(sandboxed, tmp_path, monkeypatch):

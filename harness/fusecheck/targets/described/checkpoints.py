@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from ...scheduler.patches import Patches, arguments_of
 from . import values
+from .identities import users_attributes
 
 _placing: ContextVar[Any] = ContextVar("map_location", default=None)
 _GPU_MARK = "fusecheck_device"
@@ -18,6 +19,9 @@ _GPU_MARK = "fusecheck_device"
 
 def save_and_load_tensors(patches: Patches, mode: Any) -> None:
     patches.wrap(FakeTensor, "__reduce_ex__", partial(_as_shape, mode))
+    # Or `copy.copy` would take the way through pickling, and share no memory.
+    FakeTensor.__copy__ = lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad)
+    patches.callback(delattr, FakeTensor, "__copy__")
     patches.wrap(torch, "load", _load_through_host)
     patches.wrap(torch._utils, "_rebuild_tensor", _rebuild_and_move)
     patches.enter_context(torch.serialization.safe_globals([invented_tensor]))
@@ -30,7 +34,8 @@ def _as_shape(mode: Any, stock: Callable[..., Any], tensor: Any, protocol: int) 
     known = None if values.is_invented(tensor) else values.known(tensor)
     layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, str(tensor.device)
     kind = tensor.requires_grad, isinstance(tensor, torch.nn.Parameter)
-    return invented_tensor, (*layout, *kind, None if known is None else known.clone())
+    known = None if known is None else known.clone()
+    return invented_tensor, (*layout, *kind, known, users_attributes(tensor))
 
 
 def invented_tensor(
@@ -41,13 +46,16 @@ def invented_tensor(
     requires_grad: bool,
     is_parameter: bool,
     known: torch.Tensor | None,
+    attributes: dict[str, Any],
 ) -> torch.Tensor:
     tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device)
     if known is not None:
         values.keep(tensor, known.cpu(), invented=False)
-    tensor = tensor.to(_destination(device, torch.UntypedStorage()))
-    if is_parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
+    place = torch.device(_destination(device, torch.UntypedStorage()))
+    if place.type == "meta":
+        tensor = torch.empty_strided(shape, stride, dtype=dtype, device=place)
+    tensor = torch.nn.Parameter(tensor.to(place), False) if is_parameter else tensor.to(place)
+    vars(tensor).update(attributes)
     return tensor.requires_grad_(requires_grad)
 
 

@@ -4,7 +4,6 @@ Objects that one rank sends, broadcasts or scatters really arrive, through a mai
 would need every rank to run, so its result is a guess.
 """
 
-import copy
 import hashlib
 import os
 import pickle
@@ -146,7 +145,7 @@ class _Objects:
         gathered = given.get("object_list") or given.get("object_gather_list") or []
         if len(gathered) > 1:
             self._note_invention()
-        gathered[:] = [copy.copy(given["obj"]) for _ in gathered]
+        gathered[:] = [pickle.loads(pickle.dumps(given["obj"])) for _ in gathered]
 
     def _pass_on(self, kind: str, members: list[int], sender: int, objects: Any) -> Any:
         """The sender's objects, or None if it has ended without them."""

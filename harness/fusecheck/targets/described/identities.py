@@ -79,8 +79,7 @@ def _become(tensor: Any, value: torch.Tensor) -> None:
         new = torch.nn.Parameter(new, tensor.requires_grad)
     else:
         new.requires_grad_(tensor.requires_grad)
-    torchs = {*vars(tensor.detach()), "_is_param"}
-    vars(new).update({name: x for name, x in vars(tensor).items() if name not in torchs})
+    vars(new).update(users_attributes(tensor))
     hooks = {x: getattr(tensor, x) for x in ("_backward_hooks", "_post_accumulate_grad_hooks")}
     tensor.__class__, new.__class__ = type(new), type(tensor)
     tensor.__dict__, new.__dict__ = vars(new), vars(tensor)
@@ -90,6 +89,12 @@ def _become(tensor: Any, value: torch.Tensor) -> None:
             setattr(tensor, name, registered)
     if grad is not None and grad.shape == tensor.shape:
         tensor.grad = grad.to(tensor.device, tensor.dtype)
+
+
+def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    torchs = {*vars(tensor.detach()), "_is_param"}
+    own = (name for name in vars(tensor) if name not in torchs and "dynamo" not in name)
+    return {name: vars(tensor)[name] for name in own}
 
 
 def _give_addresses(patches: Patches, mode: Any) -> None:
