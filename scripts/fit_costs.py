@@ -16,9 +16,9 @@ import numpy
 from scipy.optimize import least_squares
 
 from fusecheck.bench.results import Row
-from fusecheck.scheduler.cost import model
-from fusecheck.scheduler.cost.work import Work
-from fusecheck.scheduler.device import Device
+from fusecheck.costs import model
+from fusecheck.costs.device import Device
+from fusecheck.costs.work import Work
 from fusecheck.targets.description import BUILT_IN, Description
 from scripts.corpus import read
 

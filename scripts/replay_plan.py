@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 from fusecheck import Case, Env, Plan, Runner
+from fusecheck.common.patches import Patches
 from fusecheck.report.phrases import title
-from fusecheck.scheduler.patches import Patches
 from fusecheck.workload import WorkloadRef, build
 
 

@@ -1,6 +1,6 @@
 """Ranges of torch releases, for `known_defect`."""
 
-from fusecheck.scheduler.releases import NEWEST, OLDEST, release_of
+from fusecheck.common.releases import NEWEST, OLDEST, release_of
 
 
 def releases(first=None, last=None):

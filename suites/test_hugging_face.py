@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("transformers", minversion="5.27")
 
 from fixtures.transformers_models import tensor_parallel
-from fusecheck.scheduler.releases import release_of
+from fusecheck.common.releases import release_of
 from suites.extended import every_fourth
 
 LAYERS = 1  # With the embedding and the final norm, one layer has every seam.

@@ -15,7 +15,7 @@ from fixtures.norm_backwards import (
     shifted_sequence,
     sums_beside_a_counter,
 )
-from fusecheck.scheduler.releases import release_of
+from fusecheck.common.releases import release_of
 from suites.releases import releases
 from suites.repairs import under, without_speed_fixes
 from suites.targets import is_described

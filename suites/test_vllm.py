@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from fusecheck import UsageError
-from fusecheck.scheduler.releases import release_name
+from fusecheck.common.releases import release_name
 from suites.harness.manual import follow_example
 from suites.targets import is_described
 

@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from fusecheck.common.files import locked, write_atomically
+from fusecheck.common.releases import release_of
 from fusecheck.golden.format import Golden, ranks_of
 from fusecheck.golden.store import golden_path
-from fusecheck.scheduler.releases import release_of
 
 ROOT = Path(__file__).resolve().parents[1]
 OUTCOMES = ROOT / "golden" / "outcomes.json"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import metadata
@@ -50,6 +51,8 @@ class Runner:
         self._leases = leases
         self.compile_seconds = 0.0
         """How long the slowest rank spent compiling in the last run."""
+        self.graphs_changed: Counter[str] = Counter()
+        """For each fix, how many graphs it changed in the last run, on the first rank."""
 
     @functools.cached_property
     def found(self) -> Found:
@@ -84,11 +87,13 @@ class Runner:
         }
         job = Job.of(workload, params or {}, config or {}, world_size, scheduler, **checks)
         self._check_options(job)
+        self.graphs_changed = Counter()
         if self.target in DESCRIBED:
             answers = self._describe(job, all_ranks, timeout)
         else:
             answers = self._run_ranks(job, timeout)
         self.compile_seconds = max(answer.compile_seconds for answer in answers)
+        self.graphs_changed = Counter(answers[0].graphs_changed)
         return self._plan(job, answers, params or {}, config or {})
 
     @property

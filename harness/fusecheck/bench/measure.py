@@ -21,9 +21,9 @@ from torch.utils._pytree import tree_leaves
 
 from ..common.errors import UsageError
 from ..common.files import locked
+from ..common.patches import Patches
 from ..plan import Graph
 from ..scheduler import fixed_scheduler
-from ..scheduler.patches import Patches
 from ..targets.execution import executor as execution
 from ..targets.execution.passes import running_passes
 from ..targets.outcome import Done, Raised

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from ..scheduler.patches import Patches
+from ..common.patches import Patches
 
 _LIMIT = re.compile(r"recompile.?limit|BackendCompilerFailed|InductorError", re.IGNORECASE)
 

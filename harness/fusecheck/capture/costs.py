@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
+from ..costs.device import Device
+from ..costs.model import microseconds
+from ..costs.work import Work
 from ..plan import Launch, Missed
 from ..scheduler.blocks.node import BlockNode
 from ..scheduler.cost import blocks, stock
-from ..scheduler.cost.model import microseconds
-from ..scheduler.cost.work import Work
-from ..scheduler.device import Device
 from .schedule import ScheduledLaunch
 from .sizes import Sizes
 from .traffic import partial_bytes

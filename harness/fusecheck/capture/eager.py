@@ -16,10 +16,10 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ..common.patches import Patches
 from ..plan.categories import COLLECTIVE_NAME
 from ..plan.collectives import involves_all_members, signature
 from ..plan.model import Collective, Eager
-from ..scheduler.patches import Patches
 from .breaks import BreakLog
 from .collectives import group_among, reduce_op_among
 from .dtypes import dtype_names

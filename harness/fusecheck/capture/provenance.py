@@ -17,9 +17,9 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from ..common.patches import Patches
 from ..common.schemas import mutated_arguments
 from ..plan import Op
-from ..scheduler.patches import Patches
 
 _TAG = "_fusecheck_op"
 _USUAL_NAMES = {

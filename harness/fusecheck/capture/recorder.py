@@ -12,8 +12,8 @@ from torch._inductor.graph import GraphLowering, SubgraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 
 from ..common.errors import UsageError
+from ..common.patches import Patches, arguments_of
 from ..plan import Graph, RankPlan
-from ..scheduler.patches import Patches, arguments_of
 from .breaks import first_line
 from .eager import EagerWatch
 from .graphs import describe_graph
@@ -130,11 +130,7 @@ class Recorder:
         compile_id = CompileContext.current_compile_id()
         described.recompiled = bool(compile_id and compile_id.frame_compile_id)
         described.calls = 0
-        self._positions[id(described)] = len(self.graphs)
-        self.graphs.append(described)
         self._by_lowering[graph] = described
-        if self._on_graph:
-            self._on_graph(described)
         return result
 
     def _pair(self, stock: Callable[..., None], compiled: Any, *args: Any, **kwargs: Any) -> None:
@@ -144,6 +140,11 @@ class Recorder:
         lowering = arguments_of(stock, (compiled, *args), kwargs)["graph"]
         if graph := self._by_lowering.get(lowering):
             self._by_compiled[id(compiled)] = graph
+            # Only now, since code that Triton rejects may be generated again without some fix.
+            self._positions[id(graph)] = len(self.graphs)
+            self.graphs.append(graph)
+            if self._on_graph:
+                self._on_graph(graph)
 
     def _call(self, stock: Callable[..., Any], compiled: Any, *args: Any) -> Any:
         is_watched = self.watch.is_on_this_thread or self.watch.is_within_op

@@ -12,9 +12,9 @@ from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
+from ..common.patches import Patches
 from ..plan.categories import COLLECTIVE_NAME
 from ..scheduler.blocks.node import BlockNode
-from ..scheduler.patches import Patches
 
 _CONTROL_FLOW = ("Conditional", "WhileLoop", "InvokeSubgraph", "Switch")
 _BOOKKEEPING = (

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from ..scheduler.registry import statuses
+from ..scheduler.activation import statuses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..common.errors import FusecheckError
+from ..common.releases import release_of
 from ..plan import Eager, Graph, Launch, RankPlan
 from ..plan.details import read_details
-from ..scheduler.releases import release_of
 from .folded import Numbered, Unreadable, fold, unfold
 
 FORMAT = 4

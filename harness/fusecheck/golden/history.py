@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..common.errors import UsageError
-from ..scheduler.releases import release_of
+from ..common.releases import release_of
 from . import store
 from .format import Golden
 from .verdict import Proposal, Verdict, judge_against

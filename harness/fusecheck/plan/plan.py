@@ -14,7 +14,7 @@ from typing import Any
 
 from ..common.errors import FusecheckError, UsageError
 from ..common.files import from_plain_data, open_text, write_atomically
-from ..scheduler.releases import release_name
+from ..common.releases import release_name
 from .assertions import PlanAssertions
 from .model import Graph, Launch, Missed, RankPlan, Totals
 from .outline import outline, rank_groups

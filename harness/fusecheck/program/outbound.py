@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import FusecheckError
-from ..scheduler.patches import Patches
+from ..common.patches import Patches
 from .journal import Journal
 from .request import FOLDER_VARIABLE, WhenImported
 

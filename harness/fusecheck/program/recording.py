@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from ..capture.eager import EagerWatch
 from ..capture.timeline import Timeline
+from ..common.patches import Patches
 from ..plan import Eager, Graph
-from ..scheduler.patches import Patches
 from ..targets.execution.failures import describe_failure
 from ..targets.gpus import device_model
 from .journal import Journal

@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from ..scheduler.patches import Patches
+from ..common.patches import Patches
 
 
 class Steps:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..scheduler.patches import Patches
+from ..common.patches import Patches
 from .journal import Journal
 from .request import SCHEDULER_VARIABLE, WhenImported
 

@@ -9,10 +9,10 @@ from typing import Any
 import pytest
 
 from ..common.errors import FusecheckError, UsageError
+from ..common.releases import release_name
 from ..common.settings import Settings
 from ..golden.names import Layout
 from ..runner import Runner
-from ..scheduler.releases import release_name
 
 _RECORDS = pytest.StashKey[list[tuple[str, Any]]]()
 

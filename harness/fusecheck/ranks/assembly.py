@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..common import secrets
+from ..common.releases import warn_if_unsupported
 from ..common.text import count, short_source
 from ..plan import Plan
-from ..scheduler.releases import warn_if_unsupported
 from ..targets.outcome import Done
 from ..workload.reference import is_plain
 

@@ -1,4 +1,4 @@
-"""The fixed scheduler. It runs in production, so it imports nothing from the rest of fusecheck."""
+"""The fixed scheduler. It runs in production, so it imports only `common` and `costs` of ours."""
 
 from .activation import fixed_scheduler
 from .failures import FixFailed

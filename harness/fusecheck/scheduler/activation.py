@@ -1,7 +1,7 @@
 """Turning fixes on and off, for one thread or for all.
 
-While any thread asks for a fix, torch is patched for all fixes. Each patch first asks whether its
-fix is on for the thread that has reached it.
+While any thread asks for a fix, each stage of the pipeline has its wrapper. That runs the passes of
+the fixes that are on for the thread that has reached it.
 """
 
 import functools
@@ -12,9 +12,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from . import caches, releases
-from .patches import Gated, Patches
-from .registry import FIXES, Fixes, choose
+from ..common.patches import Gated, Patches
+from ..common.releases import warn_if_unsupported
+from . import caches
+from .passes import Stage
+from .pipeline import STAGES
+from .registry import FIXES, Fix, Fixes, choose
 
 
 @dataclass(eq=False)
@@ -59,10 +62,6 @@ class _Switch:
         latest = self._own.requests[-1:] or self._shared[-1:]
         return latest[0] if latest else None
 
-    def _is_on(self, name: str) -> bool:
-        request = self._request()
-        return request is not None and name in request.names
-
     @contextmanager
     def to(self, fixes: Fixes, *, here: bool = True, everywhere: bool = False) -> Iterator[None]:
         request = _Request(fixes)
@@ -95,18 +94,46 @@ class _Switch:
                     self._patches.close()
 
     def _install(self) -> None:
-        self._missing.clear()
+        from torch._inductor import compile_fx
+
+        self._missing = _missing_hooks()
         with Patches() as patches:
             caches.separate(patches.enter_context(Gated(lambda: bool(self.current))), self.key)
             _bind_compilers(patches)
-            for fix in FIXES:
-                own = patches.enter_context(Gated(functools.partial(self._is_on, fix.name)))
-                try:
-                    fix.install(own)
-                except (ImportError, AttributeError) as error:
-                    own.close()
-                    self._missing[fix.name] = error
+            patches.wrap(compile_fx, "fx_codegen_and_compile", self._with_fallback)
+            for stage in STAGES:
+                if any(name not in self._missing for x in stage.passes for name in x.fixes):
+                    patches.wrap(*stage.find_hook(), self._wrapper_of(stage))
             self._patches = patches.pop_all()
+
+    def _wrapper_of(self, stage: Stage) -> Callable[..., Any]:
+        chains: dict[frozenset[str], Callable[..., Any]] = {}
+
+        def run(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if (request := self._request()) is None:
+                return stock(*args, **kwargs)
+            if (chain := chains.get(request.names)) is None:
+                chain = stage.chain(stock, request.names.difference(self._missing))
+                chains[request.names] = chain
+            return chain(*args, **kwargs)
+
+        return run
+
+    def _with_fallback(self, stock: Callable[..., Any], module: Any, *args: Any, **kw: Any) -> Any:
+        from .fallback import compile_graph
+
+        compile_once = functools.partial(stock, module, *args, **kw)
+        if not self.current:
+            return compile_once()
+        return compile_graph(compile_once, module, self.current, self._only)
+
+    @contextmanager
+    def _only(self, fixes: Fixes) -> Iterator[None]:
+        self._own.requests.append(_Request(fixes))
+        try:
+            yield
+        finally:
+            self._own.requests.pop()
 
     def key(self) -> str:
         """What this thread's fixes add to a cache key."""
@@ -115,6 +142,26 @@ class _Switch:
 
 
 switch = _Switch()
+
+
+def _missing_hooks() -> dict[str, Exception]:
+    """The fixes that this release needs, and of which some pass cannot be installed."""
+    missing: dict[str, Exception] = {}
+    for stage in STAGES:
+        for each in (x for x in stage.passes if x.fixes):
+            try:
+                stage.find_hook()
+                each.load()
+            except Exception as error:
+                missing |= dict.fromkeys(each.fixes, error)
+    return missing
+
+
+def statuses() -> list[tuple[Fix, str]]:
+    """Each fix with its status on this torch: `active`, `not needed` or `hook missing`."""
+    found = {fix.name: "active" if fix.is_needed() else "not needed" for fix in FIXES}
+    found |= dict.fromkeys(_missing_hooks(), "hook missing")
+    return [(fix, found[fix.name]) for fix in FIXES]
 
 
 @contextmanager
@@ -135,7 +182,7 @@ def turned_on(fixes: Fixes, *, here: bool, everywhere: bool) -> Iterator[None]:
 
     from . import frames, precompile
 
-    releases.warn_if_unsupported(torch.__version__)
+    warn_if_unsupported(torch.__version__)
     precompile.separate_cache_entries(switch.key)
     with frames.guarded_by(switch.key), switch.to(fixes, here=here, everywhere=everywhere):
         yield

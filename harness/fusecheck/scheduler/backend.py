@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
-from . import caches, precompile, releases
+from ..common.releases import warn_if_unsupported
+from . import caches, precompile
 from .activation import switch
+from .compat import releases
 from .registry import FIXES, Fixes, choose
 
 
@@ -31,7 +33,7 @@ class Backend:
     def __call__(
         self, graph: torch.fx.GraphModule, example_inputs: Sequence[Any], **settings: Any
     ) -> Any:
-        releases.warn_if_unsupported(torch.__version__)
+        warn_if_unsupported(torch.__version__)
         fixes, inductor = self._configured(**settings)
         if inductor not in self._to_reset:
             self._to_reset.append(inductor)

@@ -3,12 +3,13 @@
 import functools
 import hashlib
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..common.patches import Patches, returns
 from . import failures
-from .patches import Patches, returns
 from .registry import Fixes
 
 
@@ -17,7 +18,9 @@ def key_of(fixes: Fixes) -> str:
     """Empty for stock."""
     if not fixes:
         return ""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    top = Path(__file__).parents[1]
+    folders = top / "scheduler", top / "costs"
+    sources = sorted(x for each in folders for x in each.rglob("*") if x.suffix in (".py", ".json"))
     names = " ".join(fix.name for fix in fixes).encode()
     return hashlib.sha256(b"".join([names, *(path.read_bytes() for path in sources)])).hexdigest()
 
@@ -51,6 +54,9 @@ def separate_in_vllm(patches: Patches, config: Any, key: Callable[[], str]) -> N
     # Newer releases give the factors, and hash them later.
     name = next((x for x in ("compile_factors", "compute_hash") if hasattr(config, x)), None)
     if name is None:
-        failures.report("this vLLM's cache key is not known: set VLLM_DISABLE_COMPILE_CACHE=1")
+        problem = "this vLLM's cache key is not known: set VLLM_DISABLE_COMPILE_CACHE=1"
+        if failures.is_strict():
+            raise failures.FixFailed(problem)
+        warnings.warn(f"fusecheck: {problem}", stacklevel=2)
     elif not hasattr(getattr(config, name), "__wrapped__"):
         patches.wrap(config, name, with_key)

@@ -11,8 +11,8 @@ from torch._dynamo import config
 from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.guards import CheckFunctionManager
 
-from . import releases
-from .patches import Patches
+from ..common.patches import Patches
+from .compat import releases
 
 _lock, _patches, _blocks = threading.Lock(), Patches(), list[object]()
 

@@ -15,7 +15,7 @@ from torch._C._dynamo import eval_frame as frame_api
 from torch._dynamo import eval_frame
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
-from .patches import Patches
+from ..common.patches import Patches
 
 BACKEND_KEY = "fusecheck.key"
 """The entry of a backend's `get_compiler_config` that marks it as ours."""

@@ -16,7 +16,7 @@ from torch.utils._sympy.functions import (
     PythonMod,
 )
 
-from .releases import add_size_guard, size_estimate
+from .compat.releases import add_size_guard, size_estimate
 
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
 _NO_LARGER = (Identity, Min, Max, sympy.Min, sympy.Max, sympy.Abs)

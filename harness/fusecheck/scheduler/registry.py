@@ -1,13 +1,16 @@
 """The list of fixes with the torch releases that each applies to, and choosing among them."""
 
 import ast
-import importlib
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import releases
-from .patches import DryRun, Patches
+from ..common.releases import Release, running
+
+PURPOSES = "correctness", "memory", "speed"
+"""The most important comes first."""
+_HERE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -16,15 +19,20 @@ class Fix:
     """Also the name of the module that implements it."""
     purpose: str
     """`correctness`, `memory` or `speed`."""
-    first: tuple[int, int] | None = None
+    first: Release | None = None
     """The release that brought the defect, unless it is older than all that we support."""
-    last: tuple[int, int] | None = None
+    last: Release | None = None
     """The last release with the defect, unless the newest still has it."""
+
+    @property
+    def module(self) -> str:
+        packages = _files()[self.name].relative_to(_HERE).parts[:-1]
+        return ".".join([str(__package__), *packages, self.name])
 
     @property
     def explanation(self) -> str:
         """The module's docstring. Read, not imported: another torch may lack what it imports."""
-        source = (Path(__file__).with_name("fixes") / f"{self.name}.py").read_bytes()
+        source = _files()[self.name].read_bytes()
         return ast.get_docstring(ast.parse(source)) or ""
 
     @property
@@ -33,13 +41,13 @@ class Fix:
         return summary[0].lower() + summary[1:]
 
     def is_needed(self) -> bool:
-        release = releases.running()
+        release = running()
         return (self.first or release) <= release <= (self.last or release)
 
-    def install(self, patches: Patches) -> None:
-        """Raises ImportError or AttributeError if this torch needs the fix but lacks its hook."""
-        if self.is_needed():
-            importlib.import_module(f"{__package__}.fixes.{self.name}").install(patches)
+
+@functools.cache
+def _files() -> dict[str, Path]:
+    return {path.stem: path for path in _HERE.rglob("*.py")}
 
 
 Fixes = tuple[Fix, ...]
@@ -71,6 +79,13 @@ FIXES = (
     Fix("self_copies", "correctness"),
     Fix("equal_sizes", "correctness"),
     Fix("nested_divisions", "correctness"),
+    Fix("shared_storage", "correctness"),
+    Fix("unsettled_views", "correctness", first=(2, 10)),
+    Fix("expanded_targets", "correctness"),
+    Fix("foreach_self_reads", "correctness"),
+    Fix("stale_floats", "correctness"),
+    Fix("unbound_slices", "correctness", first=(2, 10)),
+    Fix("pool_gradients", "correctness"),
     Fix("chunked_writes", "memory"),
     Fix("embedding_gradients", "speed"),
     Fix("half_atomics", "speed"),
@@ -86,27 +101,15 @@ FIXES = (
     Fix("tiled_casts", "speed"),
     Fix("shared_launches", "speed"),
 )
+BY_NAME = {fix.name: fix for fix in FIXES}
 
 
 def choose(names: str | Iterable[str] | None) -> Fixes:
-    """The fixes with these names or purposes, in the order of installation. None means all."""
+    """The fixes with these names or purposes. None means all."""
     if names is None:
         return FIXES
     wanted = {names} if isinstance(names, str) else set(names)
-    known = [*(fix.name for fix in FIXES), "correctness", "memory", "speed"]
+    known = [*(fix.name for fix in FIXES), *PURPOSES]
     if unknown := wanted.difference(known):
         raise ValueError(f"no fix is called {min(unknown)!r}; choose from {', '.join(known)}")
     return tuple(fix for fix in FIXES if wanted & {fix.name, fix.purpose})
-
-
-def statuses() -> list[tuple[Fix, str]]:
-    """Each fix with its status on this torch: `active`, `not needed` or `hook missing`."""
-    return [(fix, _status(fix)) for fix in FIXES]
-
-
-def _status(fix: Fix) -> str:
-    try:
-        fix.install(DryRun())
-    except (ImportError, AttributeError):
-        return "hook missing"
-    return "active" if fix.is_needed() else "not needed"

@@ -15,6 +15,8 @@ class Done:
     """Why results were not compared with eager's."""
     compile_seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
+    graphs_changed: dict[str, int] = field(default_factory=dict)
+    """For each fix that acted, on how many graphs."""
 
 
 @dataclass

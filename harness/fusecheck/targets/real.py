@@ -16,7 +16,7 @@ from torch.distributed import _symmetric_memory, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..common.errors import UsageError
-from ..scheduler.patches import Patches
+from ..common.patches import Patches
 from ..workload import Env
 from ..workload.job import Job
 from . import cpu_ops

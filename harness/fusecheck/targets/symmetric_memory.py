@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from ..scheduler.patches import Patches
+from ..common.patches import Patches
 
 _PROBE_GROUP = "fusecheck_probe"
 _EXCHANGE_KEY = re.compile(r"SymmetricMemory/(\d+)/")

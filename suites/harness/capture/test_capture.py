@@ -154,7 +154,7 @@ def bare_code(env, inner, path):
     """Compiles `inner` as the harness would, but with no recorder, and writes down its code."""
     from torch._inductor.graph import GraphLowering
 
-    from fusecheck.scheduler.patches import Patches
+    from fusecheck.common.patches import Patches
     from fusecheck.targets.checks.calls import call
     from fusecheck.targets.described import DescribedGpu
     from fusecheck.workload import build

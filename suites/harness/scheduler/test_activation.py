@@ -19,10 +19,10 @@ from torch._inductor.utils import fresh_inductor_cache
 from torch.fx.experimental.sym_node import SymNode
 
 from fusecheck import Backend, fixed_scheduler
-from fusecheck.scheduler import releases
+from fusecheck.common import releases
+from fusecheck.common.patches import Patches
 from fusecheck.scheduler.activation import switch
 from fusecheck.scheduler.backend import compile_graph
-from fusecheck.scheduler.patches import Patches
 from fusecheck.scheduler.registry import FIXES, statuses
 
 

@@ -14,9 +14,9 @@ from fixtures.layers import randn
 from fixtures.norm_backwards import rms_norm
 from fixtures.quantisers import add_norm_quant
 from fusecheck import Case, RankError, Runner
+from fusecheck.common.patches import Patches
 from fusecheck.scheduler.blocks.dtypes import Unsupported
 from fusecheck.scheduler.blocks.ir import Load, Lookup, Reduce, Store, Values, symbol
-from fusecheck.scheduler.patches import Patches
 from fusecheck.scheduler.ranges import range_of
 from fusecheck.targets.description import BUILT_IN
 from scripts.differential import has_block_kernel
@@ -77,7 +77,8 @@ def test_a_range_bounds_every_step_of_its_index(index):
 
 def sabotaged(env, stage, inner=add_norm_quant, **params):
     """`inner`, with one stage of the block kernels broken while it compiles."""
-    from fusecheck.scheduler.blocks import codegen, program, rules, tiling
+    from fusecheck.scheduler.blocks import codegen, program, tiling
+    from fusecheck.scheduler.fusion import draft as rules
 
     def fail(*args, **kwargs):
         raise ValueError("broken on purpose")
@@ -189,7 +190,7 @@ def test_the_debug_log_prints_the_ir(h100, capsys):
 
 def test_an_edit_of_generated_text_says_when_its_pattern_is_gone(h100):
     def changed(env):
-        from fusecheck.scheduler.fixes import mix_order_results
+        from fusecheck.scheduler.repairs.codegen import mix_order_results
 
         built = rms_norm(env, rows=32768, columns=768)
 

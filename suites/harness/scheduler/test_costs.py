@@ -10,8 +10,8 @@ import pytest
 
 from fixtures import everyday
 from fixtures.quantisers import add_norm_quant
-from fusecheck.scheduler.cost import model
-from fusecheck.scheduler.cost.work import Work
+from fusecheck.costs import model
+from fusecheck.costs.work import Work
 from scripts import fit_costs
 
 COPY = Work("pointwise", 2**26, 2**26, 2**27, 2**27, vector_bytes=2**28)

@@ -11,7 +11,7 @@ def obstacle(first: Any, second: Any) -> str | None:
     """The arguments are the FX nodes of a producer and its consumer."""
     if not config._micro_pipeline_tp or first is None:
         return None
-    from ...scheduler import gathers  # Spares other runs the import of the pass.
+    from ...scheduler.repairs.ordering import gathers  # Spares other runs the import of the pass.
 
     gathered = next(filter(gathers.is_gathered, (first, *first.users)), None)
     if gathered is None:

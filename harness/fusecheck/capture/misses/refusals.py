@@ -5,7 +5,7 @@ from typing import Any
 
 from torch._inductor.scheduler import WhyNoFuse
 
-from ...scheduler.patches import Patches
+from ...common.patches import Patches
 
 
 class RefusalLog:

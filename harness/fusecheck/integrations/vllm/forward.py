@@ -13,7 +13,7 @@ from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ...common.errors import UsageError
-from ...scheduler.patches import Patches
+from ...common.patches import Patches
 from ...targets.described import values
 from ...targets.described.runtime import fake_cuda_runtime
 from ...targets.described.tensors import fake_cuda_tensors

@@ -9,8 +9,8 @@ from importlib import import_module, metadata
 from typing import Any
 
 from ...common.errors import UsageError
-from ...scheduler.patches import returns
-from ...scheduler.releases import release_name
+from ...common.patches import returns
+from ...common.releases import release_name
 from ...targets.described.libraries import load_empty_driver
 from ...targets.execution import torch_settings
 from . import plugin

@@ -19,9 +19,9 @@ def register() -> None:
         return
     from vllm.config import VllmConfig
 
+    from ...common.patches import Patches
     from ...scheduler import caches
     from ...scheduler.activation import switch, turned_on
-    from ...scheduler.patches import Patches
     from ...scheduler.registry import choose
 
     if names:

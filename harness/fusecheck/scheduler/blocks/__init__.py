@@ -5,7 +5,7 @@ needs three (rows, groups, and the elements of a group), and a norm's backward r
 its two. Here the loops of several nodes are cut until they line up, and each piece becomes one
 dimension of a Triton block:
 
-    rules -> trace -> axes -> tiling -> cost -> verify -> codegen -> launch
+    a rule -> trace -> axes -> tiling -> cost -> verify -> codegen -> launch
 
 Any stage before `launch` can say no, and Inductor's graph is then as it was. docs/blocks.md
 explains the IR.

@@ -10,6 +10,7 @@ from torch._inductor.utils import IndentedBuffer, triton_type
 from torch._inductor.virtualized import V
 
 from ..failures import is_strict
+from ..rounding import settled
 from . import ir, totals
 from .dims import Dim, Role
 from .ir import Value, lookup_symbol, needed_for, symbol
@@ -228,6 +229,8 @@ class Source:
             case ir.Cast():
                 options = {"src_dtype": value.source, "use_compute_types": not value.rounds}
                 return V.ops.to_dtype(*operands, value.to, **options)
+            case ir.Round():
+                return settled(V.ops, operands[0], value.stored_as)
             case ir.Bitcast():
                 return V.ops.to_dtype_bitcast(*operands, value.to, value.source)
             case ir.Where():
@@ -292,7 +295,9 @@ class Source:
     def _store(self, store: ir.Store) -> None:
         name, axes = store.buffer, self._program.stores[store]
         pointer = self._workspace_pointer if name == WORKSPACE else self._kernel.args.output(name)
-        if store in self._program.mutations:
+        # A row's ends are fewer elements than there are threads, so several warps load each.
+        overwrites_ends = self._at_ends and name in self._kernel.inplace_update_buffers
+        if store in self._program.mutations or overwrites_ends:
             self._line("tl.debug_barrier()")  # Another warp may still have to load it.
         value = self._names[store.value]
         self._line(f"tl.store({pointer} + {self._index(store, axes)}, {value}, {self._mask(axes)})")

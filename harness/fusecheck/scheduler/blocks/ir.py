@@ -1,6 +1,7 @@
 """The IR of block kernels: typed values that vary along axes. docs/blocks.md explains it."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -109,6 +110,17 @@ class Bitcast(Value):
         if not is_source or self.source.itemsize != self.to.itemsize:
             raise Unsupported(f"the bits of {self.operand.dtype} as {self.to}")
         return dtypes.in_registers(self.to)
+
+
+@dataclass(eq=False)
+class Round(Value):
+    """Its operand as a store and a load would leave it. `rounding.py` says where that is needed."""
+
+    operand: Value
+    stored_as: torch.dtype
+
+    def infer_dtype(self) -> torch.dtype:
+        return _expect(self.operand, dtypes.in_registers(self.stored_as))
 
 
 @dataclass(eq=False)
@@ -233,6 +245,38 @@ def _expect(value: Value | None, dtype: torch.dtype) -> torch.dtype:
     if value is not None and value.dtype != dtype:
         raise Unsupported(f"{value.dtype} where {dtype} is needed")
     return dtype
+
+
+def bare(value: Value) -> Value:
+    """Without the casts that change nothing in registers."""
+    while isinstance(value, Cast) and value.dtype == value.operand.dtype and not value.rounds:
+        value = value.operand
+    return value
+
+
+def is_settled(value: Value, stored_as: torch.dtype) -> bool:
+    """Whether its users would see the same number after a trip through memory of this dtype."""
+    is_half = stored_as in dtypes.HALVES
+    if not is_half and stored_as not in dtypes.FLOATS:
+        return True
+    match bare(value):
+        case Round(stored_as=dtype) | Load(stored_as=dtype) | Bitcast(to=dtype):
+            return dtype == stored_as or not is_half
+        case Cast(operand=operand):
+            return operand.dtype in (stored_as, torch.bool) or not is_half
+        case Constant(number=number):
+            return not is_half or abs(number) in (0, 1, math.inf)
+        case Reduce(kind="max" | "min", operand=operand) if is_half:
+            return is_settled(operand, stored_as)
+        case Where(chosen=chosen, otherwise=otherwise):
+            return is_settled(chosen, stored_as) and is_settled(otherwise, stored_as)
+        case Apply(op="neg" | "abs", operands=(operand,)):
+            return is_settled(operand, stored_as)
+        case Apply(op="maximum" | "minimum" | "relu", operands=operands):
+            return not is_half or all(is_settled(x, stored_as) for x in operands)
+        case Apply(op=op):  # Most others end in a product, which a user's FMA would take in.
+            return not is_half and op in ("add", "sub", "fma")
+    return not is_half
 
 
 def is_expensive(value: Value) -> bool:

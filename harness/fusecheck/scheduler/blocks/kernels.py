@@ -10,7 +10,7 @@ import torch
 from torch._inductor import config
 from torch._inductor.virtualized import V
 
-from ..device import WARP, Device
+from ...costs.device import WARP, Device
 from .dtypes import Unsupported
 from .ir import Load, Reduce, Store, Values, symbol
 from .program import SPLIT, WORKSPACE, Program, Space, dtype_of, estimate

@@ -7,7 +7,7 @@ from typing import Any
 from torch._inductor.codegen.common import WorkspaceArg
 from torch._inductor.virtualized import V
 
-from ..patches import Patches
+from ...common.patches import Patches
 from ..ranges import guard_int32
 from .kernels import stored_by
 from .node import BlockNode
@@ -16,7 +16,16 @@ from .reuse import reuse_inputs
 from .tiling import Tiling
 
 
-def launch(backend: Any, node: BlockNode) -> None:
+def generate(stock: Callable[..., Any], backend: Any, node: Any) -> Any:
+    return _launch(backend, node) if isinstance(node, BlockNode) else stock(backend, node)
+
+
+def without_block_nodes(stock: Callable[..., list[Any]], cls: type, nodes: list[Any]) -> list[Any]:
+    """Inductor's combo kernels cannot hold them."""
+    return stock(cls, [node for node in nodes if not isinstance(node, BlockNode)])
+
+
+def _launch(backend: Any, node: BlockNode) -> None:
     kernels, wrapper = node.kernels, V.graph.wrapper_code
     V.graph.removed_buffers |= set(node.get_buffer_names()) - stored_by(node.get_nodes())
     workspace = workspace_of(node, WorkspaceArg.unique_name()) if kernels.finish else None

@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 import sympy
 
-from ..device import VECTOR_BYTES, WARP
+from ...costs.device import VECTOR_BYTES, WARP
 from .ir import Apply, Cast, Load, Value, Where, needed_for
 from .tiling import Tiling
 

@@ -1,14 +1,15 @@
 """Online softmax: a row's maximum and its sum of exponentials in one pass.
 
-For any `y` that is the same along the row, `sum(exp((x - y) * k))` is the sum about the row's
-maximum `m`, times `exp((m - y) * k)`. So softmax, logsumexp and their scaled forms share one sum.
+Only a sum about the row's own maximum is taken, with a scale that is not negative, as in softmax,
+logsumexp and their forms with a temperature. About any other number, the sum would have to be
+rescaled, and in a masked row that gives `0 * inf`.
 """
 
 import math
 
 import sympy
 
-from .ir import Apply, Cast, Constant, OnlineSum, Reduce, Value, Values, Where, needed_for
+from .ir import Apply, Constant, OnlineSum, Reduce, Round, Value, Values, Where, bare, needed_for
 
 
 def as_online_sum(value: Value, values: Values, loop: frozenset[sympy.Symbol]) -> Value | None:
@@ -30,29 +31,56 @@ def as_online_sum(value: Value, values: Values, loop: frozenset[sympy.Symbol]) -
         return None
     if any(earlier.reduced & loop for earlier in needed_for([scale], values.all())):
         return None
-    for largest in needed_for([offset], values.all()):
-        is_maximum = isinstance(largest, Reduce) and largest.kind == "max"
-        if is_maximum and largest.reduced == value.reduced and _bare(largest.inputs[0]) is _bare(x):
-            assert isinstance(largest, Reduce)
-            total = values.add(OnlineSum("sum", largest.operand, largest.along, largest, scale))
-            gap = values.apply("sub", _finite(largest, values), offset)
-            return values.apply("mul", total, values.apply("exp", values.apply("mul", gap, scale)))
-    return None
+    largest = _maximum_in(offset)
+    is_of_x = largest and largest.reduced == value.reduced and bare(largest.operand) is bare(x)
+    if not (largest and is_of_x and _is_not_negative(scale)):
+        return None
+    total = values.add(OnlineSum("sum", largest.operand, largest.along, largest, scale))
+    if largest is not bare(offset):
+        return total
+    # The online sum takes an infinite maximum for 0. The program does not, and gets NaN.
+    return values.apply("add", total, values.apply("sub", largest, largest))
 
 
-def _finite(value: Value, values: Values) -> Value:
-    zero, infinity = (values.add(Constant(x, value.dtype)) for x in (0.0, math.inf))
-    is_infinite = values.apply("eq", values.apply("abs", value), infinity)
-    return values.add(Where(is_infinite, zero, value))
+def _maximum_in(offset: Value) -> Reduce | None:
+    """The maximum that `offset` is, but perhaps for an infinite one being replaced by 0."""
+    offset = bare(offset)
+    if isinstance(offset, Where):
+        size, bound = _operands(offset.condition, "eq") or (offset, offset)
+        is_tested = [*map(bare, _operands(size, "abs"))] == [bare(offset.otherwise)]
+        if not (is_tested and _number(bound) == math.inf and _number(offset.chosen) == 0):
+            return None
+        offset = bare(offset.otherwise)
+    return offset if type(offset) is Reduce and offset.kind == "max" else None
+
+
+def _is_not_negative(value: Value) -> bool:
+    value = bare(value)
+    if isinstance(value, Round):
+        return _is_not_negative(value.operand)
+    if not isinstance(value, Apply):
+        return _number(value) >= 0
+    if value.op in ("mul", "truediv", "div_rn"):
+        first, second = map(bare, value.operands)
+        is_magnitude = _is_sign_of(first, second) or _is_sign_of(second, first)
+        return is_magnitude or all(map(_is_not_negative, value.operands))
+    return value.op in ("abs", "exp", "sqrt", "rsqrt", "square", "sigmoid")
+
+
+def _is_sign_of(sign: Value, value: Value) -> bool:
+    """Inductor moves a temperature's sign to the logits, as `where(t >= 0, 1, -1)`."""
+    if not isinstance(sign, Where) or (_number(sign.chosen), _number(sign.otherwise)) != (1, -1):
+        return False
+    tested, bound = _operands(sign.condition, "ge") or (sign, sign)
+    return bare(tested) is value and _number(bound) == 0
+
+
+def _number(value: Value) -> float:
+    """NaN unless it is a constant."""
+    value = bare(value)
+    return value.number if isinstance(value, Constant) else math.nan
 
 
 def _operands(value: Value, op: str) -> tuple[Value, ...]:
-    value = _bare(value)
+    value = bare(value)
     return value.operands if isinstance(value, Apply) and value.op == op else ()
-
-
-def _bare(value: Value) -> Value:
-    """Without the casts that change nothing in registers."""
-    while isinstance(value, Cast) and value.dtype == value.operand.dtype and not value.rounds:
-        value = value.operand
-    return value

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import sympy
 
-from ..device import LINE_BYTES
+from ...costs.device import LINE_BYTES
 from .dims import Dim
 from .ir import Access
 from .program import Program

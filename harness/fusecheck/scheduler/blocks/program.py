@@ -14,7 +14,8 @@ import torch
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from ..releases import size_estimate
+from ..compat.releases import size_estimate
+from ..rounding import is_stored_between
 from . import ir
 from .axes import Axes
 from .dtypes import TRIGONOMETRY, Unsupported
@@ -128,6 +129,8 @@ class Program:
         self._produced = {nest.store.buffer for nest in nests}
         self.stores: dict[Store, frozenset[sympy.Symbol]] = {}
         """Each store, with the axes of its nest."""
+        self.from_memory: dict[Value, torch.dtype] = {}
+        """The values that stock would pass from node to node through memory of this dtype."""
         for nest in nests:
             store = self._evaluate(nest, space.places[nest], None)
             if nest in column_sums:
@@ -294,8 +297,11 @@ class Program:
         for value in self.values:
             moved = values.add(value.with_inputs(made))
             made[value] = rewrite(moved, values) or moved
+            if (dtype := self.from_memory.get(value)) and not ir.is_settled(made[value], dtype):
+                made[value] = values.add(ir.Round(made[value], dtype))
         new.stores = {made[store]: axes for store, axes in self.stores.items()}
         new.mutations = [made.get(store, store) for store in self.mutations]
+        new.from_memory = {made[x]: dtype for x, dtype in self.from_memory.items() if x in made}
         new.values = new._in_order()
         new.loads = [value for value in new.values if isinstance(value, Load)]
         return new
@@ -353,13 +359,13 @@ class Program:
                 changes["along"] = tuple(axis for axis in self.axes.sizes if axis in reduced)
             moved = value.with_inputs(made, **changes)
             if isinstance(moved, Load) and moved.buffer in self._produced:
-                made[value] = self._passed_on(moved)
+                made[value] = self._passed_on(moved, nest)
             else:
                 made[value] = self._values.add(moved)
         store: Store = made[nest.store]
         return store
 
-    def _passed_on(self, load: Load) -> Value:
+    def _passed_on(self, load: Load, reader: Nest) -> Value:
         """What a load would find in a buffer that this kernel writes."""
         name = load.buffer
         if name not in self._writers or load.lookups or self._writers[name][0].mutated:
@@ -369,7 +375,12 @@ class Program:
             if nest.reduced:
                 raise Unsupported(f"the reduction {name} is read at another place than its own")
             store = self._evaluate(nest, _coordinates_of(nest, load.index), load.guard)
-        return store.value
+        value = store.value
+        if is_stored_between(nest.nodes[-1], reader.nodes[0]):
+            if not ir.is_settled(value, load.stored_as):
+                value = self._values.add(ir.Round(value, load.stored_as))
+            self.from_memory[value] = load.stored_as
+        return value
 
 
 def _has_aliases(name: str) -> bool:

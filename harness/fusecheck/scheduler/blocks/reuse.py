@@ -6,8 +6,8 @@ from typing import Any
 from torch._inductor.codegen.common import KernelArgs
 from torch._inductor.virtualized import V
 
-from ..device import WARP
-from ..patches import Patches
+from ...common.patches import Patches
+from ...costs.device import WARP
 from .program import WORKSPACE
 from .tiling import Tiling
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from ..patches import Patches, arguments_of
+from ...common.patches import arguments_of
 
 
 @dataclass(eq=False)
@@ -20,11 +20,7 @@ class Split:
     """The loops of its last level, which get a buffer later."""
 
 
-def remember(patches: Patches) -> None:
-    patches.wrap(ir.Reduction, "create_multilayer", _create)
-
-
-def _create(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def remember(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     known = len(V.graph.operations)
     result = stock(*args, **kwargs)
     levels, last = V.graph.operations[known:], getattr(getattr(result, "data", None), "data", None)

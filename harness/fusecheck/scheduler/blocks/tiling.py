@@ -11,7 +11,7 @@ from typing import NamedTuple
 import sympy
 from torch.utils._sympy.functions import Min
 
-from ..device import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Device
+from ...costs.device import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Device
 from .dims import Dim, Role, dims_for, stride_along
 from .dtypes import Unsupported
 from .ir import Access, is_expensive

@@ -16,7 +16,7 @@ from . import dtypes, ir, splits
 from .dtypes import Unsupported
 from .ir import Value, Values, lookup_symbol, needed_for, symbol
 
-_MOST_VALUES = 400
+_MOST_VALUES = 640
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from torch._inductor.virtualized import V
 
 from .dims import Role
 from .dtypes import Unsupported
-from .ir import Access, Indexed, Load, OnlineSum, Reduce, Store, Value, lookup_symbol
+from .ir import Access, Indexed, Load, OnlineSum, Reduce, Store, Value, is_settled, lookup_symbol
 from .printer import text_of
 from .program import SPLIT, WORKSPACE, dtype_of
 from .tiling import Tiling
@@ -39,6 +39,8 @@ def _of_values(tiling: Tiling) -> Iterator[str]:
             yield f"%{number} is {error}"
         if value.axes != value.infer_axes(sizes):
             yield f"%{number} has another shape than its operands give"
+        if value in program.from_memory and not is_settled(value, program.from_memory[value]):
+            yield f"%{number} is not rounded, although stock would pass it through memory"
         if isinstance(value, Indexed):
             known = {*sizes, SPLIT, *map(lookup_symbol, range(len(value.lookups)))}
             if value.index.free_symbols - known - V.graph.sizevars.shape_env.var_to_range.keys():

@@ -4,15 +4,15 @@ import math
 from collections import Counter
 from typing import Any
 
+from ...costs.device import SECTOR_BYTES, VECTOR_BYTES, WARP
+from ...costs.work import Work, side_by_side
 from ..blocks import ir
 from ..blocks.dims import Role
 from ..blocks.kernels import Kernels
 from ..blocks.program import WORKSPACE, estimate
 from ..blocks.tiling import Tiling
 from ..blocks.traffic import traffic
-from ..device import SECTOR_BYTES, VECTOR_BYTES, WARP
 from .indices import divisions_in
-from .work import Work, side_by_side
 
 _TALL = 1024
 """Of shorter columns, neighbouring programs read the same pages of DRAM at about the same time."""

@@ -5,18 +5,18 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ...costs.device import Device
+from ...costs.model import fitted, microseconds
+from ...costs.work import Work
 from ..blocks.dims import Role
 from ..blocks.dtypes import TRIGONOMETRY
 from ..blocks.ir import Load, is_expensive
 from ..blocks.kernels import Kernels, stored_by
 from ..blocks.node import BlockNode
 from ..blocks.program import estimate, has_dynamic_sizes, sizes_scaled
-from ..blocks.rules import STOCK_MIX_ORDER
 from ..blocks.tiling import Tiling
-from ..device import Device
+from ..compat.nodes import STOCK_MIX_ORDER
 from . import blocks, stock
-from .model import fitted, microseconds
-from .work import Work
 
 log = logging.getLogger("fusecheck.scheduler")
 

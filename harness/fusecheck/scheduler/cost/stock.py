@@ -11,10 +11,10 @@ import sympy
 import torch
 from torch._inductor.virtualized import V
 
+from ...costs.device import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
+from ...costs.work import Work
 from ..blocks.program import THIN_ROW
-from ..device import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
 from .indices import as_function, divisions_in
-from .work import Work
 
 Number = Callable[[Any], int]
 _LONGEST_PERSISTENT = {"rows": 1024, "columns": 64}

@@ -2,6 +2,7 @@
 
 A result passes if it is as close as one rounding to its dtype explains. If not, it gets a second
 chance against an unrounded run: it may be as far from that as eager itself is, with some slack.
+That chance does not cover what the fixes add to stock's error.
 """
 
 import math
@@ -14,6 +15,10 @@ _SLACK = 2.0
 _FLOAT32_ERROR = 2e-5
 _LUCK = 2**-11
 """Eager's error in a scalar, such as a loss, is one draw, and may be very small by luck."""
+_JUMP = 0.5
+"""If rounding alone changes a result by this much, it has moved an index or turned a comparison."""
+_MUCH_FURTHER = 4.0
+FURTHER_THAN_STOCK = "is much further from eager than under stock"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Distance:
     worst: float
     """The worst element, against its own size plus the typical size."""
     where: list[int]
+    odd: int = 0
+    """How many elements are not finite on one side, and differ."""
 
 
 def difference(actual: Any, expected: Any, tolerance: float | None, unrounded: Any) -> str | None:
@@ -64,6 +71,9 @@ def _float_difference(actual: Any, expected: Any, unrounded: Any) -> str | None:
         limits["norm"] += _SLACK * noise.norm + chance
         limits["scale"] += _SLACK * noise.scale + chance + noise.norm * limits["norm"]
         limits["worst"] += 2 * _SLACK * noise.worst + luck
+        nearer = min(error.norm, _distance(actual, expected).norm)
+        if _has_jumped(expected, unrounded, noise) and _JUMP / 2 < nearer < math.inf:
+            return f"has relative error {nearer:.2g}, both with eager's roundings and without them"
     if math.isinf(error.norm):
         return f"has a NaN or an infinity where eager has none, or the reverse, at {error.where}"
     if error.norm > limits["norm"]:
@@ -74,6 +84,14 @@ def _float_difference(actual: Any, expected: Any, unrounded: Any) -> str | None:
         got, wanted = (x[tuple(error.where)].item() for x in (actual, expected))
         return f"is {got:.6g} at {error.where}, and in eager {wanted:.6g}"
     return None
+
+
+def _has_jumped(expected: Any, unrounded: Any, noise: Distance) -> bool:
+    """A result that should be 0, such as the gradient of a bias before a norm, is all noise."""
+    return _JUMP < noise.norm < math.inf and (
+        _widened(expected).nan_to_num(0, 0, 0).norm()
+        < 1.2 * _widened(unrounded).nan_to_num(0, 0, 0).norm()
+    )
 
 
 def _integer_difference(actual: Any, expected: Any, unrounded: Any) -> str | None:
@@ -87,13 +105,38 @@ def _integer_difference(actual: Any, expected: Any, unrounded: Any) -> str | Non
     return f"differs in {wrong} of {actual.numel()} elements" if wrong else None
 
 
+def further_than_stock(actual: Any, expected: Any, stock: Any) -> str | None:
+    """What is wrong with `actual`, if stock's result is much nearer to eager's."""
+    results = [torch.tensor(x) if isinstance(x, float) else x for x in (actual, expected, stock)]
+    if not all(map(torch.is_tensor, results)) or len({x.shape for x in results}) > 1:
+        return None
+    actual, expected, stock = results
+    if not (actual.is_floating_point() or actual.is_complex()):
+        ours, theirs = (int((x != expected).sum()) for x in (actual, stock))
+        # Another order of a sum moves the few quantised values that are next to a tie.
+        if ours > _MUCH_FURTHER * theirs + actual.numel() // 1000:
+            return f"{FURTHER_THAN_STOCK}: {ours} elements differ, against {theirs}"
+        return None
+    error, usual = _distance(actual, expected), _distance(stock, expected)
+    if error.odd > usual.odd:
+        return f"{FURTHER_THAN_STOCK}: it differs in NaN or infinities, at {error.where}"
+    if error.norm > _MUCH_FURTHER * usual.norm + torch.finfo(torch.bfloat16).eps:
+        return f"{FURTHER_THAN_STOCK}: relative error {error.norm:.2g}, against {usual.norm:.2g}"
+    if error.worst > _MUCH_FURTHER * usual.worst + _JUMP:
+        return f"{FURTHER_THAN_STOCK} at {error.where}"
+    return None
+
+
+def _widened(values: Any) -> Any:
+    return values.to(torch.complex128 if values.is_complex() else torch.float64)
+
+
 def _distance(actual: Any, expected: Any) -> Distance:
-    wide = torch.complex128 if actual.is_complex() else torch.float64
-    actual, expected = actual.to(wide), expected.to(wide)
+    actual, expected = _widened(actual), _widened(expected)
     finite = actual.isfinite() & expected.isfinite()
     odd = ~finite & (actual != expected) & ~(actual.isnan() & expected.isnan())
     if odd.any():
-        return Distance(math.inf, math.inf, math.inf, _position(odd))
+        return Distance(math.inf, math.inf, math.inf, _position(odd), int(odd.sum()))
     expected = expected.where(finite, 0)
     error = actual.where(finite, 0) - expected
     size = max(float(expected.norm()), torch.finfo(torch.float32).tiny)

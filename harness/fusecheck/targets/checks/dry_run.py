@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from ...common.errors import UsageError
-from ...scheduler.patches import returns
+from ...common.patches import returns
 from . import output_code
 
 

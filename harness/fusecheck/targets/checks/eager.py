@@ -1,8 +1,9 @@
 """Comparing a rank's compiled results with eager's. All ranks go through it in step."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -10,15 +11,28 @@ from ...workload import Case
 from ..base import Target
 from ..peers import Peers
 from .calls import SHARES_MEMORY, Results, run_all
-from .compare import difference
+from .compare import difference, further_than_stock
 from .state import State
 from .unrounded import Unrounded
 
 _MUTATED = " after the call"
 
 
+class Reruns(Protocol):
+    """Further compilations of the case. Each gives None if it has nothing to add."""
+
+    def under_stock(self) -> Results | None: ...
+    def with_caches(self) -> Results | None: ...
+
+
 def verify(
-    case: Case, compiled: Results, state: State, peers: Peers, target: Target, device: torch.device
+    case: Case,
+    compiled: Results,
+    reruns: Reruns,
+    state: State,
+    peers: Peers,
+    target: Target,
+    device: torch.device,
 ) -> tuple[list[str], str | None]:
     """The differences, or why there can be no comparison."""
     calls, reference = case.all_calls, case.reference or case.fn
@@ -28,10 +42,18 @@ def verify(
     drew = not all(map(torch.equal, before, _random_state(device)))
     if any(peers.gather(drew)):
         return [], "the workload draws random numbers"
-    problems = _differences(case, compiled, eager, {}, state, target)
-    if any(peers.gather(bool(problems))) and case.tolerance is None:
-        unrounded = _unrounded_run(reference, calls, state, target)
-        problems = _differences(case, compiled, eager, unrounded, state, target) if problems else []
+    unrounded = functools.cache(lambda: _unrounded_run(reference, calls, state, target))
+
+    def judge(results: Results, under_stock: Callable[[], Results | None]) -> list[str]:
+        problems = _differences(case, results, eager, {}, {}, state, target)
+        if any(peers.gather(bool(problems))) and case.tolerance is None:
+            others = unrounded(), under_stock() or {}
+            return _differences(case, results, eager, *others, state, target) if problems else []
+        return problems
+
+    problems = judge(compiled, reruns.under_stock)
+    if not any(peers.gather(bool(problems))) and (cached := reruns.with_caches()) is not None:
+        problems = [f"with torch's caches on, {x}" for x in judge(cached, lambda: None)]
     return problems, None
 
 
@@ -52,7 +74,13 @@ def _unrounded_run(
 
 
 def _differences(
-    case: Case, compiled: Results, eager: Results, unrounded: Results, state: State, target: Target
+    case: Case,
+    compiled: Results,
+    eager: Results,
+    unrounded: Results,
+    stock: Results,
+    state: State,
+    target: Target,
 ) -> list[str]:
     problems = []
     for name in {**eager, **compiled}:
@@ -66,6 +94,10 @@ def _differences(
         second = unrounded.get(name, unchanged) if unrounded else None
         actual, expected, second = map(target.data_of, (actual, expected, second))
         problem = difference(actual, expected, case.tolerance, None)
+        if problem and stock:
+            stocks = target.data_of(stock.get(name, unchanged))
+            if further := further_than_stock(actual, expected, stocks):
+                problem, second = further, None
         if problem and second is not None:
             problem = difference(actual, expected, case.tolerance, second)
         if problem:

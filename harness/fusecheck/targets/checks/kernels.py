@@ -12,8 +12,8 @@ from torch._inductor.runtime import triton_helpers, triton_heuristics
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from ...common.errors import FusecheckError
+from ...common.patches import Patches, returns
 from ...plan import Graph, RankPlan
-from ...scheduler.patches import Patches, returns
 from . import output_code
 
 _ERROR_LINES = 14

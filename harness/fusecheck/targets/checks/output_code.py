@@ -8,7 +8,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from ...scheduler.patches import Patches, returns
+from ...common.patches import Patches, returns
 
 
 def load(code: str, stand_in: Callable[[str, Any], Any], **builders: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ...scheduler.patches import Patches, arguments_of
+from ...common.patches import Patches, arguments_of
 from . import values
 from .identities import users_attributes
 

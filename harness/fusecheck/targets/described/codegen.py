@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +15,7 @@ import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch._guards import TracingContext
 from torch._inductor import compile_fx, config, output_code
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
@@ -24,8 +27,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...common.patches import Patches, returns
 from ...scheduler.blocks import trial
-from ...scheduler.patches import Patches, returns
 from ..checks.dry_run import without_kernels
 from ..checks.kernels import without_driver
 from ..interpreter.tensors import BackedMode
@@ -48,7 +51,10 @@ def generating_code(
         patches.wrap(compile_fx, "compile_fx", partial(_with_inputs_converted, mode))
         if hasattr(ShapeEnv, "transfer_symbols_from_foreign_shape_env"):
             patches.wrap(MetaTensorDescriber, "describe_tensor", partial(_describe_as_real, mode))
-        patches.wrap(GraphLowering, "compile_to_module", partial(_generate_only, mode))
+        modules: dict[str, Any] = {}
+        patches.wrap(GraphLowering, "compile_to_module", partial(_generate_only, mode, modules))
+        patches.wrap(PyCodeCache, "load_by_key_path", partial(_load_generated, modules))
+        patches.wrap(output_code.CompiledFxGraph, "write_to_disk", partial(_write_real, modules))
         # The trial compilation takes a second a kernel, and the register budget should ensure it.
         patches.wrap(
             trial, "compile_with_triton", _without_driver if compiles_kernels else returns(None)
@@ -78,7 +84,9 @@ def _describe_as_real(mode: Any, stock: Callable[..., Any], *args: Any, **kwargs
     return description
 
 
-def _generate_only(mode: Any, stock: Callable[..., Any], graph: Any) -> Any:
+def _generate_only(
+    mode: Any, modules: dict[str, Any], stock: Callable[..., Any], graph: Any
+) -> Any:
     outputs = tree_leaves(graph.graph.output_node().args[0])
     outputs = [n.meta.get("val") if isinstance(n, torch.fx.Node) else n for n in outputs]
     declared = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
@@ -86,7 +94,7 @@ def _generate_only(mode: Any, stock: Callable[..., Any], graph: Any) -> Any:
     if tracked and not _uses_gpu(graph):  # Host tensors are real, and so is their code.
         return stock(graph)
     code = graph.codegen()[0].value
-    graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
+    graph.cache_key, graph.cache_path, graph.cache_linemap = uuid.uuid4().hex, os.devnull, []
     constants = {**graph.constants, **graph.torchbind_constants}
     mutated = list(graph.mutated_input_idxs)
     dry_call = functools.cache(lambda: without_kernels(code, constants))
@@ -113,7 +121,20 @@ def _generate_only(mode: Any, stock: Callable[..., Any], graph: Any) -> Any:
 
     # vLLM calls `runner.recursively_apply_fns` to wrap each partition in a CUDA graph.
     runner = SimpleNamespace(partitions=[], recursively_apply_fns=returns(None))
-    return SimpleNamespace(call=call, runner=runner)
+    modules[graph.cache_key] = SimpleNamespace(call=call, runner=runner)
+    return modules[graph.cache_key]
+
+
+def _load_generated(
+    modules: dict[str, Any], stock: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """A hit in one of torch's caches asks for the module by its key."""
+    known = (modules.get(key) for key in (*args, kwargs.get("key")) if isinstance(key, str))
+    return next(filter(None, known), None) or stock(*args, **kwargs)
+
+
+def _write_real(modules: dict[str, Any], stock: Callable[..., str], compiled: Any) -> str:
+    return os.devnull if compiled.cache_key in modules else stock(compiled)
 
 
 def _uses_gpu(graph: Any) -> bool:

@@ -10,7 +10,7 @@ from torch._C._distributed_c10d import FakeWork
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from ...scheduler.patches import Patches
+from ...common.patches import Patches
 from ..overrides import overridden
 from . import values
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...scheduler.patches import Patches, returns
+from ...common.patches import Patches, returns
 from ..overrides import overridden
 
 aten = torch.ops.aten

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ...capture.frames import is_users
-from ...scheduler.patches import Patches, arguments_of, returns
+from ...common.patches import Patches, arguments_of, returns
 from . import collectives
 from .mailbox import Mailbox
 from .runtime import NoOp

@@ -14,7 +14,7 @@ from torch._subclasses import fake_tensor
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
 
-from ...scheduler.patches import returns
+from ...common.patches import returns
 from ..description import Description
 from .libraries import built
 
@@ -90,6 +90,7 @@ def _answer_triton(gpu: SimpleNamespace) -> None:
     properties = {
         "max_shared_mem": gpu.shared_memory_per_block_optin,
         "multiprocessor_count": gpu.multi_processor_count,
+        "sm_clock_rate": gpu.clock_rate,
         "mem_clock_rate": gpu.memory_clock_rate,
         "mem_bus_width": gpu.memory_bus_width,
     }

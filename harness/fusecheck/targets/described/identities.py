@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.parameter import UninitializedTensorMixin, is_lazy
 
 from ...capture.frames import is_users
-from ...scheduler.patches import Patches, returns
+from ...common.patches import Patches, returns
 
 _ADDRESS = "fusecheck_address"
 # No process has memory this high, so that native code which reads it stops at once.

@@ -10,7 +10,7 @@ import torch
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from ...scheduler.patches import Patches, returns
+from ...common.patches import Patches, returns
 from . import values
 
 _IDLE = (

@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.runtime.jit import JITFunction
 
 from ...common.errors import UsageError
-from ...scheduler.patches import Patches, returns
+from ...common.patches import Patches, returns
 from ...workload import Env
 from ...workload.job import Job
 from ..base import Target

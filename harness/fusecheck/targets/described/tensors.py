@@ -22,7 +22,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...scheduler.patches import Patches, returns
+from ...common.patches import Patches, returns
 from ..overrides import overridden
 from . import collectives, values
 from .cuda_only_ops import SHAPES, call_cudnn_rnn_directly

@@ -17,7 +17,7 @@ from torch._inductor.select_algorithm import AlgorithmSelectorCache, ExternKerne
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.flop_counter import flop_registry
 
-from ...scheduler.patches import Patches, returns
+from ...common.patches import Patches, returns
 
 Note = Callable[[str], None]
 _OVERLAP = "torch._inductor.fx_passes.overlap_scheduling"

@@ -17,6 +17,7 @@ from torch._dynamo.exc import TorchDynamoException
 from ...capture.recorder import Recorder
 from ...common.errors import FusecheckError, UsageError, suggest
 from ...plan import Eager
+from ...scheduler.failures import graphs_changed
 from ...workload import Case, Env, Workload, build, size_parameters
 from ...workload.job import Job
 from ..base import Target
@@ -31,6 +32,7 @@ from . import torch_settings
 from .failures import causes, describe_failure
 from .meshes import own_meshes
 from .passes import running_passes
+from .reruns import Reruns
 from .set_up import dynamo_set_up, inductor_set_up
 
 _NOT_INDUCTORS = ("fusecheck.fixes", "guard_filter_fn", "use_aoti")
@@ -118,6 +120,7 @@ class Executor:
         calls = case.all_calls
         state = State(case) if peers else None
         recorder = Recorder(peers.check_order if peers else None, sizes)
+        graphs_changed.clear()
         with self.target.compiling(), running_passes(case), recorder:
             compiled = torch.compile(case.fn, **case.compile)
             counted: list[list[int]] = []
@@ -148,6 +151,7 @@ class Executor:
             )
         done = Done(plan, str(torch.__version__), self.target.device_model)
         done.compile_seconds, done.notes = recorder.compile_seconds(), self.target.notes()
+        done.graphs_changed = dict(graphs_changed)
         if job.compile_kernels:
             from ..checks.kernels import compile_kernels  # The cpu target needs no Triton.
 
@@ -157,14 +161,18 @@ class Executor:
                 torch.cuda.synchronize()
             # So that a missing collective is not paired with one of eager's.
             peers.gather("compiled")
-            verdict = verify(case, results, state, peers, self.target, env.device)
-            done.mismatches, done.not_compared = verdict
-            done.mismatches += self.target.races()
-        else:
-            done.not_compared = "this target runs nothing"
         if job.measure_memory:
             found = peaks(case, compiled, state, self.target)
             plan.compiled_peak_bytes, plan.eager_peak_bytes = found
+        if peers and state:
+            races = self.target.races()
+            recompiled = any(graph.recompiled for graph in plan.graphs)
+            reruns = Reruns(case, state, peers, self.target, done.graphs_changed, recompiled)
+            verdict = verify(case, results, reruns, state, peers, self.target, env.device)
+            done.mismatches, done.not_compared = verdict
+            done.mismatches += races
+        else:
+            done.not_compared = "this target runs nothing"
         return done
 
 

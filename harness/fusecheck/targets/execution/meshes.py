@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh
 
 from ...common.errors import UsageError
-from ...scheduler.patches import Patches
+from ...common.patches import Patches
 
 _jobs = itertools.count(-1, -1)
 

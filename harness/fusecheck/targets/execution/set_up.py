@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame, eval_frame
 
+from ...common.patches import Patches
 from ...scheduler import fixed_scheduler
-from ...scheduler.patches import Patches
 from .torch_settings import checked_options
 
 # Choices made by timing or from earlier runs cannot be reproduced. A user's options still win.

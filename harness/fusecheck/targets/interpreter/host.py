@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from ..cpu_ops import scaled_mm
 from ..overrides import overridden
 from . import CannotInterpret, attention
+from .top_k import top_k
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "symm_mem")
 _NO_KERNEL = re.compile(r"not implemented for '|with arguments from the 'CPU' backend")
@@ -35,6 +36,8 @@ def run_on_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return scaled_mm(*args, **kwargs)
     if func.overloadpacket.__name__ in attention.NAMES:
         return attention.attention(func, args, kwargs)
+    if func is aten.topk.default and args[0].dim() and 0 < args[1] <= args[0].size((*args, -1)[2]):
+        return top_k(*args, **kwargs)
     if func in (aten._softmax.default, aten._log_softmax.default) and args[2]:
         return func(args[0].float(), args[1], False)  # Only a GPU widens on the way.
     try:

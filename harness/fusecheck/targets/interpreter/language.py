@@ -21,7 +21,7 @@ from torch._inductor.runtime import triton_helpers
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from ...scheduler.patches import Patches
+from ...common.patches import Patches
 from . import numerics, reductions
 
 builder = interpreter.interpreter_builder

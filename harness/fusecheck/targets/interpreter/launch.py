@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.interpreter import TensorHandle
 
 from ...common.errors import FusecheckError
-from ...scheduler.patches import Patches
+from ...common.patches import Patches
 from . import CannotInterpret, numerics
 from .language import builder, interpreted
 from .races import Accesses, span_of

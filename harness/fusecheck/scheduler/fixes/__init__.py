@@ -1,1 +1,0 @@
-"""One module per fix, each with `install(patches)`. The registry lists them."""

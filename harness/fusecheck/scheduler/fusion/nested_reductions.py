@@ -1,0 +1,74 @@
+"""A norm or pointwise op and the group quantisation or rotation after it stay apart.
+
+Defect: a norm or a pointwise op followed by quantisation in groups is two or three kernels, each of
+which reads the activations again. So is a norm followed by a rotation, and anything whose scales
+are stored transposed.
+
+Cause: Inductor fuses nodes only if their loops already agree, and a kernel has one reduction size.
+
+Fix: cut the nodes' loops until they line up, and make each piece a dimension of one Triton block.
+It matches no pattern, so casts and reshapes may be anywhere, and the row count may be dynamic.
+
+Safe because: the nodes' own computations are kept. A result is passed on in registers only where
+the reader's index is identical to the writer's, and every reduction finishes within one program.
+It is rounded wherever stock would have stored it.
+
+Upstream: pytorch#183542, pytorch#185295, vllm#26682.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from ..blocks.kernels import Kernels
+from ..blocks.program import estimate
+from ..blocks.splits import chain_from
+from ..compat.nodes import STOCK_NESTED, option, unfused
+from ..cost.merges import gain
+from .draft import Graph, rule
+
+
+@rule
+def merge_consumers(graph: Graph) -> None:
+    refused: set[tuple[Any, ...]] = set()
+    while sum(_merge_one(graph, node, refused) for node in graph.candidates()):
+        pass
+    for node in graph.candidates():
+        if type(node).__name__ in STOCK_NESTED:
+            graph.merge_if([node], lambda kernels: not kernels.main.loop)
+
+
+def _merge_one(graph: Graph, node: Any, refused: set[tuple[Any, ...]]) -> bool:
+    for units in _offers(graph, node):
+        parts = graph.in_order(part for unit in units for part in unit)
+        if tuple(parts) in refused or not any(part.is_reduction() for part in parts):
+            continue
+        if graph.merge_if(parts, partial(_gain, units), _forms(parts)):
+            return True
+        refused.add(tuple(parts))
+    return False
+
+
+def _gain(units: list[list[Any]], kernels: Kernels) -> float:
+    """Sums beside a reduction along rows are left to `mix_order_shapes`, which sees them all."""
+    return 0 if kernels.main.program.kind == "mix_order" else gain(kernels, units)
+
+
+def _forms(parts: list[Any]) -> list[bool]:
+    """A sum that stock splits, or that has few results, may be shared among programs."""
+    reductions = [node for node in unfused(parts) if node.is_reduction()]
+    is_long = any(
+        chain_from(x) or estimate(x.group[1][1]) > estimate(x.group[1][0]) for x in reductions
+    )
+    return [False, True] if is_long and option("triton.mix_order_reduction", True) else [False]
+
+
+def _offers(graph: Graph, node: Any) -> Iterator[list[list[Any]]]:
+    """The producer with all its consumers, which frees most traffic, and then with each."""
+    producer = graph.with_all_levels(node)
+    results = [name for part in producer for name in part.get_buffer_names()]
+    consumers = [graph.with_all_levels(x) for x in graph.readers(results) if x not in producer]
+    if len(consumers) > 1:
+        yield [producer, *consumers]
+    for consumer in consumers:
+        yield [producer, consumer]

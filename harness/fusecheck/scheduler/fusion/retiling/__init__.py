@@ -1,0 +1,1 @@
+"""Fixes that give one of Inductor's kernels another tiling, and merge nothing."""

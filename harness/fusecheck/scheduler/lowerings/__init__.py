@@ -1,0 +1,1 @@
+"""Fixes that lower an op in their own way."""

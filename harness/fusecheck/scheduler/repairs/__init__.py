@@ -1,0 +1,1 @@
+"""One module for each defect of Inductor that needs no kernel of ours."""

@@ -1,0 +1,1 @@
+"""Defects in what shares memory with what, and in what is written in place."""

@@ -1,0 +1,1 @@
+"""Defects in the code of combo, foreach and mix-order kernels."""

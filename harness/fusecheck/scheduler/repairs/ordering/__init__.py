@@ -1,0 +1,1 @@
+"""Defects in the order of kernels and collectives."""

@@ -1,0 +1,1 @@
+"""Defects in the handling of symbolic sizes, indices and numbers."""
