@@ -11,30 +11,30 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fusecheck import FusecheckError, Runner
 from fusecheck.targets import TARGETS
 from scripts.differential import FAILED, FAMILIES, OK, SKIPPED, STOCK_TOO, Verdict, check, source
 
+Task = tuple[str, int]
+"""A family and a seed."""
+
 
 def verdicts(
-    target: str,
-    seeds: range,
-    large: bool,
-    jobs: int,
-    seconds: float | None,
-    family: str = "programs",
+    target: str, tasks: Sequence[Task], large: bool, jobs: int, seconds: float | None
 ) -> Iterator[Verdict]:
     """As they come, until all are in or the time is up."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // jobs)))
+    os.environ.update(FUSECHECK_STRICT="1", NVIDIA_TF32_OVERRIDE="0")
     deadline = None if seconds is None else time.monotonic() + seconds
-    waiting = iter(seeds)
+    waiting = iter(tasks)
     answers: queue.Queue[Verdict | Exception | None] = queue.Queue()
 
     def work(runner: Runner) -> None:
         try:
-            for seed in waiting:
+            for family, seed in waiting:
                 for verdict in check(runner, seed, large, family):
                     answers.put(verdict)
             answers.put(None)
@@ -67,6 +67,17 @@ def verdicts(
                 runner.close()
 
 
+def report(verdict: Verdict, seconds: float, save: Path | None) -> None:
+    fixes = f"({', '.join(verdict.fixes)})" * bool(verdict.fixes)
+    said = " ".join(filter(None, (verdict.kind, verdict.subject, fixes)))
+    print(f"{seconds:4.0f} s  {verdict.family} {verdict.seed}: {said}", flush=True)
+    if verdict.kind != OK:
+        print(verdict.details, flush=True)
+        if save and verdict.kind != SKIPPED:
+            save.mkdir(parents=True, exist_ok=True)
+            (save / f"{verdict.family}_{verdict.seed}.py").write_text(verdict.source)
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m scripts.fuzz", description=__doc__)
     parser.add_argument("--target", choices=TARGETS, help="default: cuda if there is a GPU")
@@ -95,30 +106,18 @@ def _run(args: argparse.Namespace) -> int:
     if args.show:
         print(source(args.family, args.seed, large), end="")
         return 0
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // args.jobs)))
-    os.environ.update(FUSECHECK_STRICT="1", NVIDIA_TF32_OVERRIDE="0")
-    seeds, start = range(args.seed, args.seed + args.programs), time.monotonic()
+    tasks = [(args.family, args.seed + number) for number in range(args.programs)]
     counts: Counter[str] = Counter()
-    fired: Counter[str] = Counter()
-    jobs = min(args.jobs, len(seeds))
-    for verdict in verdicts(target, seeds, large, jobs, args.seconds, args.family):
+    changed, start = 0, time.monotonic()
+    for verdict in verdicts(target, tasks, large, min(args.jobs, len(tasks)), args.seconds):
         counts[verdict.kind] += 1
-        if verdict.fired and verdict.kind == OK:
-            fired[verdict.subject] += 1
-        said = " ".join(filter(None, (verdict.kind, verdict.subject, "(fired)" * verdict.fired)))
-        print(f"{time.monotonic() - start:4.0f} s  seed {verdict.seed}: {said}", flush=True)
-        if verdict.kind != OK:
-            print(verdict.details, flush=True)
-            if args.save and verdict.kind != SKIPPED:
-                args.save.mkdir(parents=True, exist_ok=True)
-                (args.save / f"seed_{verdict.seed}.py").write_text(verdict.source)
-    spent = time.monotonic() - start
-    subjects = f", of {len(fired)} ops or models" * ("" not in fired)
+        changed += verdict.kind == OK and bool(verdict.fixes)
+        report(verdict, time.monotonic() - start, args.save)
     print(
-        f"{counts.total()} programs on {target} in {spent:.0f} s:"
+        f"{counts.total()} programs on {target} in {time.monotonic() - start:.0f} s:"
         f" {counts[OK]} match eager, {counts[STOCK_TOO]} fail under stock too,"
         f" {counts[FAILED]} fail only under the fixed scheduler, {counts[SKIPPED]} were skipped\n"
-        f"a block kernel was in {fired.total()} of those that match{subjects}"
+        f"a fix acted in {changed} of those that match"
     )
     return 1 if counts[FAILED] or not counts[OK] else 0
 

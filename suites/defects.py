@@ -292,4 +292,53 @@ DEFECTS = (
         "shards.py:norm_after_prefix",
         crash="AssertionError|CantSplit",
     ),
+    Fault(
+        "shared_storage",
+        "A pool that shares its storage gets its neighbour's values",
+        "test_reported.py",
+        "reported.py:pools_share_storage",
+    ),
+    Fault(
+        "unsettled_views",
+        "A view keeps strides that its buffer then loses",
+        "test_reported.py",
+        "reported.py:pooled_then_flattened",
+    ),
+    Fault(
+        "expanded_targets",
+        "A scatter writes to all copies of an expanded row",
+        "test_reported.py",
+        "reported.py:scatter_into_expanded",
+    ),
+    Fault(
+        "expanded_targets",
+        "A scatter into a sum's gradient is lost",
+        "test_reported.py",
+        "reported.py:replaced_prefix_gradient",
+    ),
+    Fault(
+        "foreach_self_reads",
+        "A foreach kernel reads what it overwrites",
+        "test_reported.py",
+        "reported.py:foreach_symmetrise",
+    ),
+    Fault(
+        "stale_floats",
+        "A float argument gets an earlier value's code",
+        "test_reported.py",
+        "reported.py:clamp_limit_goes_stale",
+    ),
+    Fault(
+        "unbound_slices",
+        "A slice up to a sum of counts fails to compile",
+        "test_reported.py",
+        "reported.py:routed_rows_sliced",
+        crash="unbacked|scatter op|data-dependent|AssertionError",
+    ),
+    Fault(
+        "pool_gradients",
+        "An average pool's gradient is too small at the edge",
+        "test_reported.py",
+        "reported.py:pool_backward",
+    ),
 )

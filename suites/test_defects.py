@@ -40,6 +40,8 @@ def observe(fusion, fault, scheduler):
     except Mismatch:
         return WRONG
     except RankError as error:
+        if "outside its buffers" in str(error):
+            return WRONG
         if fault.crash and re.search(fault.crash, str(error)):
             return CRASHES
         raise

@@ -2,13 +2,21 @@
 
 import pytest
 
+from fixtures import edge_values
 from fixtures.edge_values import masked_softmax, padded_and_changed, repeated_tokens, top_k
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
 
 
 @pytest.mark.parametrize(
-    "params", [{}, {"dtype": "bfloat16", "k": 8}, {"dtype": "float16", "largest": False}], ids=str
+    "params",
+    [
+        {},
+        {"dtype": "bfloat16", "k": 8},
+        {"dtype": "float16", "largest": False},
+        {"in_order": False},
+    ],
+    ids=str,
 )
 def test_top_k_of_ties_infinities_and_nan(run_checked, params):
     run_checked(top_k, **params).assert_kernel_count(0, kind="extern")
@@ -30,3 +38,19 @@ def test_an_embedding_adds_up_repeated_tokens(run_checked, padding):
 @pytest.mark.parametrize("form", ["returned", "changed"])
 def test_a_pad_that_must_copy_does(run_checked, form):
     assert run_checked(padded_and_changed, form=form).graphs[0].allocations >= 3
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        edge_values.top_k_threshold,
+        edge_values.softmax_with_a_floor,
+        edge_values.index_from_halves,
+        edge_values.column_maximum,
+        edge_values.index_on_the_host,
+        edge_values.terms_with_unbacked_strides,
+    ],
+    ids=lambda workload: workload.__name__,
+)
+def test_what_holds_under_stock_still_holds(run_checked, workload):
+    assert run_checked(workload).matches_eager

@@ -5,7 +5,7 @@ These are a few seeds of each family of `scripts/fuzz.py`.
 
 import pytest
 
-from scripts.differential import FAMILIES, has_block_kernel
+from scripts.differential import FAILED, FAMILIES, OK, check, has_block_kernel
 from suites.extended import every_fourth, sampled
 from suites.targets import is_described
 
@@ -58,3 +58,23 @@ def test_a_models_training_step(fusion, needs_triton, name):
     pytest.importorskip(name.partition("/")[0])
     plan = run(fusion, "models", name=name)
     assert any("_blk_" in kernel.name for kernel in plan.graphs[-1].kernels)
+
+
+VIEWS = ("t", "view", "expand", "permute", "narrow", "split", "unbind", "diagonal", "as_strided")
+
+
+@pytest.mark.parametrize("name", [*VIEWS, "cat", "sum", "topk", "nonzero", "index_add"])
+def test_an_op_alone(fusion, name):
+    run(fusion, "alone", name=name, seed=len(name))
+
+
+@pytest.mark.starts_ranks
+@pytest.mark.parametrize(
+    ("family", "seeds"),
+    [("alone", range(5, 700, 23)), ("irregular", range(20)), ("edges", range(23))],
+    ids=["alone", "irregular", "edges"],
+)
+def test_nothing_fails_only_under_the_fixed_scheduler(h100, family, seeds):
+    verdicts = [verdict for seed in seeds for verdict in check(h100, seed, False, family)]
+    assert not [f"{x.seed}: {x.details}" for x in verdicts if x.kind == FAILED]
+    assert sum(verdict.kind == OK for verdict in verdicts) >= 0.7 * len(seeds)

@@ -24,7 +24,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 class Allowed:
     def __init__(self, paths: Iterable[Path], hub: Path) -> None:
         """`hub` may hold other things too, so only the Hub's own entries in it are let through."""
-        self.roots = sorted({os.path.realpath(x).rstrip("/") for x in (*paths, *_NOT_FILES)})
+        self.roots = sorted({os.path.realpath(str(x)).rstrip("/") for x in (*paths, *_NOT_FILES)})
         entries = (f"{hub.resolve()}/{start}" for start in _HUB_ENTRIES)
         self._prefixes = (*(f"{root}/" for root in self.roots), *entries)
         installed = sys.prefix, sys.base_prefix, site.getusersitepackages(), _PACKAGE

@@ -21,7 +21,7 @@ from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.scheduler import FusedSchedulerNode
 from torch._inductor.virtualized import V
 
-from .compat.protocols import Snode
+from .compat.protocols import Element, Snode
 
 
 @dataclass
@@ -64,7 +64,7 @@ def is_stored_between(producer: Snode, consumer: Snode) -> bool:
     )
 
 
-def settled(ops: Any, value: Any, stored_as: torch.dtype) -> Any:
+def settled(ops: Any, value: Element, stored_as: torch.dtype) -> Element:
     """`value` as a store and a load would leave it. `ops` is a handler of Inductor's."""
     if stored_as in (torch.float16, torch.bfloat16):
         return ops.to_dtype(ops.to_dtype(value, stored_as, use_compute_types=False), stored_as)
@@ -73,7 +73,7 @@ def settled(ops: Any, value: Any, stored_as: torch.dtype) -> Any:
     return value
 
 
-def as_if_loaded(value: Any, handler: Any, name: str) -> Any:
+def as_if_loaded(value: Element, handler: Any, name: str) -> Element:
     """Follows each load in Inductor's own kernels, which a fix may have let grow."""
     kernel = handler.kernel
     if not isinstance(kernel, TritonKernel) or kernel.cse.store_cache.get(name) is not value:

@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import nullcontext
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,9 +22,10 @@ from torch.fx.experimental.sym_node import SymNode
 from fusecheck import Backend, fixed_scheduler
 from fusecheck.common import releases
 from fusecheck.common.patches import Patches
-from fusecheck.scheduler.activation import switch
+from fusecheck.scheduler import caches
+from fusecheck.scheduler.activation import statuses, switch
 from fusecheck.scheduler.backend import compile_graph
-from fusecheck.scheduler.registry import FIXES, statuses
+from fusecheck.scheduler.registry import FIXES
 
 
 @pytest.fixture
@@ -170,7 +172,7 @@ def test_the_backend_needs_no_import(tmp_path):
         "import sys, torch\n"
         "compiled = torch.compile(lambda x: x @ x, backend='fusecheck', mode='reduce-overhead')\n"
         "print([compiled(torch.ones(n, n)).sum().item() for n in (2, 3)])\n"
-        "print('fusecheck.scheduler.fixes.symbolic_rows' in sys.modules)\n"
+        "print('fusecheck.scheduler.repairs.sizes.symbolic_rows' in sys.modules)\n"
     )
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert printed.splitlines() == ["[8.0, 27.0]", "True"]
@@ -330,3 +332,16 @@ def test_precompiled_frames_serve_only_their_own_scheduler(tmp_path):
 def test_fixed_code_is_not_left_to_a_stock_subprocess(tmp_path):
     said = run_cached(tmp_path, "block", TORCHINDUCTOR_FX_COMPILE_MODE="subprocess")
     assert said.split() == ["block", "1", "1"]
+
+
+def test_the_cache_key_covers_the_cost_models_constants(monkeypatch):
+    read = Path.read_bytes
+
+    def key_with(extra):
+        changed = lambda path: read(path) + extra * (path.name == "constants.json")  # noqa: E731
+        monkeypatch.setattr(Path, "read_bytes", changed)
+        for each in vars(caches).values():
+            getattr(each, "cache_clear", int)()
+        return caches.key_of(FIXES)
+
+    assert key_with(b" ") != key_with(b"")

@@ -1,7 +1,9 @@
 """The generator of random programs, and the command that runs them."""
 
+import os
 import sys
 import threading
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -11,9 +13,18 @@ from fixtures import random_blocks
 from fixtures.random_programs import random_program, source
 from fusecheck import RankError
 from fusecheck.runner import Mismatch
-from scripts import differential, fuzz
+from fusecheck.targets.checks.compare import FURTHER_THAN_STOCK
+from scripts import differential, fuzz, gate
+from scripts.differential import Verdict
+from suites.firing import NEEDED
 
 CRASH, WRONG = RankError(0, "it crashed"), Mismatch(0, "it differs")
+WORSE = Mismatch(0, f"output {FURTHER_THAN_STOCK}")
+
+
+def runner_with(run):
+    closing = dict.fromkeys(("kill", "close"), lambda: None)
+    return SimpleNamespace(target="cuda", run=run, graphs_changed=Counter(), **closing)
 
 
 def test_a_seed_always_gives_the_same_program_and_seeds_cover_the_ops():
@@ -42,6 +53,7 @@ def test_programs_run_in_eager_and_stay_finite(workload):
         ({"fixed": CRASH, "stock": None}, fuzz.FAILED),
         ({"fixed": WRONG, "stock": None}, fuzz.FAILED),
         ({"fixed": WRONG, "stock": CRASH}, fuzz.FAILED),
+        ({"fixed": WORSE, "stock": WRONG}, fuzz.FAILED),
         ({"fixed": WRONG, "stock": WRONG}, fuzz.STOCK_TOO),
         ({"fixed": CRASH, "stock": CRASH}, fuzz.STOCK_TOO),
     ],
@@ -52,7 +64,7 @@ def test_only_a_failure_that_stock_shares_is_excused(errors, kind):
             raise error
         return SimpleNamespace(matches_eager=True, kernels=[])
 
-    (verdict,) = differential.check(SimpleNamespace(target="cuda", run=run), 0, False, "programs")
+    (verdict,) = differential.check(runner_with(run), 0, False, "programs")
     assert verdict.kind == kind
 
 
@@ -63,7 +75,7 @@ def test_a_failing_drawn_program_is_shrunk():
             raise WRONG
         return SimpleNamespace(matches_eager=True, kernels=[])
 
-    verdicts = differential.check(SimpleNamespace(target="cuda", run=run), 0, False, "drawn")
+    verdicts = differential.check(runner_with(run), 0, False, "drawn")
     (failure,) = [verdict for verdict in verdicts if verdict.kind == fuzz.FAILED]
     assert failure.source.count("y = y + ") == 1
 
@@ -77,10 +89,12 @@ def test_jobs_run_at_once_and_do_not_wait_for_each_others_leases(monkeypatch):
 
     def runner(target, leases):
         folders.add(leases)
-        return SimpleNamespace(target=target, run=run, kill=lambda: None, close=lambda: None)
+        return runner_with(run)
 
     monkeypatch.setattr(fuzz, "Runner", runner)
-    verdicts = fuzz.verdicts("cuda", range(5, 11), large=True, jobs=3, seconds=None)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    tasks = [("programs", seed) for seed in range(5, 11)]
+    verdicts = fuzz.verdicts("cuda", tasks, large=True, jobs=3, seconds=None)
     assert sorted(verdict.seed for verdict in verdicts) == list(range(5, 11))
     assert len(folders) == 3
 
@@ -98,7 +112,7 @@ def test_the_command_reports_each_program(project):
     result = project.run(
         sys.executable, "-m", "scripts.fuzz", "--target=h100", "--seed=3", "--programs=1"
     )
-    result.stdout.fnmatch_lines(["*seed 3: ok*", "1 programs*1 match eager*"])
+    result.stdout.fnmatch_lines(["*programs 3: ok*", "1 programs*1 match eager*"])
     assert result.ret == 0
 
 
@@ -107,3 +121,19 @@ def test_the_command_stops_on_time_and_does_not_pass_on_nothing(project):
     result = project.run(sys.executable, "-m", "scripts.fuzz", "--target=h100", "--seconds=0.5")
     result.stdout.fnmatch_lines(["0 programs*"])
     assert result.ret == 1 and result.duration < 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "fixes", "asked", "objection"),
+    [
+        (fuzz.OK, NEEDED, 1, None),
+        (fuzz.FAILED, NEEDED, 1, "Fail only under the fixed scheduler: edges 0."),
+        (fuzz.OK, NEEDED[1:], 1, f"Never acted in a program that passed: {NEEDED[0]}."),
+        (fuzz.OK, NEEDED, 3, "The time ran out with 2 programs left."),
+    ],
+)
+def test_the_gate_passes_only_if_it_has_seen_everything(kind, fixes, asked, objection):
+    found = [Verdict("edges", 0, kind, fixes=Counter(fixes))]
+    problems = gate.objections(found, [("edges", seed) for seed in range(asked)])
+    assert (problems or [None])[0] == objection
+    assert (objection or "none fails only") in gate.page(found, problems, "")

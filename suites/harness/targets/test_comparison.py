@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fixtures.layers import add_norm, randn, scalar, to_fp8
-from fusecheck import Case, RankError
-from fusecheck.targets.checks.compare import difference
+from fusecheck import Backend, Case, RankError
+from fusecheck.targets.checks.compare import difference, further_than_stock
 from suites.targets import is_described
 
 pytestmark = pytest.mark.starts_ranks
@@ -155,3 +155,39 @@ def test_a_loss_is_not_held_to_eagers_luck():
     assert judged(7.0007, eager=7.00001) is None
     assert "relative error" in judged(7.01, eager=7.00001)
     assert "relative error" in judged(7.0007, eager=7.0)  # Nothing was rounded.
+
+
+def test_a_jump_from_rounding_excuses_no_third_result():
+    eager = torch.eye(64)
+    unrounded = eager.roll(1, 0)
+    assert difference(unrounded, eager, None, unrounded) is None
+    assert "both with eager's roundings" in difference(eager.roll(2, 0), eager, None, unrounded)
+    assert difference(eager * 0, eager, None, unrounded)
+
+
+def test_a_result_must_not_be_much_further_from_eager_than_stocks():
+    eager, noise = torch.ones(100), torch.linspace(-0.02, 0.02, 100)
+    assert further_than_stock(eager + noise, eager, eager - noise / 2) is None
+    assert "relative error" in further_than_stock(eager + 10 * noise, eager, eager + noise)
+    assert "NaN" in further_than_stock(eager / noise.relu(), eager, eager + noise)
+    assert "1 elements" in further_than_stock(torch.eye(9)[0].long(), *torch.zeros(2, 9).long())
+
+
+def test_a_fix_that_drops_a_rounding_is_caught(h100):
+    def workload(env):
+        from fixtures.edge_values import top_k_threshold
+        from fusecheck.scheduler import rounding
+
+        stock = vars(rounding).setdefault("stock_settled", rounding.settled)
+
+        def settled(ops, value, dtype):
+            is_this_run = torch.distributed.group.WORLD is env.group
+            return value if is_this_run else stock(ops, value, dtype)
+
+        rounding.settled = settled
+        fn, args = top_k_threshold(env)
+        options = {"fusecheck.fixes": "small_top_k"}
+        return Case(fn, args, compile={"backend": Backend(), "options": options})
+
+    with pytest.raises(RankError, match="much further from eager than under stock"):
+        h100.run(workload, interpret=True)

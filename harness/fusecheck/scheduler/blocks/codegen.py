@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.utils import IndentedBuffer, triton_type
 from torch._inductor.virtualized import V
 
@@ -25,7 +26,7 @@ _ALIGNED, _PLACE = symbol("aligned"), symbol("interior_place")
 class Source:
     """Fills the body of `kernel`, which must be the current one."""
 
-    def __init__(self, kernel: Any, tiling: Tiling, workspace_pointer: str | None) -> None:
+    def __init__(self, kernel: TritonKernel, tiling: Tiling, workspace_pointer: str | None) -> None:
         self._kernel, self._tiling, self._workspace_pointer = kernel, tiling, workspace_pointer
         self._program = tiling.program
         self._names: dict[Value, Any] = {}

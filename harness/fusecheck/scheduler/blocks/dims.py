@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from itertools import pairwise
-from typing import Any
 
 import sympy
 from torch.utils._sympy.functions import CeilDiv, Min
@@ -34,14 +33,16 @@ class Dim:
     def blocks(self) -> sympy.Expr:
         return self.size if self.block == 1 else CeilDiv(self.size, self.block)
 
-    def position(self, sizes: Mapping[Any, Any]) -> sympy.Expr:
+    def position(self, sizes: Mapping[sympy.Symbol, sympy.Expr]) -> sympy.Expr:
         """Its axes as one number."""
         position = sympy.S.Zero
         for axis in self.axes:
             position = sympy.expand(position * sizes[axis] + axis)
         return position
 
-    def runs(self, strides: Mapping[Any, Any], sizes: Mapping[Any, Any]) -> list[tuple[Any, ...]]:
+    def runs(
+        self, strides: Mapping[sympy.Symbol, sympy.Expr], sizes: Mapping[sympy.Symbol, sympy.Expr]
+    ) -> list[tuple[sympy.Symbol, ...]]:
         """Its axes in groups, within each of which an index with these strides steps evenly."""
         runs = [[self.axes[0]]]
         for outer, inner in pairwise(self.axes):

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import sympy
 import torch
@@ -11,6 +10,7 @@ from torch._inductor import config
 from torch._inductor.virtualized import V
 
 from ...costs.device import WARP, Device
+from ..compat.protocols import Snode
 from .dtypes import Unsupported
 from .ir import Load, Reduce, Store, Values, symbol
 from .program import SPLIT, WORKSPACE, Program, Space, dtype_of, estimate
@@ -57,7 +57,7 @@ def _warps_in_company(tiling: Tiling) -> int:
     return max(tiling.warps, min(8, tiling.block // (_LEAST_PER_THREAD * WARP)) * has_spare_sms)
 
 
-def stored_by(nodes: Sequence[Any]) -> set[str]:
+def stored_by(nodes: Sequence[Snode]) -> set[str]:
     """The buffers of `nodes` that anything else reads."""
     names = {node.get_name() for node in nodes}
     removable = V.graph.scheduler.can_buffer_be_removed_through_fusion
@@ -65,7 +65,7 @@ def stored_by(nodes: Sequence[Any]) -> set[str]:
     return {name for name in buffers if not removable(name, names)}
 
 
-def plan(nodes: Sequence[Any], with_column_sums: bool) -> Kernels:
+def plan(nodes: Sequence[Snode], with_column_sums: bool) -> Kernels:
     """`nodes` are unfused, and in an order in which they can run. Raises Unsupported."""
     if len(nodes) > min(_MOST_NODES, config.max_fusion_size):
         raise Unsupported("too many nodes")

@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any
 
 from torch._inductor.codegen.common import WorkspaceArg
+from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.virtualized import V
 
 from ...common.patches import Patches
+from ..compat.protocols import Snode
 from ..ranges import guard_int32
 from .kernels import stored_by
 from .node import BlockNode
@@ -16,16 +18,18 @@ from .reuse import reuse_inputs
 from .tiling import Tiling
 
 
-def generate(stock: Callable[..., Any], backend: Any, node: Any) -> Any:
+def generate(stock: Callable[..., Any], backend: SIMDScheduling, node: Snode) -> Any:
     return _launch(backend, node) if isinstance(node, BlockNode) else stock(backend, node)
 
 
-def without_block_nodes(stock: Callable[..., list[Any]], cls: type, nodes: list[Any]) -> list[Any]:
+def without_block_nodes(
+    stock: Callable[..., list[Snode]], cls: type, nodes: list[Snode]
+) -> list[Snode]:
     """Inductor's combo kernels cannot hold them."""
     return stock(cls, [node for node in nodes if not isinstance(node, BlockNode)])
 
 
-def _launch(backend: Any, node: BlockNode) -> None:
+def _launch(backend: SIMDScheduling, node: BlockNode) -> None:
     kernels, wrapper = node.kernels, V.graph.wrapper_code
     V.graph.removed_buffers |= set(node.get_buffer_names()) - stored_by(node.get_nodes())
     workspace = workspace_of(node, WorkspaceArg.unique_name()) if kernels.finish else None
@@ -48,10 +52,10 @@ def category(stock: Callable[[str], str], source: str) -> str:
 
 
 def _launch_one(
-    backend: Any,
+    backend: SIMDScheduling,
     tilings: list[Tiling],
-    nodes: list[Any],
-    owned: list[Any],
+    nodes: list[Snode],
+    owned: list[Snode],
     workspace: Any,
     finish: Tiling | None,
 ) -> None:

@@ -1,11 +1,11 @@
 """The scheduler's node for a block kernel."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import sympy
 from torch._inductor.scheduler import FusedSchedulerNode
 
+from ..compat.protocols import Schedule, Snode
 from .ir import Reduce
 from .kernels import Kernels
 from .program import Program
@@ -23,7 +23,7 @@ def loops_of(program: Program) -> tuple[sympy.Expr, sympy.Expr]:
 
 
 class BlockNode(FusedSchedulerNode):
-    def __init__(self, scheduler: Any, nodes: Sequence[Any], kernels: Kernels) -> None:
+    def __init__(self, scheduler: Schedule, nodes: Sequence[Snode], kernels: Kernels) -> None:
         super().__init__(scheduler, list(nodes))
         self.kernels = kernels
         self.group = (self.get_device(), loops_of(kernels.main.program))

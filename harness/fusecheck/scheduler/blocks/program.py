@@ -14,6 +14,7 @@ import torch
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
+from ..compat.protocols import Snode
 from ..compat.releases import size_estimate
 from ..rounding import is_stored_between
 from . import ir
@@ -149,7 +150,7 @@ class Program:
         self.mutations = [self._writers[x.store.buffer][1] for x in nests if self._mutates(x)]
 
     @property
-    def nodes(self) -> list[Any]:
+    def nodes(self) -> list[Snode]:
         """The scheduler's nodes that it computes."""
         return [node for nest in self.nests for node in nest.nodes]
 
@@ -181,7 +182,8 @@ class Program:
         """The loads and stores that make up nearly all of the traffic, largest first."""
         accesses: list[Access] = [*self.loads, *self.stores]
         elements = {access: self.elements(access.axes) for access in accesses}
-        most = max(elements.values())
+        if not (most := max(elements.values())):
+            raise Unsupported("no elements, as far as their number can be estimated")
         return sorted((x for x in elements if elements[x] * 4 > most), key=lambda x: -elements[x])
 
     @cached_property

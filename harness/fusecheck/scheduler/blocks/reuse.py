@@ -4,22 +4,24 @@ from collections import Counter
 from typing import Any
 
 from torch._inductor.codegen.common import KernelArgs
+from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.virtualized import V
 
 from ...common.patches import Patches
 from ...costs.device import WARP
+from ..compat.protocols import Snode
 from .program import WORKSPACE
 from .tiling import Tiling
 
 
-def reuse_inputs(kernel: Any, tilings: list[Tiling], finish: Tiling | None) -> None:
+def reuse_inputs(kernel: TritonKernel, tilings: list[Tiling], finish: Tiling | None) -> None:
     """Only inputs that neither another program of the launch reads, nor the `finish` kernel."""
     for tiling in tilings:
         others = (other for other in (*tilings, finish) if other and other is not tiling)
         _reuse_own_inputs(kernel, tiling, {x.buffer for each in others for x in each.program.loads})
 
 
-def _reuse_own_inputs(kernel: Any, tiling: Tiling, shared: set[str]) -> None:
+def _reuse_own_inputs(kernel: TritonKernel, tiling: Tiling, shared: set[str]) -> None:
     """Where each thread reads what it writes."""
     program = tiling.program
     stores = {store.buffer: store for store in program.stores if store.buffer != WORKSPACE}
@@ -41,7 +43,9 @@ def _reuse_own_inputs(kernel: Any, tiling: Tiling, shared: set[str]) -> None:
             kernel.mutations.update((old, store.buffer))
 
 
-def _inductors_choice(kernel: Any, node: Any, nodes: list[Any], loaded_once: list[str]) -> Any:
+def _inductors_choice(
+    kernel: TritonKernel, node: Snode, nodes: list[Snode], loaded_once: list[str]
+) -> Any:
     """The other `nodes` get a buffer that is `loaded_once` from registers, so they hold none up."""
     scheduler = V.graph.scheduler
     with Patches() as patches:

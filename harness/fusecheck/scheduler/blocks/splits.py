@@ -8,6 +8,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 
 from ...common.patches import arguments_of
+from ..compat.protocols import Snode
 
 
 @dataclass(eq=False)
@@ -33,7 +34,7 @@ def remember(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def chain_from(node: Any) -> tuple[Split, list[Any]] | None:
+def chain_from(node: Snode) -> tuple[Split, list[Snode]] | None:
     """If `node` is the first level of a split reduction, the split and the nodes of all levels."""
     splits = vars(V.graph).get("fusecheck_splits", {})
     split = splits.get(node.node.get_name())

@@ -11,6 +11,7 @@ from torch._inductor.ir import Pointwise, Reduction
 from torch._inductor.virtualized import OpsWrapper, V
 from torch.utils._sympy.functions import Identity
 
+from ..compat.protocols import Snode
 from ..ranges import INT64_MAX, Range
 from . import dtypes, ir, splits
 from .dtypes import Unsupported
@@ -21,7 +22,7 @@ _MOST_VALUES = 640
 
 @dataclass(eq=False)
 class Nest:
-    nodes: list[Any]
+    nodes: list[Snode]
     """The scheduler's node, or all levels of a split reduction. The last owns the buffer."""
     sizes: dict[sympy.Symbol, sympy.Expr]
     """The size of each loop."""
@@ -51,7 +52,7 @@ class Nest:
         return list(self.nodes[-1].get_outputs()[0].get_mutations())
 
 
-def nests_of(nodes: Sequence[Any]) -> list[Nest]:
+def nests_of(nodes: Sequence[Snode]) -> list[Nest]:
     """The nests of a set of nodes. A split reduction with all its levels among them is one."""
     nests, inner_levels = [], set()
     for node in nodes:
@@ -63,7 +64,7 @@ def nests_of(nodes: Sequence[Any]) -> list[Nest]:
     return nests
 
 
-def _cached(chain: list[Any], split: splits.Split | None) -> Nest:
+def _cached(chain: list[Snode], split: splits.Split | None) -> Nest:
     known = vars(chain[0]).setdefault("fusecheck_nests", {})
     if split not in known:
         try:
@@ -78,7 +79,7 @@ def _cached(chain: list[Any], split: splits.Split | None) -> Nest:
     return nest
 
 
-def _trace(chain: list[Any], split: splits.Split | None) -> Nest:
+def _trace(chain: list[Snode], split: splits.Split | None) -> Nest:
     buffer = chain[-1].node
     data = buffer.data
     if not isinstance(data, Pointwise | Reduction):
@@ -202,7 +203,7 @@ class _Tracer:
         assert isinstance(value, ir.Load)
         return self._add(replace(value, guard=self.values.both(value.guard, condition)))
 
-    def _indexed(self, index: Any) -> tuple[sympy.Expr, tuple[ir.Lookup, ...]]:
+    def _indexed(self, index: sympy.Expr) -> tuple[sympy.Expr, tuple[ir.Lookup, ...]]:
         index = sympy.sympify(index).replace(Identity, lambda inner: inner)
         if not isinstance(index, sympy.Expr):
             raise Unsupported(f"the index {index}")
@@ -210,17 +211,17 @@ class _Tracer:
         index = index.xreplace({name: lookup_symbol(i) for i, name in enumerate(used)})
         return index, tuple(self._lookups[name] for name in used)
 
-    def load(self, name: str, index: Any) -> Value:
+    def load(self, name: str, index: sympy.Expr) -> Value:
         if V.graph.is_unspec_arg(name):
             raise Unsupported("a scalar that is passed from the CPU")
         return self._add(ir.Load(*self._indexed(index), name, V.graph.get_dtype(name), self._guard))
 
-    def index_expr(self, index: Any, dtype: torch.dtype) -> Value:
+    def index_expr(self, index: sympy.Expr, dtype: torch.dtype) -> Value:
         return self._add(ir.Position(*self._indexed(index), dtype))
 
     value_expr = index_expr
 
-    def store(self, name: str, index: Any, value: Value, mode: str | None = None) -> Value:
+    def store(self, name: str, index: sympy.Expr, value: Value, mode: str | None = None) -> Value:
         if mode is not None:
             raise Unsupported("an atomic store")
         dtype = V.graph.get_dtype(name)
@@ -230,7 +231,9 @@ class _Tracer:
 
     store_reduction = store
 
-    def indirect_indexing(self, value: Value, size: Any, check: bool, wrap: bool) -> sympy.Symbol:
+    def indirect_indexing(
+        self, value: Value, size: sympy.Expr, check: bool, wrap: bool
+    ) -> sympy.Symbol:
         name = symbol(f"tmp{len(self._lookups)}")
         self._lookups[name] = self._add(
             ir.Lookup(value, sympy.sympify(size), self._guard, check, wrap)

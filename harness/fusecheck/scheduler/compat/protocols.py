@@ -11,7 +11,12 @@ import sympy
 import torch
 from torch.fx import Node
 
-Loader = Callable[[Sequence[sympy.Expr]], Any]
+
+class Element(Protocol):
+    """One element of a tensor within a kernel, as Inductor's `ops` pass it around."""
+
+
+Loader = Callable[[list[sympy.Expr]], Element]
 
 
 class Box(Protocol):
@@ -90,6 +95,10 @@ class Snode(Protocol):
     read_writes: ReadWrites
     min_order: int
     _body: Any
+    snodes: Sequence["Snode"]
+    """Only a fused node has them."""
+    node1: "Snode"
+    """Only a mix-order reduction has it."""
 
     def get_name(self) -> str: ...
     def get_nodes(self) -> Sequence["Snode"]: ...

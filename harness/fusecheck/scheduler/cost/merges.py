@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from ...costs.device import Device
 from ...costs.model import fitted, microseconds
@@ -16,6 +15,7 @@ from ..blocks.node import BlockNode
 from ..blocks.program import estimate, has_dynamic_sizes, sizes_scaled
 from ..blocks.tiling import Tiling
 from ..compat.nodes import STOCK_MIX_ORDER
+from ..compat.protocols import Snode
 from . import blocks, stock
 
 log = logging.getLogger("fusecheck.scheduler")
@@ -24,7 +24,7 @@ _OTHER_SCALES = (1 / 16, 16)
 """A dynamic size is also tried at these multiples of its value, as far as its range goes."""
 
 
-def gain(kernels: Kernels, units: Iterable[Sequence[Any]], doubt: float = 1) -> float:
+def gain(kernels: Kernels, units: Iterable[Sequence[Snode]], doubt: float = 1) -> float:
     """The microseconds that `kernels` save beyond the model's error. Above 0, they are wanted.
 
     `units` are the scheduler's nodes that they replace, each with its later levels. `doubt` is the
@@ -71,14 +71,14 @@ def _is_short_of_registers(tiling: Tiling) -> bool:
     return _fills_sm(tiling) and not tiling.program.is_cheap
 
 
-def _times(kernels: Kernels, parts: Sequence[Any]) -> tuple[float, float]:
+def _times(kernels: Kernels, parts: Sequence[Snode]) -> tuple[float, float]:
     device: Device = kernels.main.device
     sides = [work for part in parts for work in works_of(part)], blocks.works_of(kernels)
     before, after = (sum(microseconds(work, device) for work in side) for side in sides)
     return before, after
 
 
-def works_of(node: Any) -> list[Work]:
+def works_of(node: Snode) -> list[Work]:
     """For each kernel that one of the scheduler's nodes becomes."""
     if isinstance(node, BlockNode):
         return blocks.works_of(node.kernels)
@@ -91,14 +91,14 @@ def works_of(node: Any) -> list[Work]:
     return [work]
 
 
-def is_bound_by_bytes(node: Any) -> bool:
+def is_bound_by_bytes(node: Snode) -> bool:
     """Whether one of stock's kernels is so near a plain copy that no other form could clear it."""
     (work,), device = works_of(node), Device.of(node.get_device())
     copy = Work("pointwise", work.elements, work.elements, work.read, work.written)
     return microseconds(work, device) < (1 + 2 * fitted()["error"]) * microseconds(copy, device)
 
 
-def persistent_is_profitable(kernels: Kernels, node: Any) -> bool:
+def persistent_is_profitable(kernels: Kernels, node: Snode) -> bool:
     """Whether a persistent reduction beats Inductor's looped one, which reloads in each pass."""
     tiling, program = kernels.main, kernels.main.program
     persistent = [axis for dim in tiling.dims if dim.role is Role.PERSISTENT for axis in dim.axes]

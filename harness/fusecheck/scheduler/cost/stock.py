@@ -9,11 +9,14 @@ from typing import Any
 
 import sympy
 import torch
+from torch._inductor.loop_body import LoopBody
 from torch._inductor.virtualized import V
+from torch.fx import Node
 
 from ...costs.device import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
 from ...costs.work import Work
 from ..blocks.program import THIN_ROW
+from ..compat.protocols import Snode
 from .indices import as_function, divisions_in
 
 Number = Callable[[Any], int]
@@ -47,7 +50,7 @@ class _Value:
     """Whether it comes from a load that is the same for all rows."""
 
 
-def work_of(nodes: Sequence[Any], stored: Collection[str], number: Number) -> Work:
+def work_of(nodes: Sequence[Snode], stored: Collection[str], number: Number) -> Work:
     """`nodes` are unfused. `stored` are their results that reach memory."""
     return _Counter(nodes, stored, number).work
 
@@ -58,7 +61,7 @@ def as_mix_order(work: Work, rows: int) -> None:
 
 
 class _Counter:
-    def __init__(self, nodes: Sequence[Any], stored: Collection[str], number: Number) -> None:
+    def __init__(self, nodes: Sequence[Snode], stored: Collection[str], number: Number) -> None:
         self._stored, self._number = stored, number
         reduction = next((node for node in nodes if node.is_reduction()), None)
         self._row = math.prod(map(number, reduction._body.sizes[1])) if reduction else 1
@@ -73,16 +76,16 @@ class _Counter:
         self.work.rows = self.work.elements / max(self._row, 1)
         self._count_accesses(self._accesses.values())
 
-    def _add_node(self, body: Any) -> None:
+    def _add_node(self, body: LoopBody) -> None:
         self._body = body
         self._lengths = {loop: max(1, self._number(x)) for loop, x in body.var_ranges.items()}
         self._elements = math.prod(self._lengths.values())
         self.work.elements = max(self.work.elements, self._elements)
-        self._indirect: dict[Any, _Value] = {}
+        self._indirect: dict[Node, _Value] = {}
         self._add_block(body.root_block.graph)
 
     def _add_block(self, graph: torch.fx.Graph) -> _Value | None:
-        values: dict[Any, _Value] = {}
+        values: dict[Node, _Value] = {}
         for node in graph.nodes:
             inputs = [values[x] for x in node.all_input_nodes if x in values]
             target = node.target if isinstance(node.target, str) else "getitem"
@@ -133,7 +136,7 @@ class _Counter:
         is_per_row = self._row > 1 and self._elements >= self.work.elements and not varies_in_row
         return self._elements / self._row if is_per_row else self._elements
 
-    def _indexed(self, node: Any, target: str, inputs: Sequence[_Value]) -> _Value:
+    def _indexed(self, node: Node, target: str, inputs: Sequence[_Value]) -> _Value:
         asked = next(x for x in node.all_input_nodes if x.target == "get_index")
         index = sympy.sympify(self._body.indexing_exprs[asked.args[0]])
         lookups = [self._indirect[x.name] for x in index.free_symbols if x.name in self._indirect]
@@ -191,7 +194,9 @@ class _Counter:
             flat, point[loop] = divmod(flat, length)
         return point
 
-    def _count_divisions(self, index: Any, strides: list[tuple[int, int]], varies: bool) -> None:
+    def _count_divisions(
+        self, index: sympy.Expr, strides: list[tuple[int, int]], varies: bool
+    ) -> None:
         """Those in the index, and those that take the flat loop apart where it does not merge."""
         found: list[tuple[str, Any]] = []
         for division in divisions_in(index):

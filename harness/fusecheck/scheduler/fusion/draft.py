@@ -4,7 +4,6 @@ import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 import torch
 from torch._inductor import config, ir
@@ -21,6 +20,7 @@ from ..blocks.node import BlockNode
 from ..blocks.printer import text_of
 from ..blocks.render import draft
 from ..compat.nodes import STOCK_COMPOSITES, STOCK_MIX_ORDER, option, unfused
+from ..compat.protocols import Schedule, Snode
 from ..failures import fired
 from ..rounding import remember_kernel
 
@@ -36,28 +36,28 @@ _PLACEMENTS = ("node_to_stream", "node_to_mempool")
 Rule = Callable[["Graph"], None]
 
 
-def rule(merge: Rule) -> Callable[[list[Any], Any, list[Any]], list[Any]]:
+def rule(merge: Rule) -> Callable[[list[Snode], Schedule, list[Snode]], list[Snode]]:
     """Makes `merge` a pass that follows `Scheduler.fuse_nodes`."""
 
     @functools.wraps(merge)
-    def after_fusion(fused: list[Any], scheduler: Any, given: list[Any]) -> list[Any]:
+    def after_fusion(fused: list[Snode], scheduler: Schedule, given: list[Snode]) -> list[Snode]:
         is_whole_graph = given is scheduler.nodes
         return applied(merge, scheduler, fused) if is_whole_graph else fused
 
     return after_fusion
 
 
-def late_rule(merge: Rule) -> Callable[[None, Any], None]:
+def late_rule(merge: Rule) -> Callable[[None, Schedule], None]:
     """Makes `merge` a pass that follows `Scheduler.merge_loops`."""
 
     @functools.wraps(merge)
-    def after_merging_loops(_: None, scheduler: Any) -> None:
+    def after_merging_loops(_: None, scheduler: Schedule) -> None:
         scheduler.nodes = applied(merge, scheduler, scheduler.nodes)
 
     return after_merging_loops
 
 
-def applied(merge: Rule, scheduler: Any, nodes: list[Any]) -> list[Any]:
+def applied(merge: Rule, scheduler: Schedule, nodes: list[Snode]) -> list[Snode]:
     """The scheduler learns of the merges only when each has been rendered and compiled."""
     if not is_allowed(scheduler):
         return nodes
@@ -77,7 +77,7 @@ def _compile_on_trial(node: BlockNode) -> None:
         trial.compile_with_triton(source, node.kernels.main.device.shared_bytes)
 
 
-def is_allowed(scheduler: Any) -> bool:
+def is_allowed(scheduler: Schedule) -> bool:
     placed = (getattr(scheduler, name, {}) for name in _PLACEMENTS)
     return not (
         torch.version.hip
@@ -89,7 +89,7 @@ def is_allowed(scheduler: Any) -> bool:
     )
 
 
-def is_candidate(node: Any) -> bool:
+def is_candidate(node: Snode) -> bool:
     known = type(node) in (SchedulerNode, FusedSchedulerNode, BlockNode)
     return (
         (known or type(node).__name__ in STOCK_COMPOSITES)
@@ -100,7 +100,7 @@ def is_candidate(node: Any) -> bool:
     )
 
 
-def _forms(parts: Sequence[Any], with_column_sums: Sequence[bool]) -> list[Kernels]:
+def _forms(parts: Sequence[Snode], with_column_sums: Sequence[bool]) -> list[Kernels]:
     forms, obstacles = [], []
     for choice in with_column_sums:
         try:
@@ -115,16 +115,16 @@ def _forms(parts: Sequence[Any], with_column_sums: Sequence[bool]) -> list[Kerne
 class Graph:
     """A draft of the scheduler's nodes, kept in an order in which they can run."""
 
-    def __init__(self, scheduler: Any, nodes: Sequence[Any]) -> None:
+    def __init__(self, scheduler: Schedule, nodes: Sequence[Snode]) -> None:
         self.scheduler = scheduler
-        self._slots: list[Any] = list(nodes)
+        self._slots: list[Snode] = list(nodes)
         self._position = {node: at for at, node in enumerate(nodes)}
         self._given = set(nodes)
         self.holder = dict(scheduler.name_to_fused_node)
         """For the name of each unfused node, the node that it is part of."""
 
     @property
-    def merged(self) -> list[BlockNode]:
+    def merged(self) -> list[Snode]:
         return [node for node in self.nodes if node not in self._given]
 
     def commit(self) -> None:
@@ -138,34 +138,34 @@ class Graph:
         self.scheduler.name_to_fused_node.update(self.holder)
 
     @property
-    def nodes(self) -> list[Any]:
+    def nodes(self) -> list[Snode]:
         return [node for node in self._slots if node is not None]
 
-    def candidates(self) -> Iterator[Any]:
+    def candidates(self) -> Iterator[Snode]:
         """Each that has not been merged into another by the time of its turn."""
         return (node for node in self.nodes if node in self._position and is_candidate(node))
 
-    def in_order(self, nodes: Iterable[Any]) -> list[Any]:
+    def in_order(self, nodes: Iterable[Snode]) -> list[Snode]:
         return sorted(set(nodes), key=self._position.__getitem__)
 
-    def after(self, node: Any, count: int) -> list[Any]:
+    def after(self, node: Snode, count: int) -> list[Snode]:
         following = filter(None, islice(self._slots, self._position[node] + 1, None))
         return list(islice(following, count))
 
-    def distance(self, first: Any, second: Any) -> int:
+    def distance(self, first: Snode, second: Snode) -> int:
         return abs(self._position[first] - self._position[second])
 
-    def readers(self, buffers: Iterable[str]) -> list[Any]:
+    def readers(self, buffers: Iterable[str]) -> list[Snode]:
         """The candidates that read these results of other nodes."""
         users = (user.node for name in buffers for user in self.scheduler.name_to_buf[name].users)
         return [x for x in self._holders(users) if is_candidate(x)]
 
-    def with_all_levels(self, node: Any) -> list[Any]:
+    def with_all_levels(self, node: Snode) -> list[Snode]:
         """`node` and the nodes that hold later levels of the split reductions that begin in it."""
         chains = filter(None, map(splits.chain_from, node.get_nodes()))
         return self.in_order([node, *self._holders(x for _, chain in chains for x in chain)])
 
-    def ends_stocks_sum(self, parts: Sequence[Any]) -> bool:
+    def ends_stocks_sum(self, parts: Sequence[Snode]) -> bool:
         """`codegen_mix_order_reduction` drops the second level of a split sum, and its input."""
         reads = (dep.name for node in unfused(parts) for dep in node.read_writes.reads)
         buffers = filter(None, map(self.scheduler.name_to_buf.get, reads))
@@ -175,7 +175,7 @@ class Graph:
 
     def merge_if(
         self,
-        parts: Sequence[Any],
+        parts: Sequence[Snode],
         gain: Callable[[Kernels], float],
         with_column_sums: Sequence[bool] = (False,),
     ) -> bool:
@@ -197,9 +197,9 @@ class Graph:
         self.merge(parts, kernels)
         return True
 
-    def merge(self, parts: Sequence[Any], kernels: Kernels) -> None:
+    def merge(self, parts: Sequence[Snode], kernels: Kernels) -> None:
         """`between(parts)` must not be None."""
-        merged = BlockNode(self.scheduler, unfused(parts), kernels)
+        merged: Snode = BlockNode(self.scheduler, unfused(parts), kernels)
         if type(parts[0]) is FusedSchedulerNode and len(parts) == 1:
             merged.group = parts[0].group  # The same loops, as Inductor spells them.
         earlier, later = self.between(parts) or ([], [])
@@ -211,18 +211,18 @@ class Graph:
                 self._position[node] = at
         self.holder.update({x.get_name(): merged for x in merged.get_nodes()})
 
-    def _holders(self, nodes: Iterable[Any]) -> list[Any]:
+    def _holders(self, nodes: Iterable[Snode]) -> list[Snode]:
         found = (self.holder.get(node.get_name()) for node in nodes)
         return self.in_order(node for node in found if node in self._position)
 
-    def between(self, parts: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
+    def between(self, parts: Sequence[Snode]) -> tuple[list[Snode], list[Snode]] | None:
         """Of the nodes among `parts`, those that can go before them all, and those that follow.
 
         None if one has to come after one part and before another.
         """
         places = [self._position[part] for part in parts]
-        earlier: list[Any] = []
-        later: list[Any] = []
+        earlier: list[Snode] = []
+        later: list[Snode] = []
         ours: set[str] = set()
         following: set[str] = set()
         for node in filter(None, self._slots[min(places) : max(places) + 1]):

@@ -30,6 +30,7 @@ from ..blocks.render import draft
 from ..blocks.splits import chain_from
 from ..blocks.trace import nests_of
 from ..compat.nodes import STOCK_MIX_ORDER, option, unfused
+from ..compat.protocols import Snode
 from ..cost.merges import gain
 from .draft import Graph, is_allowed, is_candidate, rule
 
@@ -38,7 +39,7 @@ _FARTHEST = 64
 _WIDE_ROW = 2048
 
 
-def unless_ours(stock: Callable[..., bool], cls: Any, first: Any, second: Any) -> bool:
+def unless_ours(stock: Callable[..., bool], cls: Any, first: Snode, second: Snode) -> bool:
     """Keep stock from a pair that we will take. Even its refusals add guards on the row count."""
     pair = first, second
     if not all(is_candidate(node) and node.is_reduction() for node in pair):
@@ -49,7 +50,7 @@ def unless_ours(stock: Callable[..., bool], cls: Any, first: Any, second: Any) -
     return not known[second] and stock(cls, *pair)
 
 
-def _would_merge(*pair: Any) -> bool:
+def _would_merge(*pair: Snode) -> bool:
     units = []
     for node in pair:
         chains = filter(None, map(chain_from, node.get_nodes()))
@@ -65,7 +66,7 @@ def _would_merge(*pair: Any) -> bool:
         return False
 
 
-def _feeds_atomics(nodes: list[Any]) -> bool:
+def _feeds_atomics(nodes: list[Snode]) -> bool:
     """Stock would go on to fuse those with the rows, which no block kernel could then take."""
     seen, waiting = set(nodes), list(nodes)
     while waiting:
@@ -90,7 +91,7 @@ def merge_column_sums(graph: Graph) -> None:
     if not option("triton.mix_order_reduction", True):
         return
     reductions = [node for node in graph.candidates() if node.is_reduction()]
-    users: dict[str, list[Any]] = defaultdict(list)
+    users: dict[str, list[str]] = defaultdict(list)
     for node in reductions:
         for name in node.used_buffer_names():
             users[name].append(node.get_nodes()[0].get_name())
@@ -111,7 +112,7 @@ def merge_column_sums(graph: Graph) -> None:
                 break
 
 
-def _summed_inputs(graph: Graph, node: Any) -> list[str]:
+def _summed_inputs(graph: Graph, node: Snode) -> list[str]:
     """The buffers of which the node sums whole columns."""
     nodes = [x for part in graph.with_all_levels(node) for x in part.get_nodes()]
     try:

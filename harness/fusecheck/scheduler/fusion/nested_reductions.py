@@ -18,19 +18,19 @@ Upstream: pytorch#183542, pytorch#185295, vllm#26682.
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from ..blocks.kernels import Kernels
 from ..blocks.program import estimate
 from ..blocks.splits import chain_from
 from ..compat.nodes import STOCK_NESTED, option, unfused
+from ..compat.protocols import Snode
 from ..cost.merges import gain
 from .draft import Graph, rule
 
 
 @rule
 def merge_consumers(graph: Graph) -> None:
-    refused: set[tuple[Any, ...]] = set()
+    refused: set[tuple[Snode, ...]] = set()
     while sum(_merge_one(graph, node, refused) for node in graph.candidates()):
         pass
     for node in graph.candidates():
@@ -38,7 +38,7 @@ def merge_consumers(graph: Graph) -> None:
             graph.merge_if([node], lambda kernels: not kernels.main.loop)
 
 
-def _merge_one(graph: Graph, node: Any, refused: set[tuple[Any, ...]]) -> bool:
+def _merge_one(graph: Graph, node: Snode, refused: set[tuple[Snode, ...]]) -> bool:
     for units in _offers(graph, node):
         parts = graph.in_order(part for unit in units for part in unit)
         if tuple(parts) in refused or not any(part.is_reduction() for part in parts):
@@ -49,12 +49,12 @@ def _merge_one(graph: Graph, node: Any, refused: set[tuple[Any, ...]]) -> bool:
     return False
 
 
-def _gain(units: list[list[Any]], kernels: Kernels) -> float:
+def _gain(units: list[list[Snode]], kernels: Kernels) -> float:
     """Sums beside a reduction along rows are left to `mix_order_shapes`, which sees them all."""
     return 0 if kernels.main.program.kind == "mix_order" else gain(kernels, units)
 
 
-def _forms(parts: list[Any]) -> list[bool]:
+def _forms(parts: list[Snode]) -> list[bool]:
     """A sum that stock splits, or that has few results, may be shared among programs."""
     reductions = [node for node in unfused(parts) if node.is_reduction()]
     is_long = any(
@@ -63,7 +63,7 @@ def _forms(parts: list[Any]) -> list[bool]:
     return [False, True] if is_long and option("triton.mix_order_reduction", True) else [False]
 
 
-def _offers(graph: Graph, node: Any) -> Iterator[list[list[Any]]]:
+def _offers(graph: Graph, node: Snode) -> Iterator[list[list[Snode]]]:
     """The producer with all its consumers, which frees most traffic, and then with each."""
     producer = graph.with_all_levels(node)
     results = [name for part in producer for name in part.get_buffer_names()]

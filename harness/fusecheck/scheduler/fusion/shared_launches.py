@@ -31,6 +31,7 @@ from ..blocks.node import BlockNode
 from ..blocks.program import estimate
 from ..blocks.tiling import Tiling
 from ..compat.nodes import unfused
+from ..compat.protocols import Snode
 from ..cost.merges import gain
 from ..cost.stock import SHORT_ROW
 from .draft import Graph, applied, is_candidate, late_rule
@@ -44,8 +45,8 @@ _DOUBT_OF_COPIES = 0.25
 
 
 def share_in_final_order(
-    stock: Callable[..., list[Any]], nodes: list[Any], *tables: Any
-) -> list[Any]:
+    stock: Callable[..., list[Snode]], nodes: list[Snode], *tables: Any
+) -> list[Snode]:
     """The kernels come in the order that Inductor finds best for memory."""
     nodes = stock(nodes, *tables)
     merged = applied(_share_launches, V.graph.scheduler, nodes)
@@ -60,10 +61,10 @@ def share_if_never_reordered(graph: Graph) -> None:
 
 
 def _share_launches(graph: Graph) -> None:
-    planned: dict[Any, Kernels | None] = {}
+    planned: dict[Snode, Kernels | None] = {}
     most_parts = min(_MOST_PARTS, config.max_fusion_size)
 
-    def alone(node: Any) -> Kernels | None:
+    def alone(node: Snode) -> Kernels | None:
         if node not in planned:
             planned[node] = None if graph.ends_stocks_sum([node]) else _planned(node)
         return planned[node]
@@ -85,12 +86,12 @@ def _share_launches(graph: Graph) -> None:
             graph.merge(parts, best)
 
 
-def _may_share(node: Any) -> bool:
+def _may_share(node: Snode) -> bool:
     is_left_to_combos = config.combo_kernels and not isinstance(node, BlockNode)
     return not is_left_to_combos and _elements(node) <= _MOST_ELEMENTS
 
 
-def _planned(node: Any) -> Kernels | None:
+def _planned(node: Snode) -> Kernels | None:
     try:
         kernels = node.kernels if isinstance(node, BlockNode) else plan(unfused([node]), False)
     except Unsupported:
@@ -114,7 +115,7 @@ def _is_like_a_copy(tiling: Tiling) -> bool:
     )
 
 
-def _neighbours(graph: Graph, first: Any) -> list[Any]:
+def _neighbours(graph: Graph, first: Snode) -> list[Snode]:
     """The nodes that follow, up to one whose place in the order may matter."""
     found = []
     for node in graph.after(first, _FARTHEST):
@@ -125,14 +126,14 @@ def _neighbours(graph: Graph, first: Any) -> list[Any]:
     return found
 
 
-def _is_library_call(node: Any) -> bool:
+def _is_library_call(node: Snode) -> bool:
     operation = getattr(node, "node", None)
     op = getattr(operation, "op_overload", None)
     is_aten = getattr(op, "namespace", None) == "aten"
     return isinstance(operation, ir.ExternKernelOut | ir.MultiOutput) or is_aten
 
 
-def _can_join(graph: Graph, parts: Sequence[Any], node: Any) -> bool:
+def _can_join(graph: Graph, parts: Sequence[Snode], node: Snode) -> bool:
     if node.get_device() != parts[0].get_device() or not _may_share(node):
         return False
     if any(not node.ancestors.isdisjoint(part.get_operation_names()) for part in parts):
@@ -146,6 +147,6 @@ def _can_join(graph: Graph, parts: Sequence[Any], node: Any) -> bool:
     return all(_elements(part) <= _FEW_ELEMENTS for part in moved)
 
 
-def _elements(node: Any) -> int:
+def _elements(node: Snode) -> int:
     outer, inner = node.group[1][:2]
     return estimate(outer * inner)

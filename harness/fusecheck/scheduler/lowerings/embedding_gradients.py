@@ -15,7 +15,7 @@ An index that is computed from floats stays stock's.
 With more indices than rows, as a dynamic size can have, each row is its own slot.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import sympy
 import torch
@@ -26,6 +26,7 @@ from torch.fx import Node
 from ...costs.device import Device
 from ...costs.model import fitted, microseconds
 from ...costs.work import Work
+from ..compat.protocols import Box, Element
 from ..compat.releases import size_estimate
 from ..failures import fired
 from .table import lowered, lowers
@@ -36,14 +37,15 @@ _UNCHECKED = (aten._unsafe_index_put.default, inductor_prims._unsafe_index_put_)
 
 
 @lowers([aten._unsafe_masked_index_put_accumulate.default])
-def lower_masked(node: Node, table: Any, mask: Any, indices: Any, terms: Any) -> Any:
+def lower_masked(
+    node: Node, table: Box, mask: Box, indices: Sequence[Box | None], terms: Box
+) -> Box | None:
     """Newer releases mask indices that are out of range. Those add 0 to the nearest row."""
-    index = indices[0]
-    if not _applies(node, table, indices, terms):
+    if (index := _row_index(node, table, indices, terms)) is None:
         return None
     dtype, rows, index_at = index.get_dtype(), table.get_size()[0], index.make_loader()
 
-    def in_range(at: list[sympy.Expr]) -> Any:
+    def in_range(at: list[sympy.Expr]) -> Element:
         first, last = (ops.index_expr(x, dtype) for x in (-rows, rows - 1))
         return ops.minimum(ops.maximum(index_at(at), first), last)
 
@@ -54,24 +56,27 @@ def lower_masked(node: Node, table: Any, mask: Any, indices: Any, terms: Any) ->
 
 
 @lowers([*_CHECKED, *_UNCHECKED])
-def lower(node: Node, table: Any, indices: Any, terms: Any, accumulate: bool = False) -> Any:
-    if not (accumulate and _applies(node, table, indices, terms)):
-        return None
-    return _add_into_slots(table, indices[0], terms)
+def lower(
+    node: Node, table: Box, indices: Sequence[Box | None], terms: Box, accumulate: bool = False
+) -> Box | None:
+    index = _row_index(node, table, indices, terms) if accumulate else None
+    return None if index is None else _add_into_slots(table, index, terms)
 
 
-def _applies(node: Node, table: Any, indices: Any, terms: Any) -> bool:
+def _row_index(node: Node, table: Box, indices: Sequence[Box | None], terms: Box) -> Box | None:
+    """None unless the fix applies."""
     index, *others = indices
     if index is None or any(other is not None for other in others) or not _is_temporary(node):
-        return False
+        return None
     if not table.get_device() == index.get_device() == terms.get_device():
-        return False
+        return None
     # Two kernels compute the index, and each may round a float on the way in its own manner.
     is_exact = not any(V.graph.get_dtype(x).is_floating_point for x in index.get_read_names())
-    return is_exact and index.get_dtype() in (torch.int32, torch.int64) and _pays(table, index)
+    is_wide = index.get_dtype() in (torch.int32, torch.int64)
+    return index if is_exact and is_wide and _pays(table, index) else None
 
 
-def _add_into_slots(table: Any, index: Any, terms: Any) -> Any:
+def _add_into_slots(table: Box, index: Box, terms: Box) -> Box:
     fired(__name__)
     device, (rows, *row) = table.get_device(), table.get_size()
     slots = lowered(aten.full, [rows], -1, dtype=torch.int64, device=device)
@@ -83,8 +88,8 @@ def _add_into_slots(table: Any, index: Any, terms: Any) -> Any:
     sums = lowered(inductor_prims._unsafe_index_put_, sums, [own], terms, True)
     slot_of, sum_at = slots.make_loader(), sums.make_loader()
 
-    def element(at: list[sympy.Expr]) -> Any:
-        def load() -> Any:
+    def element(at: list[sympy.Expr]) -> Element:
+        def load() -> Element:
             slot = ops.indirect_indexing(slot_of(at[:1]), shape[0], False, False)
             return sum_at([slot, *at[1:]])
 
@@ -95,12 +100,12 @@ def _add_into_slots(table: Any, index: Any, terms: Any) -> Any:
     )
 
 
-def _places(index: Any, rows: sympy.Expr) -> Any:
+def _places(index: Box, rows: sympy.Expr) -> Box:
     """For each index, a slot that no other row gets."""
     sizes, row_at = index.get_size(), index.make_loader()
     strides = ir.FlexibleLayout.contiguous_strides(sizes)
 
-    def place(at: list[sympy.Expr]) -> Any:
+    def place(at: list[sympy.Expr]) -> Element:
         flat = ops.index_expr(
             sum(i * step for i, step in zip(at, strides, strict=True)), torch.int64
         )
@@ -131,7 +136,7 @@ def _is_temporary(node: Node) -> bool:
     )
 
 
-def _pays(table: Any, index: Any) -> bool:
+def _pays(table: Box, index: Box) -> bool:
     device = Device.of(table.get_device())
     rows, row, used = (
         size_estimate(V.graph.sizevars, sympy.sympify(size))

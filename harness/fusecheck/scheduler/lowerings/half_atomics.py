@@ -15,7 +15,7 @@ Limit: terms that lie in rows like the table's are added in vectors, and stay st
 bf16 table on torch 2.8 and 2.9 or before Hopper, where stock calls eager's deterministic kernel.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import sympy
 import torch
@@ -25,6 +25,7 @@ from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..compat.protocols import Box
 from ..compat.releases import size_estimate
 from ..failures import fired
 from ..fx import fakes
@@ -43,7 +44,9 @@ _TERMS_PER_ENTRY = 4
 
 
 @lowers(_IN_PLACE)
-def lower(node: Node, table: Any, indices: Any, terms: Any, accumulate: bool = False) -> Any:
+def lower(
+    node: Node, table: Box, indices: Sequence[Box | None], terms: Box, accumulate: bool = False
+) -> Box | None:
     if not (accumulate and _is_new_table(node) and _is_crowded(table, indices, terms)):
         return None
     if _adds_vectors(node) or needs_fallback_due_to_atomic_add_limitations(table.get_dtype()):
@@ -81,7 +84,7 @@ def _adds_vectors(node: Node) -> bool:
     return is_row and terms.dim() > 0 and statically_known_true(terms.stride()[-1] == 1)
 
 
-def _is_crowded(table: Any, indices: Any, terms: Any) -> bool:
+def _is_crowded(table: Box, indices: Sequence[Box | None], terms: Box) -> bool:
     if any(x.get_device() != table.get_device() for x in (*indices, terms) if x is not None):
         return False
     kinds = {index.get_dtype() for index in indices if index is not None}

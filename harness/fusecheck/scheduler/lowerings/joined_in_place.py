@@ -15,7 +15,7 @@ leave the graph. Rows stay aligned to 16 bytes, so a matmul needs no copy of its
 Upstream: vllm#25477.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from torch._inductor import ir
 from torch.fx import GraphModule, Node
 
 from ...costs.device import VECTOR_BYTES
+from ..compat.protocols import Box
 from ..failures import fired
 from ..fx import bytes_of, insert_before, is_call, is_view, viewed
 from .table import lowered, lowers
@@ -34,14 +35,14 @@ _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 
 
 @lowers([aten.cat.default])
-def lower_cat(node: Node, parts: Any, dim: int = 0) -> Any:
+def lower_cat(node: Node, parts: Sequence[Box], dim: int = 0) -> Box | None:
     if _MARK not in node.meta:
         return None
     return ir.TensorBox(ir.ConcatKernel.create(parts, len(parts[0].get_size()) - 1))
 
 
 @lowers([aten.constant_pad_nd.default])
-def lower_pad(node: Node, x: Any, padding: Any, fill: Any = 0) -> Any:
+def lower_pad(node: Node, x: Box, padding: Any, fill: Any = 0) -> Box | None:
     if _MARK not in node.meta:
         return None
     like = {"dtype": x.get_dtype(), "device": x.get_device()}

@@ -29,6 +29,7 @@ from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 from torch.utils._sympy.functions import FloorDiv
 
+from ..compat.protocols import Box, Element
 from ..failures import fired
 from .table import lowers
 
@@ -48,10 +49,10 @@ class _Side(NamedTuple):
     def overlap(self) -> int:
         return math.ceil(self.size / self.stride)
 
-    def window(self, at: sympy.Expr, back: int) -> tuple[Any, Any, Any]:
+    def window(self, at: sympy.Expr, back: int) -> tuple[Element, Element, Element]:
         """The window `back` before the last to begin by `at`, `at` in it, and if it is in it."""
 
-        def number(value: Any) -> Any:
+        def number(value: Any) -> Element:
             return ops.index_expr(sympy.sympify(value), torch.int32)
 
         which = FloorDiv(at + self.padding, self.stride) - back
@@ -62,7 +63,7 @@ class _Side(NamedTuple):
 
 
 @lowers([inductor_prims._low_memory_max_pool_offsets_to_indices])
-def remember_offsets(node: Node, offsets: Any, sizes: Any, image: Any, *window: Any) -> None:
+def remember_offsets(node: Node, offsets: Box, sizes: Any, image: Any, *window: Any) -> None:
     _saved()[node] = offsets, [*map(_pair, (sizes, *window))]
 
 
@@ -73,12 +74,14 @@ def _saved() -> dict[Any, tuple[Any, list[Any]]]:
 
 
 @lowers([aten.max_pool2d_with_indices_backward.default])
-def lower(node: Node, gradient: Any, x: Any, *window: Any) -> Any:
+def lower(node: Node, gradient: Box, x: Box, *window: Any) -> Box | None:
     shape = [_pair(numbers) for numbers in (window[0], window[1] or window[0], *window[2:4])]
     sizes, strides, paddings, dilations = shape
     offsets, of_offsets = _saved().get(node.args[-1], (None, None))
     is_static = all(type(number) is int for pair in shape for number in pair)
-    if x.get_device().type != "cuda" or not is_static or of_offsets != shape or dilations != [1, 1]:
+    if offsets is None or of_offsets != shape:
+        return None
+    if x.get_device().type != "cuda" or not is_static or dilations != [1, 1]:
         return None
     sides = [
         _Side(*x) for x in zip(sizes, strides, paddings, gradient.get_size()[-2:], strict=True)
@@ -94,7 +97,7 @@ def lower(node: Node, gradient: Any, x: Any, *window: Any) -> Any:
     return ir.ExternKernel.require_channels_last(result) if is_channels_last else result
 
 
-def _is_channels_last(tensor: Any) -> bool:
+def _is_channels_last(tensor: Box) -> bool:
     strides = tensor.maybe_get_stride() or []
     return len(strides) == 4 and strides[1] == 1
 
@@ -104,10 +107,10 @@ def _pair(numbers: Any) -> list[Any]:
     return given * 2 if len(given) == 1 else given
 
 
-def _gathered(gradient: Any, offsets: Any, sides: Sequence[_Side], x: Any) -> Any:
+def _gathered(gradient: Box, offsets: Box, sides: Sequence[_Side], x: Box) -> Box:
     gradient_at, offset_at = gradient.make_loader(), offsets.make_loader()
 
-    def element(at: list[sympy.Expr]) -> Any:
+    def element(at: list[sympy.Expr]) -> Element:
         total = ops.constant(0, torch.float32)
         rows, columns = (
             [side.window(place, back) for back in reversed(range(side.overlap))]

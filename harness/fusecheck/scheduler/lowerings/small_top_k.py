@@ -26,6 +26,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import ops
 from torch.fx import Node
 
+from ..compat.protocols import Box, Element, Loader
 from ..failures import fired
 from ..rounding import note_call
 from .table import lowered, lowers
@@ -43,7 +44,7 @@ _BITS_AND_KEY = {
 
 @lowers([aten.topk.default])
 def lower(
-    node: Node, x: Any, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
+    node: Node, x: Box, k: sympy.Expr, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
     sizes, device = x.get_size(), x.get_device()
     if (
@@ -62,7 +63,7 @@ def lower(
     fired(__name__)
     packing = _Packing(x.get_dtype(), largest)
 
-    def pointwise(dtype: torch.dtype, width: Any, element: Any) -> Any:
+    def pointwise(dtype: torch.dtype, width: sympy.Expr, element: Loader) -> Box:
         ranges = [*sizes[:-1], sympy.Integer(width)]
         return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=ranges)
 
@@ -71,7 +72,7 @@ def lower(
     rounds: list[Any] = []
 
     def below(limit_at: Any) -> Any:
-        def element(at: list[Any]) -> Any:
+        def element(at: list[sympy.Expr]) -> Element:
             key = packing.key(value_at(at), at[-1])
             if limit_at is None:
                 return key
@@ -86,14 +87,14 @@ def lower(
             note_call(best.get_operation_name())
         rounds.append(best.make_loader())
 
-    def value(at: list[Any]) -> Any:
+    def value(at: list[sympy.Expr]) -> Element:
         keys = [best_at(at[:-1]) for best_at in rounds]
         which = ops.index_expr(at[-1], torch.int32)
         if not sorted:
             which = _field(_pick(_gathered(keys, packing), which), 0, _SLOT_BITS)
         return packing.value(_pick(keys, which))
 
-    def position(at: list[Any]) -> Any:
+    def position(at: list[sympy.Expr]) -> Element:
         items = _gathered([best_at(at[:-1]) for best_at in rounds], packing)
         items = sorted_as_by_aten(items, _in_order) if sorted else items
         item = _pick(items, ops.index_expr(at[-1], torch.int32))
@@ -102,13 +103,13 @@ def lower(
     return pointwise(x.get_dtype(), k, value), pointwise(torch.int64, k, position)
 
 
-def _gathered(keys: Sequence[Any], packing: "_Packing") -> list[Any]:
+def _gathered(keys: Sequence[Element], packing: "_Packing") -> list[Element]:
     """An item for each key, in the order in which ATen gathers them.
 
     From its highest bit an item has: whether it ties with the last, its position, how many distinct
     values are better, and its place among `keys`.
     """
-    items: list[Any] = []
+    items: list[Element] = []
     better = _int(0)
     for slot, key in enumerate(keys):
         if slot:
@@ -123,24 +124,24 @@ def _gathered(keys: Sequence[Any], packing: "_Packing") -> list[Any]:
     return items
 
 
-def _in_order(first: Any, second: Any) -> tuple[Any, Any]:
+def _in_order(first: Element, second: Element) -> tuple[Element, Element]:
     mask = _int((_MOST_CHOSEN - 1) << _SLOT_BITS)
     is_better = ops.lt(ops.bitwise_and(first, mask), ops.bitwise_and(second, mask))
     return ops.where(is_better, first, second), ops.where(is_better, second, first)
 
 
-def _pick(items: Sequence[Any], which: Any) -> Any:
+def _pick(items: Sequence[Element], which: Element) -> Element:
     picked = items[0]
     for number, item in enumerate(items[1:], 1):
         picked = ops.where(ops.eq(which, _int(number)), item, picked)
     return picked
 
 
-def _field(item: Any, lowest: int, bits: int) -> Any:
+def _field(item: Element, lowest: int, bits: int) -> Element:
     return ops.bitwise_and(ops.bitwise_right_shift(item, _int(lowest)), _int((1 << bits) - 1))
 
 
-def _int(number: int) -> Any:
+def _int(number: int) -> Element:
     return ops.constant(number, torch.int32)
 
 
@@ -153,10 +154,10 @@ class _Packing:
         self._half, self._top = torch.iinfo(self._bits).bits, torch.iinfo(self._bits).max
 
     @property
-    def least(self) -> Any:
+    def least(self) -> Element:
         return self._number(torch.iinfo(self.dtype).min + 1)
 
-    def key(self, value: Any, position: sympy.Expr) -> Any:
+    def key(self, value: Element, position: sympy.Expr) -> Element:
         bits = ops.to_dtype(ops.to_dtype_bitcast(value, self._bits, self._floats), self.dtype)
         rank = ops.where(ops.isnan(value), self._number(self._top), self._ordered(bits))
         rank = rank if self._largest else ops.bitwise_not(rank)
@@ -164,28 +165,28 @@ class _Packing:
         counted_down = ops.index_expr(2 * _LONGEST_ROW - 1 - position, torch.int32)
         return ops.bitwise_or(upper, ops.to_dtype(counted_down, self.dtype))
 
-    def rank(self, key: Any) -> Any:
+    def rank(self, key: Element) -> Element:
         return ops.bitwise_right_shift(key, self._number(self._half))
 
-    def differ(self, first: Any, second: Any) -> Any:
+    def differ(self, first: Element, second: Element) -> Element:
         """As a sort sees them. The two zeros have the ranks 0 and -1, and are equal."""
         ranks = self.rank(first), self.rank(second)
         are_zeros = ops.and_(ops.eq(ranks[0], self._number(0)), ops.eq(ranks[1], self._number(-1)))
         return ops.and_(ops.ne(*ranks), ops.logical_not(are_zeros))
 
-    def value(self, key: Any) -> Any:
+    def value(self, key: Element) -> Element:
         rank = self.rank(key)
         bits = self._ordered(rank if self._largest else ops.bitwise_not(rank))
         return ops.to_dtype_bitcast(ops.to_dtype(bits, self._bits), self._floats, self._bits)
 
-    def position(self, key: Any) -> Any:
+    def position(self, key: Element) -> Element:
         lower = ops.bitwise_and(ops.bitwise_not(key), self._number(_LONGEST_ROW - 1))
         return ops.to_dtype(lower, torch.int32)
 
-    def _ordered(self, bits: Any) -> Any:
+    def _ordered(self, bits: Element) -> Element:
         """Negative floats count the other way. Doing this twice undoes it."""
         mirrored = ops.bitwise_xor(bits, self._number(self._top))
         return ops.where(ops.lt(bits, self._number(0)), mirrored, bits)
 
-    def _number(self, number: int) -> Any:
+    def _number(self, number: int) -> Element:
         return ops.constant(number, self.dtype)

@@ -119,10 +119,14 @@ def _generate_only(
         }
         return [_example(value, sizes, mode) for value in outputs]
 
+    modules[graph.cache_key] = call
+    return _module_of(call)
+
+
+def _module_of(call: Callable[[list[Any]], list[Any]]) -> SimpleNamespace:
     # vLLM calls `runner.recursively_apply_fns` to wrap each partition in a CUDA graph.
     runner = SimpleNamespace(partitions=[], recursively_apply_fns=returns(None))
-    modules[graph.cache_key] = SimpleNamespace(call=call, runner=runner)
-    return modules[graph.cache_key]
+    return SimpleNamespace(call=call, runner=runner)
 
 
 def _load_generated(
@@ -130,7 +134,8 @@ def _load_generated(
 ) -> Any:
     """A hit in one of torch's caches asks for the module by its key."""
     known = (modules.get(key) for key in (*args, kwargs.get("key")) if isinstance(key, str))
-    return next(filter(None, known), None) or stock(*args, **kwargs)
+    call = next(filter(None, known), None)
+    return _module_of(call) if call else stock(*args, **kwargs)
 
 
 def _write_real(modules: dict[str, Any], stock: Callable[..., str], compiled: Any) -> str:

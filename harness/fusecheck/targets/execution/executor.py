@@ -76,9 +76,11 @@ class Executor:
                     raise CannotInterpret(*cause.args) from None
             # After a CUDA error, cleaning up fails too, which would hide the cause.
             raised = describe_failure(first if failed_at else error, failed_at or time.time())
-            # A compiler's error leaves nothing half done, unless other ranks wait for this one.
-            in_compiler = any(isinstance(x, TorchDynamoException) for x in causes(error))
-            raised.rank_is_usable = in_compiler and job.world_size == 1
+            # These errors leave nothing half done, unless other ranks wait for this one.
+            is_clean = isinstance(error, FusecheckError) or any(
+                isinstance(x, TorchDynamoException) for x in causes(error)
+            )
+            raised.rank_is_usable = is_clean and job.world_size == 1
             return raised
 
     def _run(self, job: Job, env: Env) -> Done:

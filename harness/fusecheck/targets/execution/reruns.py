@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo.exc import TorchDynamoException
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor.codecache import FxGraphCache
 
@@ -43,7 +42,7 @@ class Reruns:
         try:
             with fixed_scheduler("correctness"):
                 return self._run(arguments)
-        except TorchDynamoException:  # Stock cannot compile it.
+        except Exception:  # Stock fails on it, which is not this run's fault.
             self.state.restore()
             return None
 

@@ -19,11 +19,11 @@ softmax stays stock's.
 """
 
 from functools import partial
-from typing import Any
 
 from ...blocks.kernels import Kernels
 from ...blocks.node import BlockNode
 from ...blocks.program import estimate
+from ...compat.protocols import Snode
 from ...cost.merges import gain
 from ..draft import Graph, late_rule
 
@@ -39,5 +39,5 @@ def loop_over_rows(graph: Graph) -> None:
             graph.merge_if([node], partial(_gain, node))
 
 
-def _gain(node: Any, kernels: Kernels) -> float:
+def _gain(node: Snode, kernels: Kernels) -> float:
     return gain(kernels, [[node]]) if kernels.main.is_long_row else 0

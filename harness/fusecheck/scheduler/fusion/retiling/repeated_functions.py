@@ -12,11 +12,11 @@ Safe because: the nodes and their results are the same.
 """
 
 from functools import partial
-from typing import Any
 
 from ...blocks.dtypes import TRIGONOMETRY
 from ...blocks.kernels import Kernels
 from ...blocks.node import BlockNode
+from ...compat.protocols import Snode
 from ...cost.merges import gain
 from ..draft import Graph, late_rule
 
@@ -29,5 +29,5 @@ def share_functions(graph: Graph) -> None:
             graph.merge_if([node], partial(_gain, node))
 
 
-def _gain(node: Any, kernels: Kernels) -> float:
+def _gain(node: Snode, kernels: Kernels) -> float:
     return 0 if kernels.main.program.repeating_axis is None else gain(kernels, [[node]])

@@ -11,12 +11,12 @@ Safe because: the nodes and their results are the same, and only the order of a 
 """
 
 from functools import partial
-from typing import Any
 
 from ...blocks.kernels import Kernels
 from ...blocks.layouts import broadcast_loads
 from ...blocks.node import BlockNode
 from ...blocks.program import estimate
+from ...compat.protocols import Snode
 from ...cost.merges import gain
 from ...cost.stock import SHORT_ROW
 from ..draft import Graph, late_rule
@@ -30,5 +30,5 @@ def keep_rows_in_warps(graph: Graph) -> None:
             graph.merge_if([node], partial(_gain, node))
 
 
-def _gain(node: Any, kernels: Kernels) -> float:
+def _gain(node: Snode, kernels: Kernels) -> float:
     return gain(kernels, [[node]]) if broadcast_loads(kernels.main) else 0

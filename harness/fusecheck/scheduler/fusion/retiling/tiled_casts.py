@@ -14,10 +14,10 @@ Safe because: the nodes and their results are the same.
 """
 
 from functools import partial
-from typing import Any
 
 from ...blocks.kernels import Kernels
 from ...blocks.node import BlockNode
+from ...compat.protocols import Snode
 from ...cost.merges import gain, is_bound_by_bytes
 from ..draft import Graph, late_rule
 
@@ -29,7 +29,7 @@ def tile(graph: Graph) -> None:
             graph.merge_if([node], partial(_gain, node))
 
 
-def _gain(node: Any, kernels: Kernels) -> float:
+def _gain(node: Snode, kernels: Kernels) -> float:
     tiling, program = kernels.main, kernels.main.program
     is_ours = tiling.is_tile or program.interleaves or (program.reduces_rows and program.transposes)
     return gain(kernels, [[node]]) if is_ours else 0

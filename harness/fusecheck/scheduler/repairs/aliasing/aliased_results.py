@@ -63,7 +63,7 @@ def separate_results(stock: Callable[..., None], graph: Graph, *args: Any, **kwa
             update.update_arg(1, copy_of(source, overwrite))
 
 
-def _updates(graph: Graph) -> dict[Any, Any]:
+def _updates(graph: Graph) -> dict[Node, Node]:
     """The closing write of each input that the program changes."""
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     return {copy.args[0]: copy for copy in copies if copy.args[0].op == "placeholder"}
@@ -74,7 +74,7 @@ def _is_new(node: Node) -> bool:
     return base.op == "call_function" and base.target is not aten.copy_.default
 
 
-def _owner(node: Any) -> Node:
+def _owner(node: Node) -> Node:
     """The node whose memory holds `node`, once ops run in place."""
     while True:
         node = viewed(node)
@@ -88,11 +88,11 @@ def _owner(node: Any) -> Node:
             return node
 
 
-def _is_in_place(node: Any, table: Any) -> bool:
+def _is_in_place(node: Node, table: Any) -> bool:
     return any(node.target == op.inplace_op for op in table.values())
 
 
-def _hoist_views(value: Any, before: Node) -> None:
+def _hoist_views(value: Node, before: Node) -> None:
     """Views of a result may be taken after the inputs' updates."""
     if before < value:
         for operand in value.all_input_nodes:

@@ -18,12 +18,13 @@ from weakref import WeakSet
 
 from torch._inductor.ir import NoneLayout
 
+from ...compat.protocols import Buffer, Schedule
 from ...failures import fired
 
 _finding_users: WeakSet[Any] = WeakSet()
 
 
-def find_users(stock: Callable[..., None], scheduler: Any) -> None:
+def find_users(stock: Callable[..., None], scheduler: Schedule) -> None:
     _finding_users.add(scheduler)
     try:
         stock(scheduler)
@@ -31,7 +32,7 @@ def find_users(stock: Callable[..., None], scheduler: Any) -> None:
         _finding_users.discard(scheduler)
 
 
-def true_aliases(names: Sequence[str], buffer: Any) -> Sequence[str]:
+def true_aliases(names: Sequence[str], buffer: Buffer) -> Sequence[str]:
     joins_inputs = len(names) > 1 and isinstance(buffer.node.layout, NoneLayout)
     if not (joins_inputs and buffer.scheduler in _finding_users):
         return names

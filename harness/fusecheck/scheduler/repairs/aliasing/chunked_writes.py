@@ -14,8 +14,6 @@ stock's decision. The price is a launch for each chunk, so it acts only where ov
 Upstream: pytorch#195631.
 """
 
-from typing import Any
-
 from torch._inductor.fx_passes import reinplace
 from torch.fx import Graph, Node
 
@@ -47,7 +45,7 @@ def _is_needed_in_memory(node: Node) -> bool:
     )
 
 
-def _chain(last: Any) -> list[Any]:
+def _chain(last: Node) -> list[Node]:
     """The writes that lead to `last`, first to last. Empty if they are into an input."""
     chain, write = [], last
     while write.target is reinplace._generalized_scatter:
@@ -56,7 +54,7 @@ def _chain(last: Any) -> list[Any]:
     return chain[::-1] if write.op == "call_function" else []
 
 
-def _bytes_held(chain: list[Any]) -> int:
+def _bytes_held(chain: list[Node]) -> int:
     """The results of calls that would wait for the last write, and need not."""
     held, seen = 0, set(chain)
     for write in chain[:-1]:

@@ -85,7 +85,7 @@ def _save_overwritten_inputs(graph: Graph) -> None:
         update.update_arg(1, insert_before(overwrite, aten.clone.default, values))
 
 
-def _separate_arguments(node: Any) -> None:
+def _separate_arguments(node: Node) -> None:
     tensors = dict(_tensors(node))
     mutable, in_place = _written(node, list(tensors))
     copies = {
@@ -108,7 +108,7 @@ def _separate_arguments(node: Any) -> None:
     node.kwargs = {**node.kwargs, "kwargs": arguments} if _is_triton(node) else arguments
 
 
-def _separate_values(node: Any) -> None:
+def _separate_values(node: Node) -> None:
     """A generated scatter races with itself if its values are other elements of its target."""
     is_indexed = node.target is aten.index_put_.default
     position = 2 if is_indexed else 1
@@ -126,14 +126,14 @@ def _separate_values(node: Any) -> None:
     node.update_arg(position, insert_before(node, aten.clone.default, values))
 
 
-def _replay_views(node: Any) -> Any:
+def _replay_views(node: Node) -> Any:
     """The fake value as a view of its owner's; passes leave stale ones behind."""
     if not is_view(node):
         return node.meta["val"]
     return node.target(_replay_views(node.args[0]), *fakes(node.args[1:]), **fakes(node.kwargs))
 
 
-def _copy(value: Any, user: Node) -> Node:
+def _copy(value: Node, user: Node) -> Node:
     """A copy with the same strides, which the op may have been told about."""
     fake = value.meta["val"]
     if is_view(value) and not (isinstance(fake, Tensor) and _is_dense(fake)):
@@ -153,7 +153,7 @@ def _is_triton(node: Node) -> bool:
     return node.target is higher_order.triton_kernel_wrapper_functional
 
 
-def _arguments(node: Any) -> dict[str, Any]:
+def _arguments(node: Node) -> dict[str, Any]:
     return node.kwargs["kwargs"] if _is_triton(node) else node.kwargs
 
 
@@ -165,7 +165,7 @@ def _tensors(node: Node) -> Iterator[tuple[Slot, Node]]:
                 yield (name, position), value
 
 
-def _written(node: Any, slots: list[Slot]) -> tuple[list[Slot], list[Slot]]:
+def _written(node: Node, slots: list[Slot]) -> tuple[list[Slot], list[Slot]]:
     """The arguments that the op mutates, and those of them that it will not get a copy of."""
     if node.target is higher_order.auto_functionalized_v2:
         mutable = [slot for slot in slots if slot[0] == "_all_bases"]

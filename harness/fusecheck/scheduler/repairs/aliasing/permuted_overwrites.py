@@ -23,11 +23,12 @@ from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import WhyNoFuse
 from torch._inductor.virtualized import V
 
+from ...compat.protocols import Dep, Schedule, Snode
 from ...failures import fired
 from ...fx import are_apart
 
 
-def unless_it_races(can_fuse: bool, scheduler: Any, first: Any, second: Any) -> bool:
+def unless_it_races(can_fuse: bool, scheduler: Schedule, first: Snode, second: Snode) -> bool:
     if not can_fuse:
         return False
     real_name = scheduler.mutation_real_name
@@ -40,7 +41,7 @@ def unless_it_races(can_fuse: bool, scheduler: Any, first: Any, second: Any) -> 
     return True
 
 
-def _races(read: Any, write: Any) -> bool:
+def _races(read: Dep, write: Dep) -> bool:
     if not isinstance(read, MemoryDep) or not isinstance(write, MemoryDep):
         return False  # Such as an earlier write's claim on the whole buffer.
     if read.is_indirect() or write.is_indirect():
@@ -52,7 +53,7 @@ def _races(read: Any, write: Any) -> bool:
     return None in regions or not are_apart(*regions)
 
 
-def _region(dep: Any) -> Any:
+def _region(dep: Dep) -> Any:
     """The elements that an access touches, laid out as a view, if its index is linear."""
     offset = dep.index.xreplace(dict.fromkeys(dep.var_names, sympy.S.Zero))
     strides = [dep.index.coeff(name) for name in dep.var_names]

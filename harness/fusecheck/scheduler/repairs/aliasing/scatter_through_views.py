@@ -39,6 +39,7 @@ from torch.fx.experimental.symbolic_shapes import (
     sym_eq,
 )
 
+from ...compat.protocols import Box
 from ...failures import fired
 from ...fx import fakes, insert_before, is_view, same_elements, viewed
 
@@ -65,7 +66,7 @@ def write_in_place(graph: Graph) -> None:
 class _Place:
     """Where a value would lie if every write were in place."""
 
-    region: Any
+    region: Tensor
     """A fake view of the input, or a list of them."""
     writes: int = 0
     """How many writes the value has seen."""
@@ -78,7 +79,7 @@ class _Place:
 class _Chain:
     """The views and scatters between one input and the copy that updates it."""
 
-    def __init__(self, final_copy: Any) -> None:
+    def __init__(self, final_copy: Node) -> None:
         self._final_copy = final_copy
         self._input, self._result = final_copy.args[:2]
         self._whole: Tensor = self._input.meta["val"]
@@ -127,7 +128,7 @@ class _Chain:
     def _is_current(self, place: _Place) -> bool:
         return place.writes == len(self._writes)
 
-    def _follow(self, node: Any) -> bool:
+    def _follow(self, node: Node) -> bool:
         first = node.args[0] if node.args else None
         source = self._places.get(first) if isinstance(first, Node) else None
         if source and is_view(node):
@@ -144,7 +145,7 @@ class _Chain:
             and not _may_write_or_alias(node, read)
         )
 
-    def _follow_view(self, node: Any, source: _Place) -> bool:
+    def _follow_view(self, node: Node, source: _Place) -> bool:
         if node.target is not operator.getitem and node.target.overloadpacket not in _PLAIN_VIEWS:
             return False
         if free_unbacked_symbols(node.meta["val"]) - free_unbacked_symbols(self._whole):
@@ -161,7 +162,7 @@ class _Chain:
         self._places[node] = place
         return True
 
-    def _follow_scatter(self, node: Any, target: _Place) -> bool:
+    def _follow_scatter(self, node: Node, target: _Place) -> bool:
         region = target.region
         if node.target in _INDEXED:
             indices, values = node.args[1:3]
@@ -187,7 +188,7 @@ class _Chain:
         self._places[node] = replace(target, writes=len(self._writes))
         return True
 
-    def _can_index(self, node: Any, region: Tensor) -> bool:
+    def _can_index(self, node: Node, region: Tensor) -> bool:
         indices = fakes(node.args[1])
         if any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in indices):
             return False
@@ -215,7 +216,7 @@ class _Chain:
             if not view.users and view not in self._places:
                 graph.erase_node(view)
 
-    def _write(self, node: Any, region: Tensor) -> None:
+    def _write(self, node: Node, region: Tensor) -> None:
         values = node.args[2 if node.target in _INDEXED else 1]
         if values.meta["val"].dtype != region.dtype and node.meta["val"].dtype != region.dtype:
             values = _reinterpreted(node, values, region)
@@ -236,7 +237,7 @@ class _Chain:
         size, stride = (list(map(_expr, x)) for x in (region.shape, region.stride()))
         offset = _expr(region.storage_offset() - self._whole.storage_offset())
 
-        def input_region(whole: Any) -> Any:
+        def input_region(whole: Box) -> Box:
             storage, old = ir.as_storage_and_layout(whole)
             layout = ir.FixedLayout(old.device, old.dtype, size, stride, old.offset + offset)
             return ir.TensorBox(ir.ReinterpretView(data=storage, layout=layout))
@@ -255,7 +256,7 @@ def _reinterpreted(place: Node, values: Any, region: Tensor) -> Node:
         return insert_before(place, aten.view.dtype, values, region.dtype)
     width = _expr(region.shape[-1] * region.itemsize // old.itemsize)
 
-    def reinterpret_rows(rows: Any) -> Any:
+    def reinterpret_rows(rows: Box) -> Box:
         rows = lowering.expand(rows, [*rows.get_size()[:-1], width])
         if old.itemsize < region.itemsize:  # A wider dtype needs aligned memory.
             rows = lowering.clone(rows)

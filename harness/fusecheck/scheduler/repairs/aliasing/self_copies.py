@@ -17,11 +17,13 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._inductor import ir
+from torch.fx import Node
 
+from ...compat.protocols import Lowering
 from ...failures import fired
 
 
-def only_from_copies(stock: Callable[..., None], graph: Any, node: Any, *calls: Any) -> None:
+def only_from_copies(stock: Callable[..., None], graph: Lowering, node: Node, *calls: Any) -> None:
     old_args, old_kwargs, new_args, new_kwargs = calls
     new_args = _unless_same(old_args, new_args)
     stock(graph, node, old_args, old_kwargs, new_args, _unless_same(old_kwargs, new_kwargs))

@@ -49,7 +49,7 @@ def _final_values(graph: Graph) -> set[Node]:
     }
 
 
-def _overwrites(node: Any) -> Any:
+def _overwrites(node: Node) -> Any:
     """The arguments that the node would write to if it ran in place."""
     if node.target is higher_order.auto_functionalized_v2:
         return node.kwargs["_all_bases"]

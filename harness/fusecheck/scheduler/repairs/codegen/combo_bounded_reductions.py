@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 import sympy
+from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
@@ -26,7 +27,7 @@ from ...failures import fired
 
 
 def declare_sizes(
-    stock: Callable[..., list[str]], combo: Any, code: Any, kernel: Any, num: int
+    stock: Callable[..., list[str]], combo: Any, code: Any, kernel: TritonKernel, num: int
 ) -> list[str]:
     bounded = [
         tree

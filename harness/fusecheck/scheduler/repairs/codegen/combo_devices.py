@@ -12,16 +12,15 @@ Safe because: it only takes nodes out of groups, and such a node is compiled as 
 option off. Nodes that are all on one GPU are grouped as stock groups them.
 """
 
-from typing import Any
-
 from torch._inductor.codegen.common import BackendFeature
 from torch._inductor.scheduler import ForeachKernelSchedulerNode
 from torch._inductor.virtualized import V
 
+from ...compat.protocols import Snode
 from ...failures import fired
 
 
-def levels_by_device(stocks: list[list[Any]]) -> list[list[Any]]:
+def levels_by_device(stocks: list[list[Snode]]) -> list[list[Snode]]:
     levels = []
     for level in stocks:
         kernels = ForeachKernelSchedulerNode.combinable_nodes(level)
@@ -34,11 +33,11 @@ def levels_by_device(stocks: list[list[Any]]) -> list[list[Any]]:
     return levels
 
 
-def only_supported(nodes: list[Any]) -> list[Any]:
+def only_supported(nodes: list[Snode]) -> list[Snode]:
     return [node for node in nodes if _has_combo_kernels(node)]
 
 
-def _has_combo_kernels(node: Any) -> bool:
+def _has_combo_kernels(node: Snode) -> bool:
     """A call has no backend to object; stock leaves it out later."""
     device = node.get_device()
     return node.is_extern() or device is None or V.graph.has_feature(device, BackendFeature.FOREACH)

@@ -20,10 +20,11 @@ from typing import Any
 
 from torch._inductor.scheduler import SchedulerNode
 
+from ...compat.protocols import Snode
 from ...failures import fired
 
 
-def reorder_if_flat(stock: Callable[..., bool], node: Any, *args: Any, **kwargs: Any) -> bool:
+def reorder_if_flat(stock: Callable[..., bool], node: Snode, *args: Any, **kwargs: Any) -> bool:
     is_flat = all(isinstance(member, SchedulerNode) for member in node.snodes)
     if not is_flat:
         fired(__name__)

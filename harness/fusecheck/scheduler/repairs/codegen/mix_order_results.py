@@ -17,17 +17,20 @@ Upstream: pytorch#174379, pytorch#178080, pytorch#193061.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import sympy
 import torch
 from torch._inductor import config, ir
+from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.scheduler import OutputNode
 from torch._inductor.virtualized import V
 
 from ....common.patches import Patches
+from ...compat.protocols import Snode
 from ...compat.releases import size_estimate
 from ...failures import fired
 
@@ -44,22 +47,22 @@ _misshapen: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 class _Columns:
     """How a column reduction's loops map to its result."""
 
-    loops: list[Any]
-    loop_strides: list[Any]
-    dim_strides: list[Any] | None
+    loops: list[sympy.Expr]
+    loop_strides: list[sympy.Expr]
+    dim_strides: list[sympy.Expr] | None
     """The result's strides by the same measure as the loops', unless they are row-major."""
 
-    def strides_of(self, size: Any) -> list[Any]:
+    def strides_of(self, size: Sequence[sympy.Expr]) -> list[sympy.Expr]:
         return self.dim_strides or list(ir.FlexibleLayout.contiguous_strides(size))
 
-    def run_through(self, size: Any, order: Iterable[int]) -> bool:
+    def run_through(self, size: Sequence[sympy.Expr], order: Iterable[int]) -> bool:
         """Whether the loops visit the elements with the dimensions nested in this order."""
         strides = self.strides_of(size)
         visits = _merged((size[dim], strides[dim]) for dim in order)
         return visits == _merged(zip(self.loops, self.loop_strides, strict=True))
 
 
-def generate(stock: Callable[..., None], scheduling: Any, *pair: Any) -> None:
+def generate(stock: Callable[..., None], scheduling: SIMDScheduling, *pair: Snode) -> None:
     wrapper = V.graph.wrapper_code
     if "writeline" in vars(wrapper):  # 2.10 calls itself to put the row reduction first.
         stock(scheduling, *pair)
@@ -88,23 +91,23 @@ def generate(stock: Callable[..., None], scheduling: Any, *pair: Any) -> None:
         )
 
 
-def note_columns(node: Any) -> None:
+def note_columns(node: Snode) -> None:
     body, sizevars = node._body, V.graph.sizevars
     [index] = body.get_write_exprs()
     strides = sizevars.stride_vars(index, body.iter_vars, body.iter_vars)
     # A split reduction's body is rebuilt here, over a row-major result.
     dim_strides = None if node.node._split_size else list(node.node.get_stride())
-    node.fusecheck_columns = _Columns(list(body.sizes[0]), list(strides), dim_strides)
+    vars(node)["fusecheck_columns"] = _Columns(list(body.sizes[0]), list(strides), dim_strides)
 
 
-def _outermost_first(strides: Any) -> list[int]:
+def _outermost_first(strides: Sequence[sympy.Expr]) -> list[int]:
     sizevars = V.graph.sizevars
     return sorted(range(len(strides)), key=lambda dim: -size_estimate(sizevars, strides[dim]))
 
 
-def _merged(loops: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+def _merged(loops: Iterable[tuple[sympy.Expr, sympy.Expr]]) -> list[tuple[sympy.Expr, sympy.Expr]]:
     """Sizes and strides, with neighbours that act as one loop made one."""
-    simplify, merged = V.graph.sizevars.simplify, list[tuple[Any, Any]]()
+    simplify, merged = V.graph.sizevars.simplify, list[tuple[sympy.Expr, sympy.Expr]]()
     for size, stride in loops:
         if merged and merged[-1][1] == simplify(size * stride):
             size *= merged.pop()[0]
@@ -154,7 +157,7 @@ def _corrected(line: re.Match[str], columns: _Columns) -> str | None:
     return f"{name} = {result}" + ("" if layout.dtype == torch.float else f".to({layout.dtype})")
 
 
-def _arranged(columns: _Columns, size: Any) -> str:
+def _arranged(columns: _Columns, size: Sequence[sympy.Expr]) -> str:
     """The calls that take the flat result, in the order of the kernel's loops, to its shape."""
     if columns.run_through(size, range(len(size))):
         return f".view({_text(size)})"
@@ -164,14 +167,14 @@ def _arranged(columns: _Columns, size: Any) -> str:
     return f"{in_memory_order}.reshape({_text([size[dim] for dim in order])}).permute({undo})"
 
 
-def _has_shape(calls: str, size: Any) -> bool:
+def _has_shape(calls: str, size: Sequence[sympy.Expr]) -> bool:
     """Whether the end of stock's line gives the sum this size."""
     if "keepdim=True" in calls:
         return len(size) == 2 and size[0] == 1
     return ".view(" in calls or len(size) == 1
 
 
-def _text(sizes: Any) -> str:
+def _text(sizes: Sequence[sympy.Expr]) -> str:
     return f"[{', '.join(map(V.graph.wrapper_code.codegen_python_sizevar, sizes))}]"
 
 
@@ -196,7 +199,7 @@ def _slice_is_wrong(line: re.Match[str]) -> bool:
     return bool(operators & set("+-/%") - set(harmless))
 
 
-def _shape_is_seen(buffer: Any) -> bool:
+def _shape_is_seen(buffer: ir.Buffer) -> bool:
     """Whether anything takes the buffer as a tensor. A kernel takes only its address."""
     name = buffer.get_name()
     users = V.graph.scheduler.name_to_buf[name].users

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._inductor import config
+from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.virtualized import V
 
 from ...failures import fired
@@ -36,7 +37,12 @@ _FINITE = object()
 
 
 def mask_spare_rows(
-    stock: Callable[..., None], kernel: Any, name: str, reduction: str, term: Any, *args: Any
+    stock: Callable[..., None],
+    kernel: TritonKernel,
+    name: str,
+    reduction: str,
+    term: Any,
+    *args: Any,
 ) -> None:
     if _may_have_spare_rows(kernel) and (reduction != "sum" or _spare_term(kernel) != 0):
         fired(__name__)
@@ -45,13 +51,13 @@ def mask_spare_rows(
     stock(kernel, name, reduction, term, *args)
 
 
-def _may_have_spare_rows(kernel: Any) -> bool:
+def _may_have_spare_rows(kernel: TritonKernel) -> bool:
     block = kernel.rsplit_size if config.coordinate_descent_tuning else _LARGEST_UNTUNED_BLOCK
     fills_blocks = V.graph.sizevars.statically_known_multiple_of(kernel.numels["x"], block)
     return not fills_blocks and not kernel._has_constant_xmask()
 
 
-def _spare_term(kernel: Any) -> Any:
+def _spare_term(kernel: TritonKernel) -> Any:
     """What a spare row adds to the reduction that is being generated."""
     body = kernel.current_node._body
     row_loops, rows = set(), 1

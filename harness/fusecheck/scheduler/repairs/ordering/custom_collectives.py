@@ -26,6 +26,7 @@ from torch._inductor import config
 from torch._inductor.utils import contains_collective
 from torch.fx import Graph, Node
 
+from ...compat.protocols import Snode
 from ...failures import fired
 from .edges import run_after
 
@@ -62,7 +63,7 @@ def keep_order_in_graph(stock: Callable[[Graph], None], graph: Graph) -> None:
                 before[-1].prepend(node)
 
 
-def chain_in_schedule(nodes: list[Any]) -> list[Any]:
+def chain_in_schedule(nodes: list[Snode]) -> list[Snode]:
     last = None
     after_last: set[str] = set()
     for node in nodes if _has_peers() else ():

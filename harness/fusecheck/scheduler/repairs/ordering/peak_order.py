@@ -23,23 +23,24 @@ from torch._inductor.utils import contains_collective
 from torch._inductor.virtualized import V
 
 from ...blocks.kernels import stored_by
+from ...compat.protocols import Snode
 from ...failures import fired
 from ...fusion.draft import is_candidate
 from ...fx import NOT_WORTH_A_LAUNCH
 
 _LEAST_SAVING = 0.02
-_tried: ContextVar[list[tuple[list[Any], list[int]]]] = ContextVar("tried")
+_tried: ContextVar[list[tuple[list[Snode], list[int]]]] = ContextVar("tried")
 """Each order, with Inductor's estimate of the bytes at each step."""
 
 
-def note_order(stock: Callable[..., Any], order: list[Any], *tables: Any, **options: Any) -> Any:
+def note_order(stock: Callable[..., Any], order: list[Snode], *tables: Any, **options: Any) -> Any:
     found = stock(order, *tables, **options)
     _tried.get([]).append((order, found[1]))
     return found
 
 
 def choose_order(
-    stock: Callable[..., list[Any]], nodes: list[Any], *args: Any, **kwargs: Any
+    stock: Callable[..., list[Snode]], nodes: list[Snode], *args: Any, **kwargs: Any
 ) -> Any:
     token = _tried.set([])
     try:
@@ -58,12 +59,12 @@ def choose_order(
     return best
 
 
-def _peak(order: Sequence[Any], held: Sequence[int], stored: dict[Any, set[str]]) -> int:
+def _peak(order: Sequence[Snode], held: Sequence[int], stored: dict[Snode, set[str]]) -> int:
     last_readers = {dep.name: node for node in order for dep in node.read_writes.reads}
     for name in V.graph.get_output_names():
         last_readers.pop(name, None)
 
-    def never_allocated(node: Any) -> int:
+    def never_allocated(node: Snode) -> int:
         if node not in stored:
             return 0
         names = node.get_buffer_names() - stored[node]
@@ -74,7 +75,7 @@ def _peak(order: Sequence[Any], held: Sequence[int], stored: dict[Any, set[str]]
     return max(size - never_allocated(node) for node, size in zip(order, held, strict=False))
 
 
-def _written_in_place(node: Any, stored: set[str], dying: set[str]) -> Iterator[str]:
+def _written_in_place(node: Snode, stored: set[str], dying: set[str]) -> Iterator[str]:
     scheduler, graph = node.scheduler, V.graph
     free = {x for x in dying if x in scheduler.name_to_buf or x in scheduler.name_to_donated_buffer}
     for part in node.get_nodes() if config.inplace_buffers else ():

@@ -24,6 +24,7 @@ from torch._inductor import config, ir
 from torch._inductor.utils import contains_collective, contains_wait
 from torch.fx import Graph
 
+from ...compat.protocols import Snode
 from ...failures import fired
 from .edges import run_after
 
@@ -56,7 +57,7 @@ def _is_library_call(op: Any) -> bool:
     return is_heavy or op.namespace not in ("aten", "prims")
 
 
-def keep_order_in_schedule(nodes: list[Any]) -> list[Any]:
+def keep_order_in_schedule(nodes: list[Snode]) -> list[Snode]:
     """`nodes` still have the graph's order."""
     started: dict[str, int] = {}
     for at, node in enumerate(() if config.reorder_for_compute_comm_overlap else nodes):
@@ -74,6 +75,6 @@ def keep_order_in_schedule(nodes: list[Any]) -> list[Any]:
     return nodes
 
 
-def _computes(node: Any) -> bool:
+def _computes(node: Snode) -> bool:
     is_matmul = node.is_template() or isinstance(node.node, ir.ExternKernelOut)
     return is_matmul or _is_library_call(getattr(node.node, "op_overload", None))

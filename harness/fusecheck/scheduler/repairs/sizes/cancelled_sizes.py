@@ -19,6 +19,7 @@ from typing import Any
 import sympy
 from torch._inductor.virtualized import V
 from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import FloorDiv
 
 from ...failures import fired
@@ -37,7 +38,7 @@ def cancel_in_view(sizes: tuple[_Sizes, _Sizes]) -> tuple[_Sizes, _Sizes]:
     return old, [_cancelled(V.graph.sizevars.shape_env, size) for size in new]
 
 
-def _cancelled(shape_env: Any, size: Any) -> Any:
+def _cancelled(shape_env: ShapeEnv, size: sympy.Expr) -> Any:
     if not isinstance(size, sympy.Basic) or size.is_Atom:
         return size
     constants = {
@@ -72,7 +73,7 @@ def _with_fractions(size: sympy.Expr, fractions: dict[FloorDiv, sympy.Expr]) -> 
     return fractions.get(size, size)
 
 
-def _is_exact(shape_env: Any, division: FloorDiv) -> bool:
+def _is_exact(shape_env: ShapeEnv, division: FloorDiv) -> bool:
     whole, parts = division.args
     spellings = (sympy.Eq(whole, parts * division), sympy.Eq(parts * division, whole))
     return any(remainder.args == division.args for remainder in shape_env.divisible) or any(

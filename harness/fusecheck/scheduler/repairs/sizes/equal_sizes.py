@@ -19,11 +19,12 @@ from typing import Any
 import sympy
 from torch._inductor.virtualized import V
 
+from ...compat.protocols import Snode
 from ...failures import fired
 
 
 def in_own_spelling(
-    stock: Callable[..., Any], node: Any, rows: Any, *args: Any, **kwargs: Any
+    stock: Callable[..., Any], node: Snode, rows: Any, *args: Any, **kwargs: Any
 ) -> Any:
     own = sympy.prod(node._body.sizes[0], sympy.S.One)
     is_same = V.graph.sizevars.simplify(own - rows) == 0

@@ -21,7 +21,9 @@ from typing import Any
 
 import sympy
 import torch
+from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
 from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.loop_body import LoopBody
 from torch._inductor.virtualized import V
 
 from ...failures import fired
@@ -51,7 +53,7 @@ def widened(stock: Callable[..., Any], ops: Any, index: Any, *args: Any, **kwarg
     return stock(ops, index, *args, **kwargs)
 
 
-def wide_enough(stock: Callable[..., torch.dtype], features: Any) -> torch.dtype:
+def wide_enough(stock: Callable[..., torch.dtype], features: SIMDKernelFeatures) -> torch.dtype:
     if not hasattr(features, "fusecheck_index_dtype"):
         dtype = stock(features)
         features.fusecheck_index_dtype = (
@@ -61,7 +63,7 @@ def wide_enough(stock: Callable[..., torch.dtype], features: Any) -> torch.dtype
     return found
 
 
-def _fits(features: Any) -> bool:
+def _fits(features: SIMDKernelFeatures) -> bool:
     elements = features.numel * features.reduction_numel  # Stock has guarded this.
     bounds = {
         x for node in features.scheduler_nodes() for x in _bounds_in(getattr(node, "_body", None))
@@ -74,7 +76,7 @@ def _fits(features: Any) -> bool:
     return guards is not None
 
 
-def _bounds_in(body: Any) -> Iterator[sympy.Expr]:
+def _bounds_in(body: LoopBody) -> Iterator[sympy.Expr]:
     """Of indices that are used as numbers, and of what is computed from such alone."""
     if body is None:
         return

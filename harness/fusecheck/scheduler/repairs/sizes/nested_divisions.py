@@ -14,10 +14,12 @@ cannot solve.
 from collections.abc import Callable
 from typing import Any
 
+import sympy
+
 from ...failures import fired
 
 
-def or_no_advice(stock: Callable[[Any], Any], index: Any) -> Any:
+def or_no_advice(stock: Callable[[Any], Any], index: sympy.Expr) -> Any:
     try:
         return stock(index)
     except AssertionError:

@@ -26,15 +26,16 @@ from typing import Any
 import sympy
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
+from ...compat.protocols import Dep, Schedule, Snode
 from ...compat.releases import size_estimate
 from ...failures import fired, times_fired
 from ...rounding import note_boundary
 
 
 def not_known_to_be_one(
-    stock: Callable[..., Any], shape_env: Any, question: Any, *args: Any, **kwargs: Any
+    stock: Callable[..., Any], shape_env: ShapeEnv, question: Any, *args: Any, **kwargs: Any
 ) -> Any:
     try:
         return stock(shape_env, question, *args, **kwargs)
@@ -46,7 +47,7 @@ def not_known_to_be_one(
         raise
 
 
-def shared_size(size: int, scheduler: Any, dep: Any, *args: Any, **kwargs: Any) -> int:
+def shared_size(size: int, scheduler: Schedule, dep: Dep, *args: Any, **kwargs: Any) -> int:
     if size or not isinstance(dep, MemoryDep) or not dep.has_unbacked_symbols():
         return size
     fired(__name__)
@@ -56,7 +57,12 @@ def shared_size(size: int, scheduler: Any, dep: Any, *args: Any, **kwargs: Any) 
 
 
 def keep_roundings(
-    stock: Callable[..., bool], scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any
+    stock: Callable[..., bool],
+    scheduler: Schedule,
+    first: Snode,
+    second: Snode,
+    *args: Any,
+    **kwargs: Any,
 ) -> bool:
     """If it takes this fix to fuse two nodes, stock would pass their values through memory."""
     before = times_fired(__name__)

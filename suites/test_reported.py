@@ -1,0 +1,29 @@
+"""Other forms of the faults that users have reported. `test_defects.py` has stock's outcomes."""
+
+import pytest
+
+from fixtures import reported
+
+pytestmark = pytest.mark.usefixtures("needs_triton")
+
+
+@pytest.mark.parametrize("parts", [(0, 1), (2, 1), (1, 4)], ids=str)
+def test_pools_that_share_storage_are_written_in_place(run_checked, parts):
+    plan = run_checked(reported.pools_share_storage, parts=parts)
+    assert plan.graphs[0].peak_bytes < 64 * 32 * 4
+
+
+@pytest.mark.parametrize(
+    ("workload", "params"),
+    [
+        (reported.pooled_then_flattened, {"frames": 33, "channels": 1030}),
+        (reported.scatter_into_expanded, {"form": "scatter_add"}),
+        (reported.scatter_into_expanded, {"form": "select_scatter"}),
+        (reported.foreach_symmetrise, {"form": "flipped"}),
+        (reported.pool_backward, {"form": "in_two_dimensions"}),
+        (reported.pool_backward, {"form": "short_lists"}),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or str(*list(value.values())[:1]),
+)
+def test_results_are_eagers(run_checked, workload, params):
+    assert run_checked(workload, **params).matches_eager
