@@ -9,7 +9,7 @@ PAGE = CHECKOUT / "docs" / "fixes.md"
 _HEAD = """\
 # The fixes
 
-<!-- Made by `nox -s defects -- --write` from scheduler/registry.py and scheduler/fixes/. -->
+<!-- Made by `nox -s defects -- --write` from scheduler/registry.py and the fixes' docstrings. -->
 
 What [the fixed scheduler](scheduler.md) repairs. [Torch releases](releases.md) shows which release
 has which defect. Memory figures come from the code generated for the `h100` target.

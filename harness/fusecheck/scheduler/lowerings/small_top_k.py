@@ -12,7 +12,8 @@ Safe because: the integers are ordered as ATen orders floats, with NaN above all
 the first ones are chosen, and they are put in the order in which ATen's GPU kernels leave them. All
 that precedes the top k is rounded for those that follow it, as if the call were still there.
 
-Limit: torch 2.16 decomposes a small top k itself, which is then left to it.
+Limit: that order was checked on a GPU with torch 2.11, whose kernels for it 2.8 and 2.14 also ship.
+Torch 2.16 decomposes a small top k itself, which is then left to it.
 
 Upstream: sglang#2278.
 """
