@@ -16,6 +16,8 @@ def test_pools_that_share_storage_are_written_in_place(run_checked, parts):
 @pytest.mark.parametrize(
     ("workload", "params"),
     [
+        (reported.slices_of_pools, {"layers": (1, 3)}),
+        (reported.slices_of_pools, {"layers": (3, 0)}),
         (reported.pooled_then_flattened, {"frames": 33, "channels": 1030}),
         (reported.scatter_into_expanded, {"form": "scatter_add"}),
         (reported.scatter_into_expanded, {"form": "select_scatter"}),

@@ -94,13 +94,16 @@ class _Switch:
                     self._patches.close()
 
     def _install(self) -> None:
-        from torch._inductor import compile_fx
+        from torch._inductor import compile_fx, output_code
+
+        from .fallback import report_again
 
         self._missing = _missing_hooks()
         with Patches() as patches:
             caches.separate(patches.enter_context(Gated(lambda: bool(self.current))), self.key)
             _bind_compilers(patches)
             patches.wrap(compile_fx, "fx_codegen_and_compile", self._with_fallback)
+            patches.wrap(output_code.CompiledFxGraph, "after_deserialization", report_again)
             for stage in STAGES:
                 if any(name not in self._missing for x in stage.passes for name in x.fixes):
                     patches.wrap(*stage.find_hook(), self._wrapper_of(stage))

@@ -80,7 +80,7 @@ def can_go_on(owners: Sequence[str], error: Exception) -> bool:
     suspects = [name for name in owners if BY_NAME[name].purpose == purpose]
     culprits = tuple([x for x in suspects if attempt and attempt.fired[x]] or suspects)
     if attempt is None:
-        report(culprits, error)
+        report(culprits, reason_of(error), error)
         return True
     attempt.failed.setdefault(culprits, intended(error))
     return False
@@ -95,9 +95,12 @@ def failed_in_this_frame() -> set[str]:
     return failed
 
 
-def report(fixes: Sequence[str], cause: Exception) -> None:
-    # Triton's errors quote the kernel first, and end with the reason.
-    reason = f"{type(cause).__name__}: {str(cause).strip().rpartition(chr(10))[2]}"
+def reason_of(cause: Exception) -> str:
+    """Triton's errors quote the kernel first, and end with the reason."""
+    return f"{type(cause).__name__}: {str(cause).strip().rpartition(chr(10))[2]}"
+
+
+def report(fixes: Sequence[str], reason: str, cause: Exception | None = None) -> None:
     names, it = ", ".join(fixes), "it" if len(fixes) == 1 else "them"
     what = f"{names} failed, so a graph is compiled without {it} ({reason})"
     if is_strict():

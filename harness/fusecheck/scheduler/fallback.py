@@ -13,6 +13,7 @@ from .failures import Attempt, FixFailed
 from .registry import PURPOSES, Fixes
 
 Switch = Callable[[Fixes], AbstractContextManager[None]]
+_FAILURES = "fusecheck_failures"
 
 
 def compile_graph(
@@ -39,9 +40,17 @@ def compile_graph(
             guess = {next(suspects): next(iter(guess.values()), error)}
         untouched.restore()
     for names, cause in (dropped | guess).items():
-        failures.report(names, cause)
+        failures.report(names, reason := failures.reason_of(cause), cause)
+        vars(result).setdefault(_FAILURES, {})[names] = reason
     failures.graphs_changed.update(fix.name for fix in on if attempt.fired[fix.name])
     return result
+
+
+def report_again(stock: Callable[..., Any], compiled: Any, *args: Any, **kwargs: Any) -> Any:
+    """A graph from a cache still lacks the fixes that failed on it."""
+    for names, reason in getattr(compiled, _FAILURES, {}).items():
+        failures.report(names, reason)
+    return stock(compiled, *args, **kwargs)
 
 
 def _outcome(compile_once: Callable[[], Any]) -> tuple[Any, Exception | None]:

@@ -27,6 +27,14 @@ TRACING = (
         "torch._functorch._aot_autograd.autograd_cache:check_cacheable",
         before("stale_floats.bypass_cache"),
     ),
+    Stage(
+        "torch._higher_order_ops.auto_functionalize:try_use_slice",
+        after("shared_storage.unless_offset"),
+    ),
+    Stage(
+        "torch._inductor.codecache:FxGraphHashDetails.__init__",
+        after("shared_storage.add_offsets_to_key"),
+    ),
 )
 
 GRAPH_PASSES = (
@@ -81,6 +89,10 @@ GRAPH_PASSES = (
     Stage(
         "torch._inductor.fx_passes.reinplace:_is_layout_preserving_view_copy_back",
         after("retyped_scatters.can_write_through"),
+    ),
+    Stage(
+        "torch._inductor.fx_passes.post_grad:decompose_auto_functionalized",
+        around("shared_storage.mark_views", last=(2, 13)),
     ),
 )
 

@@ -345,3 +345,15 @@ def test_the_cache_key_covers_the_cost_models_constants(monkeypatch):
         return caches.key_of(FIXES)
 
     assert key_with(b" ") != key_with(b"")
+
+
+def test_a_cached_graph_still_tells_of_the_fix_that_failed(compiled_under, monkeypatch):
+    from fusecheck.scheduler.repairs.ordering import running_sums
+
+    monkeypatch.setenv("FUSECHECK_STRICT", "0")
+    monkeypatch.setattr(running_sums, "mark_values_to_store", lambda: 1 / 0)
+    for _ in range(2):
+        torch._dynamo.reset()
+        with pytest.warns(UserWarning, match="running_sums failed.*ZeroDivisionError"):
+            torch.compile(square, backend=compile_graph)(torch.ones(4, 4))
+    assert compiled_under == ["fixed"]

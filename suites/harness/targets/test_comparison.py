@@ -191,3 +191,13 @@ def test_a_fix_that_drops_a_rounding_is_caught(h100):
 
     with pytest.raises(RankError, match="much further from eager than under stock"):
         h100.run(workload, interpret=True)
+
+
+def test_no_large_value_hides_an_error_beside_it():
+    right = torch.full((64,), 3.0)
+    overflowed = right.index_fill(0, torch.tensor(0), torch.inf)
+    assert difference(-right, overflowed, None, right)
+    masked = torch.arange(64) % 2 == 0
+    assert difference(*(x.masked_fill(masked, -1e9) for x in (-right, right)), None, None)
+    assert difference(right.double() * 1e200, right.double() * -3e200, None, None)
+    assert difference(1e300, 1e100, None, None)

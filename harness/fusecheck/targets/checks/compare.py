@@ -5,6 +5,7 @@ chance against an unrounded run: it may be as far from that as eager itself is, 
 That chance does not cover what the fixes add to stock's error.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ _LUCK = 2**-11
 _JUMP = 0.5
 """If rounding alone changes a result by this much, it has moved an index or turned a comparison."""
 _MUCH_FURTHER = 4.0
+_LEAST_MASK = 1e4
+"""A mask's value stands for an infinity, and says nothing about the size of the others."""
 FURTHER_THAN_STOCK = "is much further from eager than under stock"
 
 
@@ -32,15 +35,19 @@ class Distance:
     """The worst element, against its own size plus the typical size."""
     where: list[int]
     odd: int = 0
-    """How many elements are not finite on one side, and differ."""
+    """How many elements are not finite on one side, and differ. The others leave those out."""
 
 
 def difference(actual: Any, expected: Any, tolerance: float | None, unrounded: Any) -> str | None:
     """What is wrong with `actual`, if anything. `unrounded` is None on the first try."""
     if not (torch.is_tensor(actual) and torch.is_tensor(expected)):
         if isinstance(actual, float) and isinstance(expected, float):
-            second = None if unrounded is None else torch.tensor(unrounded)
-            return difference(torch.tensor(actual), torch.tensor(expected), tolerance, second)
+            is_huge = max(abs(actual), abs(expected)) > torch.finfo(torch.float32).max
+            held = functools.partial(
+                torch.tensor, dtype=torch.float64 if is_huge else torch.float32
+            )
+            second = None if unrounded is None else held(unrounded)
+            return difference(held(actual), held(expected), tolerance, second)
         same = type(actual) is type(expected) and actual == expected
         return None if same else f"is {_brief(actual)}, and in eager {_brief(expected)}"
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
@@ -50,7 +57,8 @@ def difference(actual: Any, expected: Any, tolerance: float | None, unrounded: A
     if actual.numel() == 0:
         return None
     if tolerance is not None:
-        error = _distance(actual, expected).norm
+        distance = _distance(actual, expected)
+        error = math.inf if distance.odd else distance.norm
         return None if error <= tolerance else f"has relative error {error:.2g}, over {tolerance:g}"
     if actual.is_floating_point() or actual.is_complex():
         return _float_difference(actual, expected, unrounded)
@@ -72,9 +80,9 @@ def _float_difference(actual: Any, expected: Any, unrounded: Any) -> str | None:
         limits["scale"] += _SLACK * noise.scale + chance + noise.norm * limits["norm"]
         limits["worst"] += 2 * _SLACK * noise.worst + luck
         nearer = min(error.norm, _distance(actual, expected).norm)
-        if _has_jumped(expected, unrounded, noise) and _JUMP / 2 < nearer < math.inf:
+        if _has_jumped(expected, unrounded, noise) and nearer > _JUMP / 2:
             return f"has relative error {nearer:.2g}, both with eager's roundings and without them"
-    if math.isinf(error.norm):
+    if error.odd:
         return f"has a NaN or an infinity where eager has none, or the reverse, at {error.where}"
     if error.norm > limits["norm"]:
         return f"has relative error {error.norm:.2g}, over {limits['norm']:.2g}"
@@ -88,7 +96,7 @@ def _float_difference(actual: Any, expected: Any, unrounded: Any) -> str | None:
 
 def _has_jumped(expected: Any, unrounded: Any, noise: Distance) -> bool:
     """A result that should be 0, such as the gradient of a bias before a norm, is all noise."""
-    return _JUMP < noise.norm < math.inf and (
+    return noise.norm > _JUMP and (
         _widened(expected).nan_to_num(0, 0, 0).norm()
         < 1.2 * _widened(unrounded).nan_to_num(0, 0, 0).norm()
     )
@@ -135,14 +143,16 @@ def _distance(actual: Any, expected: Any) -> Distance:
     actual, expected = _widened(actual), _widened(expected)
     finite = actual.isfinite() & expected.isfinite()
     odd = ~finite & (actual != expected) & ~(actual.isnan() & expected.isnan())
-    if odd.any():
-        return Distance(math.inf, math.inf, math.inf, _position(odd), int(odd.sum()))
-    expected = expected.where(finite, 0)
-    error = actual.where(finite, 0) - expected
+    actual, expected = actual.where(finite, 0), expected.where(finite, 0)
+    largest = float(expected.abs().max())
+    is_mask = (actual == expected) & (expected.abs() >= max(_LEAST_MASK, 0.99 * largest))
+    unit = max(1.0, largest / 1e100)  # So that no square overflows.
+    error, expected = actual / unit - expected / unit, expected.where(~is_mask, 0) / unit
     size = max(float(expected.norm()), torch.finfo(torch.float32).tiny)
     relative = error.abs() / (expected.abs() + size / math.sqrt(expected.numel()))
     along = float((error * expected.conj()).sum().abs()) / size**2
-    return Distance(float(error.norm()) / size, along, float(relative.max()), _position(relative))
+    where = _position(odd if odd.any() else relative)
+    return Distance(float(error.norm()) / size, along, float(relative.max()), where, int(odd.sum()))
 
 
 def _position(values: Any) -> list[int]:

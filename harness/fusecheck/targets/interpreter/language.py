@@ -59,9 +59,19 @@ def _repair_builder() -> None:
         "binary_op": functools.partial(numerics.binary_op, type(builder).binary_op),
         "get_bf16": numerics.bf16_constant,
         "create_erf": numerics.erf,
+        "create_atomic_rmw": _atomic_update,
     }
     for name, repair in repairs.items():
         setattr(builder, name, functools.partial(repair, builder))
+
+
+def _atomic_update(builder: Any, op: Any, pointers: Any, *operands: Any) -> Any:
+    """Triton's interpreter takes a value and a mask for each pointer, and does not broadcast."""
+    value, mask = (
+        interpreter.TensorHandle(np.broadcast_to(x.data, pointers.data.shape).copy(), x.dtype)
+        for x in operands[:2]
+    )
+    return type(builder).create_atomic_rmw(builder, op, pointers, value, mask, *operands[2:])
 
 
 def _repair_helpers(patches: Patches) -> None:

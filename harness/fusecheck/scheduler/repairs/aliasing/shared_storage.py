@@ -1,28 +1,32 @@
 """A custom op that writes two parts of one allocation gets the second from the wrong place.
 
 Defect: when keys and values are views of one pool, an op that updates both silently fills the
-values with whatever follows them, and copies them out and back at every call. Any `as_strided` of
-an input that does not begin its storage reads from the wrong place too.
+values with whatever follows them, and copies them out and back at every call. An op that writes
+slices of such a view gets the wrong rows, or none.
 
 Cause: of a call's arguments that share a storage, only the first is written in place. The others
 are copied through `as_strided`, whose offset counts from the storage's start, but which Inductor
-counts from the input's.
+counts from the input's. A slice's start is miscounted in the same way.
 
-Fix: write inputs that lie apart in place, and count an input's offset once.
+Fix: write inputs that lie apart in place, and count an input's offset once in the views that torch
+makes for the call.
 
 Safe because: eager passes the same memory. It is done only for inputs that the program updates, and
 whose old values nothing reads afterwards.
 
+Limit: a program's own `as_strided` stays stock's, since nothing guards on an input's offset.
+
 Upstream: vllm-omni#6463.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor.fx_utils import get_node_storage
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...compat.protocols import Box
 from ...failures import fired
@@ -31,6 +35,36 @@ from ...lowerings.table import lowered, lowers
 
 aten = torch.ops.aten
 _COPIED = "only_clone_these_tensors"
+_MADE_FOR_A_CALL = "fusecheck_made_for_a_call"
+
+
+def unless_offset(found: object, base: torch.Tensor) -> object:
+    """Without a slice, torch describes the view by its strides and its offset."""
+    if found is None or statically_known_true(base.storage_offset() == 0):
+        return found
+    fired(__name__)
+    return None
+
+
+def add_offsets_to_key(
+    _: None, details: object, module: GraphModule | None, inputs: Sequence[object]
+) -> None:
+    """torch leaves them out of its keys, but a call's views are now made relative to them."""
+    op = torch.ops.higher_order.auto_functionalized_v2
+    graphs = [x.graph for x in module.modules() if isinstance(x, GraphModule)] if module else []
+    if any(graph.find_nodes(op="call_function", target=op) for graph in graphs):
+        tensors = (x for x in inputs if isinstance(x, torch.Tensor) and x.layout == torch.strided)
+        vars(details)["fusecheck_offsets"] = [str(x.storage_offset()) for x in tensors]
+
+
+def mark_views(stock: Callable[[Graph], None], graph: Graph) -> None:
+    def views() -> set[Node]:
+        return set(graph.find_nodes(op="call_function", target=aten.as_strided.default))
+
+    earlier = views()
+    stock(graph)
+    for node in views() - earlier:
+        node.meta[_MADE_FOR_A_CALL] = True
 
 
 def write_neighbours_in_place(_: None, graph: Graph) -> None:
@@ -71,7 +105,7 @@ def _is_plain(node: Node) -> bool:
 @lowers([aten.as_strided.default])
 def lower_as_strided(node: Node, x: Box, sizes: Any, strides: Any, offset: Any = None) -> Any:
     owner = viewed(node)
-    if owner.op != "placeholder" or offset is None:
+    if _MADE_FOR_A_CALL not in node.meta or owner.op != "placeholder" or offset is None:
         return None
     whole = owner.meta["val"]
     start = sympy.sympify(whole.storage_offset())
