@@ -182,7 +182,7 @@ class Program:
         """The loads and stores that make up nearly all of the traffic, largest first."""
         accesses: list[Access] = [*self.loads, *self.stores]
         elements = {access: self.elements(access.axes) for access in accesses}
-        if not (most := max(elements.values())):
+        if (most := max(elements.values())) <= 0:
             raise Unsupported("no elements, as far as their number can be estimated")
         return sorted((x for x in elements if elements[x] * 4 > most), key=lambda x: -elements[x])
 
