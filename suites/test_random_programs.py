@@ -60,7 +60,7 @@ def test_a_models_training_step(fusion, needs_triton, name):
     assert any("_blk_" in kernel.name for kernel in plan.graphs[-1].kernels)
 
 
-VIEWS = ("t", "view", "expand", "permute", "narrow", "split", "unbind", "diagonal", "as_strided")
+VIEWS = ("t", "reshape", "expand", "permute", "select", "split", "unbind", "diagonal", "as_strided")
 
 
 @pytest.mark.parametrize("name", [*VIEWS, "cat", "sum", "topk", "nonzero", "index_add"])

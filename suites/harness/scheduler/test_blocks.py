@@ -129,9 +129,9 @@ def test_a_group_that_fails_stays_stocks(h100, monkeypatch, capsys, stage, cause
     plan = h100.run(sabotaged, **options, interpret=True)
     assert plan.matches_eager
     assert str(plan) == str(h100.run(add_norm_quant, params=GROUPS))
-    assert (
-        len(re.findall(r"UserWarning: fusecheck: .*compiled without", capsys.readouterr().err)) == 1
-    )
+    # The stage is shared, so each fix that reaches it fails, and says so once.
+    named = re.findall(r"UserWarning: fusecheck: (.*) failed, so", capsys.readouterr().err)
+    assert "nested_reductions" in named and len(named) == len(set(named))
 
 
 def test_a_column_sum_that_fails_gets_stocks_own_fusion(h100, monkeypatch):

@@ -11,7 +11,7 @@ from ...workload import Case
 from ..base import Target
 from ..peers import Peers
 from .calls import SHARES_MEMORY, Results, run_all
-from .compare import difference, further_than_stock
+from .compare import FURTHER_THAN_STOCK, difference, further_than_stock
 from .state import State
 from .unrounded import Unrounded
 
@@ -46,10 +46,13 @@ def verify(
 
     def judge(results: Results, under_stock: Callable[[], Results | None]) -> list[str]:
         problems = _differences(case, results, eager, {}, {}, state, target)
-        if any(peers.gather(bool(problems))) and case.tolerance is None:
-            others = unrounded(), under_stock() or {}
-            return _differences(case, results, eager, *others, state, target) if problems else []
-        return problems
+        if not any(peers.gather(bool(problems))) or case.tolerance is not None:
+            return problems
+        # Stock is asked only if the result would fail beside a stock that equals eager.
+        at_worst = _differences(case, results, eager, {}, eager, state, target)
+        is_far = any(peers.gather(any(FURTHER_THAN_STOCK in x for x in at_worst)))
+        others = unrounded(), (under_stock() if is_far else None) or {}
+        return _differences(case, results, eager, *others, state, target) if problems else []
 
     problems = judge(compiled, reruns.under_stock)
     if not any(peers.gather(bool(problems))) and (cached := reruns.with_caches()) is not None:

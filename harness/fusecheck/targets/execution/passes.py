@@ -9,6 +9,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from ...common.errors import UsageError
 from ...workload import Case
+from .set_up import held
 
 _OPTION = "post_grad_custom_post_pass"
 
@@ -37,5 +38,5 @@ def running_passes(case: Case) -> Iterator[None]:
         raise UsageError(f"the option {_OPTION} would replace the Case's passes: list it with them")
     configured = getattr(config, _OPTION) or []
     earlier = configured if isinstance(configured, list | tuple) else [configured]
-    with config.patch({_OPTION: _InTurn([*earlier, *case.passes])}):
+    with held(config, {_OPTION: _InTurn([*earlier, *case.passes])}):
         yield

@@ -16,6 +16,7 @@ _INDUCTOR = {"shape_padding": False}
 _NO_MEMORY = ("automatic_dynamic_local_pgo", "automatic_dynamic_remote_pgo", "caching_precompile")
 # Either would let part of the step run uncompiled, unnoticed.
 _NO_FALLBACK = {"suppress_errors": False, "fail_on_recompile_limit_hit": True}
+_held: list[tuple[Any, Mapping[str, Any]]] = []
 
 
 @contextmanager
@@ -24,8 +25,8 @@ def inductor_set_up(scheduler: str, options: Mapping[str, Any], *, pinned: bool)
     config = torch._inductor.config
     asked = checked_options(config, options, "Inductor")
     with Patches() as patches:
-        patches.enter_context(config.patch({**(_INDUCTOR if pinned else {}), **asked}))
-        _hold(patches, config, asked)
+        patches.enter_context(config.patch(_INDUCTOR if pinned else {}))
+        patches.enter_context(held(config, asked))
         if scheduler == "fixed":
             patches.enter_context(fixed_scheduler())
         yield
@@ -37,18 +38,24 @@ def dynamo_set_up(options: Mapping[str, Any], *, pinned: bool) -> Iterator[None]
     ours = {**dict.fromkeys(_NO_MEMORY, False), **_NO_FALLBACK} if pinned else {}
     settings = {name: value for name, value in ours.items() if name in config._config}
     settings |= checked_options(config, options, "Dynamo")
-    with config.patch(settings), Patches() as patches:
-        _hold(patches, config, settings)
+    with held(config, settings):
         yield
 
 
-def _hold(patches: Patches, config: Any, settings: Mapping[str, Any]) -> None:
-    """The user's code runs after us, and may assign these options itself."""
+@contextmanager
+def held(config: Any, settings: Mapping[str, Any]) -> Iterator[None]:
+    """The user's code runs after us, and may assign these options itself. An inner block wins."""
 
     def set_again(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        for name, value in settings.items():
-            setattr(config, name, value)
+        for each, values in _held:
+            for name, value in values.items():
+                setattr(each, name, value)
         return stock(*args, **kwargs)
 
-    patches.wrap(convert_frame.ConvertFrameAssert, "__call__", set_again)
-    patches.wrap(eval_frame, "check_for_incompatible_configs", set_again)
+    with config.patch(settings), Patches() as patches:
+        if not _held:
+            patches.wrap(convert_frame.ConvertFrameAssert, "__call__", set_again)
+            patches.wrap(eval_frame, "check_for_incompatible_configs", set_again)
+        _held.append((config, settings))
+        patches.callback(_held.pop)
+        yield
