@@ -333,7 +333,8 @@ DEFECTS = (
         "A slice up to a sum of counts fails to compile",
         "test_reported.py",
         "reported.py:routed_rows_sliced",
-        crash="unbacked|scatter op|data-dependent|AssertionError",
+        crash="unbacked|scatter op|AssertionError",
+        since="2.11",
     ),
     Fault(
         "pool_gradients",

@@ -117,15 +117,15 @@ class Graph:
 
     def __init__(self, scheduler: Schedule, nodes: Sequence[Snode]) -> None:
         self.scheduler = scheduler
-        self._slots: list[Snode] = list(nodes)
+        self._slots: list[Snode | None] = list(nodes)
         self._position = {node: at for at, node in enumerate(nodes)}
         self._given = set(nodes)
         self.holder = dict(scheduler.name_to_fused_node)
         """For the name of each unfused node, the node that it is part of."""
 
     @property
-    def merged(self) -> list[Snode]:
-        return [node for node in self.nodes if node not in self._given]
+    def merged(self) -> list[BlockNode]:
+        return [x for x in self.nodes if isinstance(x, BlockNode) and x not in self._given]
 
     def commit(self) -> None:
         for merged in self.merged:
