@@ -29,3 +29,7 @@ def test_pools_that_share_storage_are_written_in_place(run_checked, parts):
 )
 def test_results_are_eagers(run_checked, workload, params):
     assert run_checked(workload, **params).matches_eager
+
+
+def test_an_uneven_adaptive_pool_is_left_to_eager(run_checked):
+    assert not run_checked(reported.uneven_adaptive_pool).graphs[0].kernels

@@ -108,6 +108,7 @@ LOWERING = (
         instead("joined_in_place.lower_pad"),
         instead("joined_in_place.lower_cat"),
         instead("pool_gradients.lower_average"),
+        instead("pool_gradients.lower_adaptive"),
         instead("pool_gradients.lower_with_pairs"),
         instead("pool_offsets.remember_offsets"),
         instead("pool_offsets.lower"),

@@ -2,11 +2,14 @@
 
 Defects: with `ceil_mode`, an average pool's gradient is silently too small in windows that reach
 past the padding. A pool whose size, stride or padding is a list of one number fails to compile.
+On a GPU, an adaptive max-pool with uneven windows can silently take the wrong elements.
 
 Cause: the lowering divides by the whole window, where eager divides by its part within the padded
-input. And it asserts that each list has a number for each dimension.
+input. And it asserts that each list has a number for each dimension. The adaptive pool's masks
+are right, but ptxas can miscompile them: with its optimiser off, the fault is gone.
 
-Fix: leave the gradient of such an average pool to eager, and spell short lists out.
+Fix: leave the gradient of such an average pool and such an adaptive pool to eager, and spell short
+lists out.
 
 Safe because: eager's kernel is the definition, and it repeats a single number itself. A pool whose
 windows are known to fit stays stock's.
@@ -44,6 +47,15 @@ def lower_average(node: Node, gradient: Box, x: Box, *options: Any) -> Box | Non
         return None
     fired(__name__)
     return fallback_handler(node.target, add_to_fallback_set=False)(gradient, x, *options)
+
+
+@lowers([aten.adaptive_max_pool2d.default])
+def lower_adaptive(node: Node, x: Box, sizes: Sequence[int]) -> Sequence[Box] | None:
+    """One with even windows has become a plain max-pool by now."""
+    if x.get_device().type != "cuda":
+        return None
+    fired(__name__)
+    return fallback_handler(node.target, add_to_fallback_set=False)(x, sizes)
 
 
 @lowers(_DIMENSIONS)
