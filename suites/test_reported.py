@@ -3,6 +3,7 @@
 import pytest
 
 from fixtures import reported
+from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
 
@@ -33,3 +34,10 @@ def test_results_are_eagers(run_checked, workload, params):
 
 def test_an_uneven_adaptive_pool_is_left_to_eager(run_checked):
     assert not run_checked(reported.uneven_adaptive_pool).graphs[0].kernels
+
+
+@pytest.mark.parametrize("from_count", [False, True])
+def test_the_gradient_of_a_slice_at_a_count(fusion, run_checked, from_count):
+    if fusion.release in releases(last="2.9"):
+        pytest.skip("Dynamo cannot trace it")
+    assert len(run_checked(reported.rows_up_to_a_count, from_count=from_count).graphs) == 2

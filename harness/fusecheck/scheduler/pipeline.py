@@ -118,6 +118,7 @@ LOWERING = (
         instead("foreach_self_reads.lower"),
         instead("shared_storage.lower_as_strided", last=(2, 13)),
         instead("unbound_slices.lower"),
+        instead("unbound_slices.lower_scatter"),
     ),
     Stage(
         "torch._inductor.graph:GraphLowering.propagate_mutation",

@@ -8,7 +8,7 @@ lowering a later check has settled it, so nothing defines that symbol. In the ba
 is taken again to make its scatter in place, and the new symbol matches nothing.
 
 Fix: define the symbols of a slice whose bounds turn out to be known, and lower such a scatter as
-it is.
+it is. If the sign of a bound is unknown too, leave the scatter to eager.
 
 Safe because: each symbol is given the length or the offset that stock's own lowering has found.
 Stock raises wherever this applies.
@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch._inductor import ir
 from torch._inductor.fx_passes import reinplace
+from torch._inductor.lowering import fallback_handler
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, resolve_unbacked_bindings
@@ -53,6 +54,24 @@ def lower(node: Node, x: Box, *args: Any, **kwargs: Any) -> Box | None:
             definition.name = graph.register_buffer(definition)
             graph.register_operation(definition)
     return result
+
+
+@lowers([aten.slice_scatter.default])
+def lower_scatter(node: Node, target: Box, source: Box, *options: Any, **named: Any) -> Box | None:
+    sizevars = V.graph.sizevars
+    bounds = (
+        x
+        for x in (*options[1:3], named.get("start"), named.get("end"))
+        if x is not None and free_unbacked_symbols(x)
+    )
+    if all(
+        sizevars.statically_known_geq(x, 0) or sizevars.statically_known_lt(x, 0) for x in bounds
+    ):
+        return None
+    fired(__name__)
+    return fallback_handler(node.target, add_to_fallback_set=False)(
+        target, source, *options, **named
+    )
 
 
 def keep_scatters(stock: Callable[[Graph], None], graph: Graph) -> None:
