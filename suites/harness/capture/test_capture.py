@@ -166,7 +166,7 @@ def bare_code(env, inner, path):
         return result
 
     case, target = build(inner, "inner", env, {}), DescribedGpu.__new__(DescribedGpu)
-    target._mode = torch._guards.detect_fake_mode()
+    target._mode, target._notes = torch._guards.detect_fake_mode(), []
     with (
         torch._subclasses.fake_tensor.unset_fake_temporarily(),
         torch._inductor.config.patch(fx_graph_cache=False),
