@@ -6,7 +6,8 @@ from pathlib import Path
 
 from fusecheck.common.files import locked, write_atomically
 from fusecheck.common.releases import release_of
-from fusecheck.golden.format import Golden, ranks_of
+from fusecheck.golden.format import Golden
+from fusecheck.golden.reader import ranks_of
 from fusecheck.golden.store import golden_path
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .common import __version__
 from .common.errors import FusecheckError, RankError, UsageError
+from .common.marker import end_step
 from .common.moved import MovedModules
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ _MODULES = {
     "torchrun.barriers": ("BarrierTimeout", "PeerLeft", "PeerStopped", "TooFewRanks"),
     "workload": ("Case", "Env"),
 }
-__all__ = ["FusecheckError", "RankError", "UsageError"]
+__all__ = ["FusecheckError", "RankError", "UsageError", "end_step"]
 __all__ += [name for names in _MODULES.values() for name in names]
 
 sys.meta_path.insert(0, MovedModules())

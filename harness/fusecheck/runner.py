@@ -15,6 +15,7 @@ from .common.errors import FusecheckError, RankError, UsageError
 from .common.settings import DEFAULT_TIMEOUT
 from .common.text import name_ranks
 from .plan import Plan, collectives
+from .ranks import middle
 from .ranks.assembly import Subject, assemble
 from .ranks.group import RankGroup
 from .ranks.leases import GpuPool
@@ -76,6 +77,7 @@ class Runner:
         compile_kernels: bool = False,
         interpret: bool = False,
         measure_memory: bool = False,
+        allow_eager: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Plan:
         """Raises RankError if a rank fails or differs from eager, UsageError on a wrong request."""
@@ -84,6 +86,7 @@ class Runner:
             "compile_kernels": compile_kernels,
             "interpret": interpret,
             "measure_memory": measure_memory,
+            "allow_eager": allow_eager,
         }
         job = Job.of(workload, params or {}, config or {}, world_size, scheduler, **checks)
         self._check_options(job)
@@ -150,6 +153,14 @@ class Runner:
     def _describe(self, job: Job, all_ranks: bool, timeout: float) -> list[Done]:
         everyone = range(job.world_size)
         answers = self._generate(job, everyone if all_ranks else sorted({0, everyone[-1]}), timeout)
+        if traced := middle.ranks_to_trace(job.world_size, [x.plan.rank for x in answers]):
+            probe = dataclasses.replace(job, only_traces=True, interpret=False)
+            found = dict(zip(traced, self._generate(probe, traced, timeout), strict=True))
+            looked_at = {*traced, *(answer.plan.rank for answer in answers)}
+            answers[0].notes += middle.note_on_untraced(job.world_size, looked_at)
+            if suspects := middle.ranks_to_compile(answers, found):
+                compiled = self._generate(job, suspects, timeout)
+                answers = middle.with_those_that_differ(answers, compiled)
         try:
             collectives.check_plans([answer.plan for answer in answers])
         except RankError:

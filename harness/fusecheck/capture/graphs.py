@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -18,15 +19,26 @@ from ..plan.model import LiveBuffers
 from ..scheduler.blocks.node import BlockNode, loops_of
 from .access import access_patterns, passes_in
 from .collectives import group_among, reduce_op_among
+from .conditions import guards_of
 from .costs import add_estimate, copy_rate, price
 from .dtypes import dtype_names, dtypes_of
+from .memory.graphs import Buffers
 from .misses import RefusalLog, find_misses
 from .provenance import Provenance, source_line
 from .schedule import ScheduledLaunch
 from .sizes import Sizes
 from .traffic import bytes_moved, results
+from .traits import add_syncs, add_traits
 
 _LINES_AT_PEAK = 10
+
+
+@dataclass
+class Described:
+    graph: Graph
+    buffers: Buffers
+    outside_partitions: list[str]
+    """The ops of the launches that Inductor keeps out of its CUDA graphs."""
 
 
 def describe_graph(
@@ -36,7 +48,7 @@ def describe_graph(
     provenance: Provenance,
     refusals: RefusalLog,
     parameters: Mapping[str, int],
-) -> Graph:
+) -> Described:
     sizes, module = Sizes(graph, parameters), OutputModule(code)
     computed = [
         set().union(*(provenance.computed_by(step.graph, node.node) for node in step.nodes))
@@ -45,9 +57,11 @@ def describe_graph(
     for step in steps:
         step.creators = {node: provenance.creator(step.graph, node.node) for node in step.nodes}
     dataflow, positions = provenance.describe(computed)
-    run = walk(module, sizes.symbols, dict(_returned_buffers(steps, sizes)))
-    launches = []
-    for step, nodes, text in zip(steps, computed, _codes(steps, module, run.calls), strict=True):
+    returned = [*_returned_buffers(steps)]
+    run = walk(module, sizes.symbols, {x.get_name(): sizes.bytes_of(x) for _, x in returned})
+    launches, places = [], [*_places(steps, run.calls)]
+    for step, nodes, at in zip(steps, computed, places, strict=True):
+        text = module.kernels.get(step.name) or ("" if at is None else run.calls[at].text)
         if step.kind == "extern" and step.name in module.kernels:  # The user's own Triton kernel.
             for node in nodes:
                 dataflow[positions[node]].names.insert(0, re.sub(r"_\d+$", "", step.name))
@@ -77,7 +91,29 @@ def describe_graph(
     described.missed = find_misses(described, steps, sizes, refusals)
     for miss in described.missed:
         price(miss, launches, steps)
-    return described
+    # These come last, since they may give letters to further sizes.
+    for launch, step in zip(launches, steps, strict=True):
+        with V.set_graph_handler(step.graph):
+            add_traits(launch, step, sizes)
+    add_syncs(launches, places, run.calls)
+    described.guards = guards_of(graph, sizes)
+    by_call = {at: launch for launch, at in zip(launches, places, strict=True) if at is not None}
+    buffers = Buffers(
+        code,
+        [x.name if isinstance(x, sympy.Symbol) else None for x in graph.graph_inputs.values()],
+        sizes.symbols,
+        {
+            result.get_name(): sizes.simple(sizes.formula_for_bytes(result))
+            for _, result in returned
+            if getattr(result.get_device(), "type", None) == "cuda"
+        },
+        {name: _source_of(name, provenance, graph) for name, _ in run.history.buffers},
+        frozenset(x.get_name() for step, x in returned if step.kind == "collective"),
+        by_call,
+    )
+    outside = [x.ops[0] for at, x in by_call.items() if not run.calls[at].is_in_partition]
+    outside += (x.ops[0] for x in launches if x.ops == ["device_put"])  # Its call has another name.
+    return Described(described, buffers, outside)
 
 
 def _stored_dtypes(step: ScheduledLaunch) -> set[torch.dtype]:
@@ -119,14 +155,14 @@ def _loops(loops: Any, sizes: Sizes) -> str:
     return sizes.text([outer] if reduced == 1 else [outer, reduced])
 
 
-def _returned_buffers(steps: Sequence[ScheduledLaunch], sizes: Sizes) -> Iterator[tuple[str, int]]:
+def _returned_buffers(steps: Sequence[ScheduledLaunch]) -> Iterator[tuple[ScheduledLaunch, Any]]:
     for step in steps:
         if step.kind in ("extern", "collective") and step.nodes:
             operation = step.nodes[0].node
             if not operation.get_inputs_that_alias_output() or _returns_new_tensors(operation):
                 for result in results(step):
                     if isinstance(result, ir.ExternKernel):
-                        yield result.get_name(), sizes.bytes_of(result)
+                        yield step, result
 
 
 def _returns_new_tensors(operation: Any) -> bool:
@@ -134,15 +170,14 @@ def _returns_new_tensors(operation: Any) -> bool:
     return schema is not None and all(value.alias_info is None for value in schema.returns)
 
 
-def _codes(
-    steps: Sequence[ScheduledLaunch], module: OutputModule, calls: Sequence[Call]
-) -> Iterator[str]:
+def _places(steps: Sequence[ScheduledLaunch], calls: Sequence[Call]) -> Iterator[int | None]:
+    """Each launch's position among the code's calls."""
     after = 0
     for step in steps:
         later = range(after, len(calls))
         at = next((i for i in later if _calls(calls[i].callee, step.name)), None)
         after = after if at is None else at + 1
-        yield module.kernels.get(step.name) or ("" if at is None else calls[at].text)
+        yield at
 
 
 def _calls(callee_name: str, step_name: str) -> bool:
@@ -158,16 +193,21 @@ def _describe_collective(launch: Launch, step: ScheduledLaunch) -> None:
 
 
 def _alive_at_peak(run: Walk, provenance: Provenance, graph: Any) -> list[LiveBuffers]:
-    """By the line that made each. A buffer that is only allocated, as for a `cat`, has one too."""
+    """By the line that made each."""
     lines: dict[str | None, LiveBuffers] = {}
     for name, size in run.at_peak:
-        buffer = graph.name_to_buffer.get(name)
-        operation = buffer.get_defining_op() if buffer else None
-        has_name = operation is not None and operation.operation_name
-        node = provenance.creator(graph, operation) if has_name else None
-        node = node or next(iter(getattr(buffer, "origins", ())), None)
-        source = source_line(node) if node else None
+        source = _source_of(name, provenance, graph)
         live = lines.setdefault(source, LiveBuffers([], 0, source))
         live.names.append(name)
         live.bytes += size
     return sorted(lines.values(), key=lambda live: -live.bytes)[:_LINES_AT_PEAK]
+
+
+def _source_of(name: str, provenance: Provenance, graph: Any) -> str | None:
+    """A buffer that is only allocated, as for a `cat`, has a line too."""
+    buffer = graph.name_to_buffer.get(name)
+    operation = buffer.get_defining_op() if buffer else None
+    has_name = operation is not None and operation.operation_name
+    node = provenance.creator(graph, operation) if has_name else None
+    node = node or next(iter(getattr(buffer, "origins", ())), None)
+    return source_line(node) if node else None

@@ -1,6 +1,7 @@
 """Recording every graph that Inductor compiles within a block."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,12 +16,15 @@ from ..common.errors import UsageError
 from ..common.patches import Patches, arguments_of
 from ..plan import Graph, RankPlan
 from .breaks import first_line
-from .eager import EagerWatch
-from .graphs import describe_graph
+from .conditions import add_cuda_graphs
+from .graphs import Described, describe_graph
 from .misses import RefusalLog
 from .provenance import Provenance
 from .schedule import Schedule, ScheduledLaunch
-from .timeline import Timeline
+from .step.graph_runs import run_graph
+from .step.tape import OTHER_THREADS, Tape
+from .step.totals import Totals
+from .step.watch import EagerWatch, current_stream
 
 _FRAMES, _BACKWARDS = "_compile.compile_inner", "compile_fx.<locals>.bw_compiler"
 
@@ -28,8 +32,8 @@ _FRAMES, _BACKWARDS = "_compile.compile_inner", "compile_fx.<locals>.bw_compiler
 class Recorder:
     """`before_run` is called with each graph just before its compiled code runs.
 
-    A graph's `calls` count its runs, until `take_calls` sets them back. `timeline` gets the eager
-    ops that run while `watch` is pushed.
+    A graph's `calls` count its runs, until `take_calls` sets them back. `watch` sees the
+    graphs' runs, and while it is pushed, all that is launched between them.
 
     Explanations call a dynamic size by the name of the one among `parameters` that has its value.
     """
@@ -41,13 +45,12 @@ class Recorder:
         on_graph: Callable[[Graph], None] | None = None,
         watch: EagerWatch | None = None,
     ) -> None:
-        self.watch = watch or EagerWatch(Timeline(all_inside=True))
-        self.timeline = self.watch.timeline
+        self.watch = watch or EagerWatch(Tape(), Totals(all_inside=True))
         self._parameters, self._on_graph = parameters or {}, on_graph
         self.graphs: list[Graph] = []
         self._before_run = before_run
-        self._by_lowering: WeakKeyDictionary[Any, Graph] = WeakKeyDictionary()
-        self._by_compiled: dict[int, Graph] = {}
+        self._by_lowering: WeakKeyDictionary[Any, Described] = WeakKeyDictionary()
+        self._by_compiled: dict[int, Described] = {}
         self._positions: dict[int, int] = {}
         self._depth = 0
         self._counted_twice = 0.0
@@ -128,33 +131,46 @@ class Recorder:
         self._refusals.clear()
         self._provenance.clear()
         compile_id = CompileContext.current_compile_id()
-        described.recompiled = bool(compile_id and compile_id.frame_compile_id)
-        described.calls = 0
+        described.graph.recompiled = bool(compile_id and compile_id.frame_compile_id)
+        described.graph.calls = 0
         self._by_lowering[graph] = described
         return result
 
     def _pair(self, stock: Callable[..., None], compiled: Any, *args: Any, **kwargs: Any) -> None:
         """Maps a CompiledFxGraph to its Graph by id, since equal graphs share a cache key."""
+        given = arguments_of(stock, (compiled, *args), kwargs)
+        wants_cuda_graphs = bool(given["cudagraphs"])  # A refusal sets it back.
         stock(compiled, *args, **kwargs)
         self._by_compiled.pop(id(compiled), None)
-        lowering = arguments_of(stock, (compiled, *args), kwargs)["graph"]
-        if graph := self._by_lowering.get(lowering):
-            self._by_compiled[id(compiled)] = graph
+        if described := self._by_lowering.get(given["graph"]):
+            self._by_compiled[id(compiled)], graph = described, described.graph
+            if wants_cuda_graphs and "cuda" in compiled.device_types:
+                static = given["static_input_idxs"] or ()
+                add_cuda_graphs(graph, compiled, static, described.outside_partitions)
             # Only now, since code that Triton rejects may be generated again without some fix.
             self._positions[id(graph)] = len(self.graphs)
             self.graphs.append(graph)
             if self._on_graph:
                 self._on_graph(graph)
 
-    def _call(self, stock: Callable[..., Any], compiled: Any, *args: Any) -> Any:
-        is_watched = self.watch.is_on_this_thread or self.watch.is_within_op
-        with self.watch.paused():
-            if graph := self._by_compiled.get(id(compiled)):
-                if self._before_run:
-                    self._before_run(graph)
-                graph.calls = graph.times + 1
-                self.timeline.add_graph(self._positions[id(graph)], graph, is_watched)
-            return stock(compiled, *args)
+    def _call(self, stock: Callable[..., Any], compiled: Any, inputs: list[Any]) -> Any:
+        watch, run = self.watch, partial(stock, compiled, inputs)
+        is_nested = watch.is_within_op
+        is_watched = watch.is_on_this_thread or is_nested
+        with watch.paused():
+            if not (described := self._by_compiled.get(id(compiled))):
+                return run()
+            graph, position = described.graph, self._positions[id(described.graph)]
+            if self._before_run:
+                self._before_run(graph)
+            graph.calls = graph.times + 1
+            watch.totals.add_graph(position, graph, is_watched)
+            if not is_watched:
+                watch.tape.unseen[OTHER_THREADS] = None
+            if is_nested or not is_watched:
+                watch.tape.add(position, current_stream(), runs_model=True)
+                return run()
+            return run_graph(watch, position, graph, described.buffers, compiled, inputs, run)
 
 
 def _refuse_cache(*args: Any, **kwargs: Any) -> None:

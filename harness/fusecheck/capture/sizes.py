@@ -46,6 +46,9 @@ class Sizes:
 
     def bytes_of(self, node: Any) -> int:
         """The bytes that a buffer or a view spans. Anything else that has no tensor has 0."""
+        return self.number(self.formula_for_bytes(node))
+
+    def formula_for_bytes(self, node: Any) -> Any:
         try:
             sizes, strides = node.get_size(), node.maybe_get_stride()
             width = node.get_dtype().itemsize
@@ -53,14 +56,14 @@ class Sizes:
             return 0
         if strides is not None:
             sizes = [size for size, stride in zip(sizes, strides, strict=False) if stride != 0]
-        return self.number(sympy.prod(sizes)) * width
+        return sympy.prod(sizes) * width
 
     def text(self, dimensions: Iterable[Any]) -> str:
         return " x ".join(self.formula(size) for size in dimensions) or "1"
 
     def formula(self, size: Any) -> str:
         size = self.simple(size)
-        for symbol in sorted(size.free_symbols & self._values.keys(), key=self._age):
+        for symbol in sorted(size.free_symbols & self._values.keys(), key=self.age):
             if symbol not in self._letters:
                 lap, at = divmod(len(self._letters), len(_LETTERS))
                 self._letters[symbol] = _LETTERS[at] * (lap + 1)
@@ -107,7 +110,7 @@ class Sizes:
         size = sympy.sympify(size).xreplace(self._sizevars.inv_precomputed_replacements)
         return size.xreplace(self._sizevars.replacements)
 
-    def _age(self, symbol: sympy.Symbol) -> tuple[int, int, str]:
+    def age(self, symbol: sympy.Symbol) -> tuple[int, int, str]:
         # Backed symbols are named after the user's variables, unbacked ones are counted.
         return self._input_order.get(symbol, len(self._input_order)), len(symbol.name), symbol.name
 

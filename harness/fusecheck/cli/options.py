@@ -10,7 +10,7 @@ from ..common.errors import UsageError
 from ..common.settings import seconds
 from ..workload.job import SCHEDULERS
 
-SWITCHES = ("all_ranks", "compile_kernels", "interpret", "measure_memory")
+SWITCHES = ("all_ranks", "compile_kernels", "interpret", "measure_memory", "allow_eager")
 
 
 def assignment(text: str) -> tuple[str, Any]:
@@ -58,6 +58,7 @@ def add_workload_options(parser: argparse.ArgumentParser) -> None:
     add("--compile-kernels", action="store_true", help="compile the kernels, and count registers")
     add("--interpret", action="store_true", help="without a GPU, interpret and compare with eager")
     add("--measure-memory", action="store_true", help="measure the peak beside eager's")
+    add("--allow-eager", action="store_true", help="a workload that compiles nothing is no error")
     add("--timeout", type=seconds, default=defaults.timeout, metavar="SECONDS")
 
 

@@ -12,7 +12,7 @@ from ..common.settings import refuse_in_ci
 from ..common.text import printable
 from ..golden.pending import Pending
 from ..golden.verdict import Proposal, tally
-from ..plan.changes import VERDICTS
+from ..plan.change import VERDICTS
 
 _ANSWERS = ("accept", "reject", "skip", "quit")
 

@@ -16,6 +16,7 @@ from ..program.run import ProgramFailed, run_program
 from ..report.terminal import explanation
 from ..runner import Runner
 from ..suggest import as_text, suggestions
+from ..targets.outcome import nothing_to_guard
 from ..workload.job import SCHEDULERS
 from .options import add_assignments, output_file
 
@@ -39,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="without a GPU, not only the first and the last",
     )
-    add("--steps", type=int, metavar="N", help="stop after so many optimiser steps")
+    add("--steps", type=int, metavar="N", help="stop after so many steps")
+    add("--allow-eager", action="store_true", help="a step that compiles nothing is no error")
     add("--scheduler", choices=SCHEDULERS, default="stock")
     add_assignments(parser, "--config", "OPTION=VALUE", "an Inductor option")
     add("--suggest", action="store_true", help="run again to find settings that remove misses")
@@ -66,7 +68,9 @@ def main(options: argparse.Namespace) -> int:
     words = [*(options.module or ()), *options.script]
     words = words[1:] if words[:1] == ["--"] else words
     command = ["-m"] * (options.module is not None) + words
-    program = Program.of(command, options.scheduler, options.steps, dict(options.config))
+    program = Program.of(
+        command, options.scheduler, options.steps, dict(options.config), options.allow_eager
+    )
     defaults = settings.load(Path.cwd())
     under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
     target = defaults.target if options.target is None and not under_torchrun else options.target
@@ -79,10 +83,11 @@ def main(options: argparse.Namespace) -> int:
         flags = " and ".join(f"--{name.replace('_', '-')}" for name in given)
         raise UsageError(f"options such as {flags} need a --target, such as h100 or cuda")
     status, plan = launch.record(program)
-    if plan is None:
+    nothing = nothing_to_guard(words[0], plan.ranks if plan else [], program.allow_eager)
+    if plan is None or nothing:
         if status:
             return status
-        raise FusecheckError(f"nothing was compiled: no graph of {words[0]} reached Inductor")
+        raise FusecheckError(nothing)
     plan = launch.save_with_other_ranks(plan, options.save)
     # Under torchrun, the rank that completes the file speaks for all.
     if not under_torchrun or len(plan.ranks) == plan.world_size:

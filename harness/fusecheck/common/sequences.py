@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+_WINDOW = 8192
+
 
 def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[bool, slice, slice]]:
     """Cover both with pairs of stretches, and tell for each pair whether the two are equal.
@@ -12,10 +14,23 @@ def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[bo
     other layers, which makes one changed launch look like hundreds.
     """
     i = j = 0
-    for same, steps in itertools.groupby(_steps(old, new), lambda step: step == (1, 1)):
+    for same, steps in itertools.groupby(_steps_by_windows(old, new), lambda step: step == (1, 1)):
         olds, news = map(sum, zip(*steps, strict=True))
         yield same, slice(i, i + olds), slice(j, j + news)
         i, j = i + olds, j + news
+
+
+def _steps_by_windows(
+    old: Sequence[Hashable], new: Sequence[Hashable]
+) -> Iterator[tuple[int, int]]:
+    """The table grows with the square of the length, so long sequences are lined up in parts."""
+    i = j = 0
+    while min(len(old) - i, len(new) - j) > _WINDOW:
+        window = _steps(old[i : i + _WINDOW], new[j : j + _WINDOW])
+        for step in itertools.islice(window, _WINDOW // 2):
+            yield step
+            i, j = i + step[0], j + step[1]
+    yield from _steps(old[i:], new[j:])
 
 
 def _steps(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[int, int]]:

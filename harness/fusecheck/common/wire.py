@@ -8,9 +8,8 @@ from typing import Any
 from .errors import FusecheckError
 
 _PACKAGE = __name__.partition(".")[0]
-_DATA_MODULES = tuple(
-    f"{_PACKAGE}.{name}" for name in ("plan.model", "plan.plan", "ranks.status", "targets.outcome")
-)
+_PLAN_MODULES = "plan.launch", "plan.step", "plan.model", "plan.plan"
+_DATA_MODULES = [f"{_PACKAGE}.{x}" for x in (*_PLAN_MODULES, "ranks.status", "targets.outcome")]
 
 
 def encode(value: Any) -> bytes:

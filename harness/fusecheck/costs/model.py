@@ -32,6 +32,10 @@ _FUNCTIONS = ("special", "trigonometry", "random")
 _CLASS_OF = {op: name for name, ops in _OP_CLASSES.items() for op in ops.split()}
 
 
+def class_of(op: str) -> str:
+    return _CLASS_OF.get(op, "simple")
+
+
 @functools.cache
 def fitted() -> Constants:
     constants: Constants = json.loads(CONSTANTS_FILE.read_bytes())
@@ -94,7 +98,7 @@ def _memory(work: Work, device: Device, sms: float, warps: float, c: Constants) 
 
 
 def _instructions(work: Work, device: Device, sms: float, warps: float, c: Constants) -> float:
-    classes = ((_CLASS_OF.get(op, "simple"), count) for op, count in work.ops.items())
+    classes = ((class_of(op), count) for op, count in work.ops.items())
     costs = [(name in _FUNCTIONS, c[name] * count) for name, count in classes if name != "free"]
     issued = sum(cost for is_function, cost in costs if not is_function)
     issued += c["scalar"] * work.scalars + c["vector_issue"] * work.vector_bytes

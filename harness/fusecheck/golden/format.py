@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..common.errors import FusecheckError
 from ..common.releases import release_of
-from ..plan import Eager, Graph, Launch, RankPlan
-from ..plan.details import read_details
-from .folded import Numbered, Unreadable, fold, unfold
+from ..plan.details import DETAILED, WHOLE_STEP
+from . import folded, labelled
+from .lines import Numbered, Unreadable
+from .reader import GRAPH, read_ranks
 
-FORMAT = 4
-"""2 adds folded sections, 3 calls, and 4 details. A file gets the lowest that can hold it."""
+FORMAT = 5
+"""2 adds folding by labels, 3 calls, 4 details, and 5 the whole step and folding in place.
+
+A file gets the lowest that can hold it.
+"""
 _FIRST_LINE = re.compile(r"fusecheck golden (\d{1,9})")
 _SECTION = re.compile(r"== torch (\d+\.\d+(?:, \d+\.\d+)*)")
-_GRAPH = re.compile(
-    r"(inference|forward|backward) graph(, recompiled)?(?:, (\d{1,18}) calls?)?: "
-    r"(\d+) launch(?:es)?, \d+ kernels?, (\d+) allocations?, peak (\d[\d,]*) bytes"
-)
-_LAUNCH = re.compile(r"  (\w+) +\[(.*)\] (.*) \((\d[\d,]*) bytes\)(?:: (.+))?")
-_EAGER = re.compile(r"eager: (?:nothing|(\d{1,18}) (call|op)s?)")
-_EAGER_OP = re.compile(
-    r"  (eager|collective) +(?:(\d{1,18})x )?(\S+?)(?: \((\d[\d,]*) bytes\))?: (.+)"
-)
 _HAS_DETAILS = re.compile(r"^eager: | bytes\): ", re.MULTILINE)
-_BREAKS = re.compile(r"graph breaks: (\d{1,6})")
-_RANKS = re.compile(r"ranks? (\d+(?:, \d+)*):")
+_HAS_STEP = re.compile(r"^step: ", re.MULTILINE)
 _MERGE_MARKER = re.compile(r"(<{7,}|={7,}|>{7,}|\|{7,})( .*)?")
 
 
@@ -50,10 +43,8 @@ class Golden:
         releases: dict[str, list[str]] = {}
         for release in sorted(self.plans, key=release_of):
             releases.setdefault(self.plans[release], []).append(release)
-        texts = {plan: fold(plan) for plan in releases}
-        folded = any(text != plan for plan, text in texts.items())
-        needed = 3 if any(map(has_calls, texts)) else 2 if folded else 1
-        needed = 4 if any(map(has_details, texts)) else needed
+        texts = {plan: folded.fold(plan) for plan in releases}
+        needed = max((format_of(x) if x == texts[x] else FORMAT for x in texts), default=1)
         parts = (f"\n== torch {', '.join(releases[plan])}\n{texts[plan]}\n" for plan in texts)
         return f"fusecheck golden {needed}\n" + "".join(parts)
 
@@ -69,17 +60,15 @@ class Golden:
             ) from None
 
 
-def ranks_of(outline: str) -> list[RankPlan]:
-    """As much of a plan as its outline tells. If its ranks agree, rank 0 stands for all."""
-    return _ranks(list(enumerate(outline.split("\n"), 1)))
-
-
 def has_calls(outline: str) -> bool:
-    return any(graph[3] for graph in _GRAPH.finditer(outline))
+    return any(graph[4] for graph in GRAPH.finditer(outline))
 
 
-def has_details(outline: str) -> bool:
-    return bool(_HAS_DETAILS.search(outline))
+def format_of(outline: str) -> int:
+    """The lowest that holds it, folding aside."""
+    if _HAS_STEP.search(outline):
+        return WHOLE_STEP
+    return DETAILED if _HAS_DETAILS.search(outline) else 3 if has_calls(outline) else 1
 
 
 def _body(content: bytes, name: str) -> list[Numbered]:
@@ -120,70 +109,8 @@ def _plans(lines: Sequence[Numbered]) -> dict[str, str]:
     for number, releases, written in sections:
         if twice := plans.keys() & releases:
             raise Unreadable(number, f"torch {min(twice)} has two sections")
-        if not (body := unfold(written)):
+        if not (body := folded.unfold(labelled.unfold(written))):
             raise Unreadable(number, "a section is empty")
-        _ranks(body)
+        read_ranks(body)
         plans |= dict.fromkeys(releases, "\n".join(line for _, line in body))
     return plans
-
-
-def _ranks(lines: Sequence[Numbered]) -> list[RankPlan]:
-    groups: list[tuple[str, RankPlan]] = []
-    counted: list[tuple[int, int, Graph]] = []
-    overlaps: list[tuple[Graph, int, int]] = []
-    eager_totals: list[tuple[int, int, RankPlan]] = []
-    for number, line in lines:
-        named = _RANKS.fullmatch(line)
-        if named or not groups:
-            groups.append((named[1] if named else "0", RankPlan(0, [])))
-        rank = groups[-1][1]
-        if (launch := _LAUNCH.fullmatch(line)) and rank.graphs:
-            kind, size, ops, moved, details = launch.groups()
-            names = ops.split(", ") if ops else []
-            rank.graphs[-1].launches.append(Launch(kind, names, _number(moved), size))
-            if details and (beside := _read(details, rank.graphs[-1].launches[-1], number)):
-                overlaps.append((rank.graphs[-1], len(rank.graphs[-1].launches) - 1, beside))
-        elif heading := _EAGER.fullmatch(line):
-            rank.eager, rank.counts_whole_run = [], heading[2] == "op"
-            eager_totals.append((number, int(heading[1] or 0), rank))
-        elif (op := _EAGER_OP.fullmatch(line)) and rank.eager is not None:
-            rank.eager.append(Eager(op[3], op[1], int(op[2] or 0), _number(op[4] or "0")))
-            _read(op[5], rank.eager[-1], number)
-        elif graph := _GRAPH.fullmatch(line):
-            phase, again, calls, launches, allocations, peak = graph.groups()
-            rank.graphs.append(Graph(phase, [], int(allocations), _number(peak), bool(again)))
-            if calls:
-                rank.graphs[-1].calls, rank.steps = int(calls), 1
-            counted.append((number, int(launches), rank.graphs[-1]))
-        elif breaks := _BREAKS.fullmatch(line):
-            rank.graph_breaks = [""] * int(breaks[1])
-        elif not named:
-            raise Unreadable(number, f"cannot read {line[:60]!r}")
-    for number, due, each in counted:
-        if len(each.launches) != due:
-            problem = "fewer" if len(each.launches) < due else "more"
-            raise Unreadable(number, f"a graph lists {problem} launches than it counts")
-    for number, due, rank in eager_totals:
-        if sum(work.times or 1 for work in rank.eager or ()) != due:
-            raise Unreadable(number, "the eager ops that follow do not add up to this")
-    for each, position, beside in overlaps:
-        later = enumerate(each.launches[position + 1 :], position + 2)
-        ends = [end for end, x in later if x.kind != "collective" or x.is_matmul]
-        each.launches[position].wait = ends[:beside][-1] if ends else None
-    ranks = [
-        dataclasses.replace(rank, rank=int(name))
-        for names, rank in groups
-        for name in names.split(", ")
-    ]
-    return sorted(ranks, key=lambda rank: rank.rank)
-
-
-def _read(details: str, work: Launch | Eager, number: int) -> int:
-    try:
-        return read_details(details, work)
-    except ValueError:
-        raise Unreadable(number, f"cannot read {details[:60]!r}") from None
-
-
-def _number(text: str) -> int:
-    return int(text.replace(",", ""))

@@ -7,8 +7,10 @@ from pathlib import Path
 from ..common.errors import FusecheckError
 from ..common.files import locked, remove_unfinished, write_atomically
 from ..plan import Plan
-from ..plan.outline import is_reordering, outline
-from .format import Golden, has_calls, has_details
+from ..plan.details import lacking
+from ..plan.outline import format_for, outline
+from .format import Golden, format_of, has_calls
+from .matching import holds
 from .names import Layout
 from .verdict import Proposal, judge_against
 
@@ -36,29 +38,24 @@ def check(path: Path, plan: Plan) -> tuple[str | None, str | None]:
     release = golden.nearest(plan.release)
     stand_in = None if release == plan.release else release
     recorded = golden.plans[release]
-    if _holds(recorded, outline(plan, has_calls(recorded), has_details(recorded))):
+    if holds(recorded, outline(plan, has_calls(recorded), format_of(recorded))):
         return None, stand_in
     verdict = judge_against(golden, plan.release, plan)
     title = f"{verdict.label}: the plan (+) differs from the golden file (-) {path}"
     return f"{title}\n{verdict}", stand_in
 
 
-def is_of_older_format(path: Path, plan: Plan) -> bool:
-    """Whether the file lacks details that the plan has, which were therefore not compared."""
+def not_compared(path: Path, plan: Plan) -> str | None:
+    """What the plan has and the file lacks, because it is of an older format."""
     golden = read(path)
-    return plan.ranks[0].has_details and not has_details(golden.plans[golden.nearest(plan.release)])
-
-
-def _holds(recorded: str | None, found: str) -> bool:
-    if recorded is None or not has_details(recorded):  # It does not tell what an order costs.
-        return recorded == found
-    return is_reordering(recorded, found)
+    recorded = format_of(golden.plans[golden.nearest(plan.release)])
+    return lacking(recorded, format_for(plan.ranks[0]))
 
 
 def propose(path: Path, plan: Plan) -> Proposal | None:
     """What an update would change."""
     golden, after = read(path), outline(plan)
-    if _holds(before := golden.plans.get(plan.release), after):
+    if holds(before := golden.plans.get(plan.release), after):
         return None
     verdict = judge_against(golden, plan.release, plan)
     return Proposal(str(path), plan.release, before, after, verdict)
@@ -67,7 +64,7 @@ def propose(path: Path, plan: Plan) -> Proposal | None:
 def update(path: Path, plan: Plan) -> bool:
     """Record `plan` for its release alone. Returns whether the file changed."""
     with _editing(path) as plans:
-        if has_changed := not _holds(plans.get(plan.release), outline(plan)):
+        if has_changed := not holds(plans.get(plan.release), outline(plan)):
             plans[plan.release] = outline(plan)
     return has_changed
 

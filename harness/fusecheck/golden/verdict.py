@@ -1,6 +1,7 @@
 """Whether a plan is better or worse than the recorded one, and why."""
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,13 +10,15 @@ from typing import Any
 from ..common.files import from_plain_data
 from ..common.text import count, megabytes
 from ..plan import Plan, RankPlan
-from ..plan.changes import VERDICTS, Change, are_counted, changes_between, comparable_totals
-from ..plan.details import DETAILS
-from ..plan.eager import with_most_eager_work
+from ..plan.change import VERDICTS, Change
+from ..plan.changes import are_counted, changes_between, comparable_totals
+from ..plan.details import lacking
 from ..plan.estimates import time_change
-from ..plan.outline import Ranks, outline
+from ..plan.outline import Ranks, as_one, in_format, outline, rank_groups
 from ..plan.text_diff import short_diff
-from .format import Golden, has_calls, has_details, ranks_of
+from .format import Golden, format_of, has_calls
+from .matching import holds
+from .reader import ranks_of
 
 _CHANGES_SHOWN, _DETAILS_SHOWN = 4, 12
 
@@ -111,13 +114,16 @@ def _judge(before: str | None, after: Plan | str) -> Verdict:
     if before == text:
         return Verdict("neutral", "the same plan on a new release", [], "", _totals(new))
     old = ranks_of(before)
-    if has_details(text) and not has_details(before):
-        plain = outline(Ranks(new), has_calls(before), details=False)
-        if plain == before:
-            return Verdict("neutral", f"the same plan, now with {DETAILS}", [], "", _totals(new))
-        text = plain  # Or every line would differ.
-    if len(old) == 1 and isinstance(after, Plan) and after.ranks_agree:
-        new = [with_most_eager_work(new)]
+    if added := lacking(format_of(before), format_of(text)):
+        new = in_format(new, format_of(before))
+        text = outline(Ranks(new), has_calls(before))  # Or every line would differ.
+        if not isinstance(after, Plan):  # A newer outline has a step in place of the eager totals.
+            before = re.sub(r"\neager: .*(\n .*)*", "", before)
+            old = ranks_of(before)
+        if holds(before, text):
+            return Verdict("neutral", f"the same plan, now with {added}", [], "", _totals(new))
+    if len(old) == 1 and isinstance(after, Plan) and len(rank_groups(new)) == 1:
+        new = [as_one(new)]
     if len(new) == 1:  # It stands for all ranks.
         new = [dataclasses.replace(new[0], rank=rank.rank) for rank in old]
     changes = changes_between(old, new) or [

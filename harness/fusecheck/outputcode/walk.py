@@ -20,6 +20,19 @@ class Call:
     arguments: tuple[int | None, ...]
     """For each tensor its number of elements, where the code tells."""
     numbers: tuple[int, ...]
+    is_in_partition: bool = False
+
+
+@dataclass
+class History:
+    """What happens to the GPU's memory, in order."""
+
+    actions: list[tuple[str, int]] = field(default_factory=list)
+    """`allocate` or `free` of a buffer, `drop` of an input, or a `call`, each with its number."""
+    buffers: list[tuple[str, int]] = field(default_factory=list)
+    """Each one's last name, and its bytes."""
+    outputs: list[tuple[str, int]] = field(default_factory=list)
+    """Each is the buffer that was `made` or the `input` of that number, or else `unknown`."""
 
 
 @dataclass
@@ -29,10 +42,12 @@ class Walk:
     peak_bytes: int = 0
     at_peak: list[tuple[str, int]] = field(default_factory=list)
     """The name and the bytes of each buffer that is alive then."""
+    history: History = field(default_factory=History)
 
 
 class _Heap:
     def __init__(self) -> None:
+        self.history = History()
         self.bytes = 0
         self.live: dict[int, tuple[str, int]] = {}
         self.at_peak: dict[int, tuple[str, int]] | None = None
@@ -48,6 +63,8 @@ class _Storage:
 
     def __init__(self, size: int, heap: _Heap) -> None:
         self.size, self.heap = size, heap
+        self.number: int | None = None
+        """Among the history's buffers, which are those on the GPU."""
         heap.bytes += size
         heap.live[id(self)] = "", size
 
@@ -55,30 +72,54 @@ class _Storage:
         if self.heap.live[id(self)][0]:
             self.heap.keep_peak()
         self.heap.live[id(self)] = name, self.size
+        if self.number is not None:
+            self.heap.history.buffers[self.number] = name, self.size
 
     def __del__(self) -> None:
         self.heap.keep_peak()
         self.heap.bytes -= self.size
         del self.heap.live[id(self)]
+        if self.number is not None:
+            self.heap.history.actions.append(("free", self.number))
+
+
+@dataclass(eq=False)
+class _Input:
+    number: int
+    heap: _Heap
+
+    def __del__(self) -> None:
+        self.heap.history.actions.append(("drop", self.number))
 
 
 def walk(
     module: OutputModule,
     symbols: Mapping[str, int] | None = None,
     returned: Mapping[str, int] | None = None,
+    inputs: int = 0,
 ) -> Walk:
     """`returned` has the bytes of the buffers that calls allocate for their results.
 
-    Without `symbols`, sizes come from the example inputs at the end of the module.
+    Without `symbols`, sizes come from the example inputs at the end of the module. The history
+    tells when each of so many `inputs` is let go.
     """
     walker = _Walker(module, dict(symbols or {}), returned or {})
     if symbols is None:
         for name in ("get_args", "benchmark_compiled_module"):
             walker.learn_examples(module.functions.get(name))
-    walker.enter(module.functions["call"], [])
+    given = [[_Input(number, walker.heap) for number in range(inputs)]] if inputs else []
+    outputs = walker.enter(module.functions["call"], given)
+    walker.walk.history, walker.heap.history = walker.heap.history, History()
+    walker.walk.history.outputs = [*map(_origin, outputs)] if isinstance(outputs, list) else []
     walker.heap.keep_peak()
     walker.walk.at_peak = list((walker.heap.at_peak or {}).values())
     return walker.walk
+
+
+def _origin(output: Any) -> tuple[str, int]:
+    if getattr(output, "number", None) is None:
+        return "unknown", 0
+    return "input" if isinstance(output, _Input) else "made", output.number
 
 
 class _Walker:
@@ -90,6 +131,8 @@ class _Walker:
         self._scopes: list[dict[str, Any]] = []
         self._elements: dict[str, int | None] = {}
         self.heap, self._budget, self._text = _Heap(), _MAX_STATEMENTS, ""
+        self._last_call = 0
+        """Its place among the history's actions."""
 
     def learn_examples(self, function: Function | None) -> None:
         for statement in function.body if function else ():
@@ -132,6 +175,9 @@ class _Walker:
             self._elements[target.id] = self._elements_of(source)
             if value is None and target.id in self.returned:
                 value = self._new(self.returned[target.id])
+                # The call has made it, before its arguments were freed.
+                self._book(value, self._last_call)
+                self._last_call += 1
             elif value is None and (number := evaluate(source, self.symbols)) is not None:
                 self.symbols[target.id] = number
             is_alias = "# alias" in self._text
@@ -164,7 +210,10 @@ class _Walker:
         name = _callee(call.func)
         if name.startswith("empty_strided"):
             self.walk.allocations += 1
-            return self._new(self._allocated_bytes(call))
+            storage = self._new(self._allocated_bytes(call))
+            if "cpu" not in name:
+                self._book(storage, len(self.heap.history.actions))
+            return storage
         if name in ("reinterpret_tensor", "alloc_from_pool", "copy_if_misaligned") and call.args:
             return self._value(call.args[0])
         if name.startswith("assert_"):
@@ -181,9 +230,10 @@ class _Walker:
             return self.enter(function, [self._value(arg) for arg in call.args])
         numbers = (evaluate(arg, self.symbols) for arg in call.args)
         elements = tuple(map(self._elements_of, call.args))
-        self.walk.calls.append(
-            Call(name, self._text, elements, tuple(n for n in numbers if n is not None))
-        )
+        self._last_call = len(self.heap.history.actions)
+        self.heap.history.actions.append(("call", len(self.walk.calls)))
+        known = tuple(n for n in numbers if n is not None)
+        self.walk.calls.append(Call(name, self._text, elements, known, len(self._scopes) > 1))
         return None
 
     def _elements_of(self, node: ast.expr) -> int | None:
@@ -211,6 +261,11 @@ class _Walker:
                 span = 1 + sum((size - 1) * step for size, step in zip(sizes, steps, strict=False))
                 return 0 if 0 in sizes or not dtypes else span * item_size(_callee(dtypes[0]))
         return 0
+
+    def _book(self, storage: _Storage, place: int) -> None:
+        storage.number = len(self.heap.history.buffers)
+        self.heap.history.buffers.append(("", storage.size))
+        self.heap.history.actions.insert(place, ("allocate", storage.number))
 
     def _new(self, size: int) -> _Storage:
         storage = _Storage(size, self.heap)

@@ -1,17 +1,7 @@
 """The Plan: what Inductor generated on each rank, as plain data that needs no torch."""
 
-from .model import (
-    CALL_KINDS,
-    KERNEL_KINDS,
-    Access,
-    Eager,
-    Graph,
-    Launch,
-    Missed,
-    Op,
-    RankPlan,
-    Totals,
-)
+from .launch import CALL_KINDS, KERNEL_KINDS, Launch
+from .model import Access, Eager, Graph, Missed, Op, RankPlan, Totals
 from .plan import FORMAT, Plan, rank_from_json
 
 __all__ = ["Access", "Eager", "Graph", "Launch", "Missed", "Op", "Plan", "RankPlan", "Totals"]

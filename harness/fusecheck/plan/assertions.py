@@ -16,8 +16,10 @@ from .categories import CATEGORIES
 from .dataflow import Feed, answers_to, feeds
 from .eager import explained
 from .estimates import without_estimates
-from .model import CALL_KINDS, KERNEL_KINDS, Graph, Launch, RankPlan
-from .outline import alive_at_peak, launch_line, rank_groups
+from .launch import CALL_KINDS, KERNEL_KINDS, Launch
+from .memory import alive_at_peak, held_at_peak, peak_text
+from .model import Graph, RankPlan
+from .outline import launch_line, rank_groups
 from .text_diff import short_diff
 
 PHASES = ("inference", "forward", "backward")
@@ -181,6 +183,18 @@ class PlanAssertions:
                 limit = f"over {factor:g} times eager's {eager:,}"
                 alive = alive_at_peak(max(rank.graphs, key=lambda graph: graph.peak_bytes))
                 self._fail(rank, f"the peak is {compiled:,} bytes, {limit}", [], alive)
+
+    def assert_fits(self) -> None:
+        """The step's memory fits the GPU."""
+        __tracebackhide__ = True
+        for rank in self.ranks:
+            if rank.step is None or (memory := rank.step.memory) is None:
+                raise UsageError(
+                    "this plan does not tell its step's memory: capture it for a GPU, such as h100"
+                )
+            if not memory.fits:
+                message = f"the step does not fit: it needs {peak_text(memory)}"
+                self._fail(rank, message, [], held_at_peak(memory))
 
     def assert_time_within(self, other: PlanAssertions, factor: float) -> None:
         """Its generated kernels take at most `factor` times as long as those of `other`.

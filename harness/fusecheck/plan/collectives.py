@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..common.errors import RankError
 from ..common.text import name_ranks
-from .model import Collective, Graph, Launch, RankPlan
+from .launch import Launch
+from .model import Collective, Graph, RankPlan
 
 Members = tuple[int, ...]
 MOST_RECORDED = 20_000

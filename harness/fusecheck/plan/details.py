@@ -4,13 +4,30 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ..common.text import count
-from .model import Eager, Graph, Launch
+from .launch import NO_KERNEL, REPLAYED, TRAITS, Launch, Operand
+from .model import Eager, Graph
 
-DETAILS = "eager work, dtypes, access patterns, and each collective's group, op and overlap"
+DETAILED, WHOLE_STEP = 4, 5
+_ADDED_IN = {
+    DETAILED: "eager work, dtypes, access patterns, and each collective's group, op and overlap",
+    WHOLE_STEP: "the whole step, its memory, and the arguments of each launch",
+}
+"""By the golden format that first held it."""
+_FASTER = ("is_causal", "causal", "use_fast_accum", "custom_mask_type", "benchmark")
+_SLOWER = ("allow_tf32", "deterministic", "dropout_p", "reduced_precision", "cudnn")
+"""Arguments whose presence is known to make a launch faster, or slower."""
+_ARITHMETIC = re.compile(r"about (\d{1,9}) ops an element")
+_ARGUMENTS = re.compile(r"\w+=\S+( \w+=\S+)*")
+_OPERAND = re.compile(r"(.*?)(?: (transposed|channels_last|strided))?")
 _FLOAT_BITS = re.compile(r"(?:bf|fp|tf)(\d+)")
 _GROUP = re.compile(r"(\d{1,6}) ranks?(?: at stride (\d{1,9}))?")
 _OVERLAP = re.compile(r"overlaps (\d{1,9}) launch(?:es)?, \d+ matmuls?")
 _PASSES = re.compile(r"(\d{1,9}) passes")
+
+
+def lacking(older: int, newer: int) -> str | None:
+    """What one golden format lacks of another."""
+    return "; and ".join(text for x, text in _ADDED_IN.items() if older < x <= newer) or None
 
 
 def group_text(ranks: Sequence[int]) -> str:
@@ -35,6 +52,12 @@ def details_of(work: Launch | Eager, overlap: str = "") -> str:
     parts = [" ".join(work.dtypes) or "no tensors"]
     if isinstance(work, Launch):
         parts += [f"{work.passes} passes"] * (work.passes > 1) + work.access
+        parts += [f"of {' | '.join(map(str, work.operands))}"] * bool(work.operands)
+        parts += [" ".join(f"{name}={value}" for name, value in work.arguments.items())]
+        parts += [
+            *work.traits,
+            *[f"about {work.arithmetic} ops an element"] * bool(work.arithmetic),
+        ]
     parts += [
         (work.reduce_op and f"op {work.reduce_op}") or "",
         group_text(work.group) if work.group else "",
@@ -56,13 +79,34 @@ def read_details(text: str, work: Launch | Eager) -> int:
             work.reduce_op = part[3:]
         elif overlap := _OVERLAP.fullmatch(part):
             overlapped = int(overlap[1])
-        elif isinstance(work, Launch) and (passes := _PASSES.fullmatch(part)):
-            work.passes = int(passes[1])
-        elif isinstance(work, Launch) and part in ("strided", "transposed"):
-            work.access.append(part)
+        elif isinstance(work, Launch):
+            _read_detail(part, work)
         else:
             raise ValueError(part)
     return overlapped
+
+
+def _read_detail(part: str, launch: Launch) -> None:
+    if passes := _PASSES.fullmatch(part):
+        launch.passes = int(passes[1])
+    elif part in ("strided", "transposed"):
+        launch.access.append(part)
+    elif part in TRAITS:
+        launch.traits.append(part)
+    elif arithmetic := _ARITHMETIC.fullmatch(part):
+        launch.arithmetic = int(arithmetic[1])
+    elif part.startswith("of "):
+        operands = filter(None, map(_OPERAND.fullmatch, part[3:].split(" | ")))
+        launch.operands = [Operand(x[1], x[2] or "") for x in operands]
+    elif _ARGUMENTS.fullmatch(part):
+        launch.arguments = dict(word.split("=", 1) for word in part.split())
+    else:
+        raise ValueError(part)
+
+
+def is_like_arithmetic(one: int, other: int) -> bool:
+    """A respelling may add or save a few instructions."""
+    return max(one, other) <= 1.5 * min(one, other) + 8
 
 
 def differences(old: Launch | Eager, new: Launch | Eager) -> Iterator[tuple[int, str]]:
@@ -85,6 +129,32 @@ def differences(old: Launch | Eager, new: Launch | Eager) -> Iterator[tuple[int,
         yield new.passes - old.passes, f"makes {passes} over its rows, not {old.passes}"
     yield from ((1, f"now has {x} accesses") for x in new.access if x not in old.access)
     yield from ((-1, f"no longer has {x} accesses") for x in old.access if x not in new.access)
+    for trait in (x for x in TRAITS if (x in old.traits) != (x in new.traits)):
+        is_gained, is_good = trait in new.traits, trait in (REPLAYED, NO_KERNEL)
+        yield (
+            (-1 if is_gained == is_good else 1),
+            f"has {'gained' if is_gained else 'lost'} '{trait}'",
+        )
+    if old.arithmetic and new.arithmetic and not is_like_arithmetic(old.arithmetic, new.arithmetic):
+        work = f"about {new.arithmetic} ops an element, not {old.arithmetic}"
+        yield new.arithmetic - old.arithmetic, f"does {work}"
+    yield from _argument_differences(old, new)
+
+
+def _argument_differences(old: Launch, new: Launch) -> Iterator[tuple[int, str]]:
+    """At the same sizes, another kernel counts as a worse one unless it is known to be better."""
+    was, now = (" | ".join(map(str, launch.operands)) for launch in (old, new))
+    is_resized = old.size != new.size or old.bytes != new.bytes
+    if was != now and not is_resized:
+        strided = [text.count("strided") for text in (was, now)]
+        yield strided[1] - strided[0], f"takes {now}, not {was}"
+    for name in dict.fromkeys([*old.arguments, *new.arguments]):
+        before, after = old.arguments.get(name), new.arguments.get(name)
+        if before != after:
+            is_known = name in (*_FASTER, *_SLOWER)
+            is_better = (name in _FASTER and before is None) or (name in _SLOWER and after is None)
+            worse = -1 if is_better else int(is_known or not is_resized)
+            yield worse, f"has {name}={after or 'its default'}, not {before or 'its default'}"
 
 
 def _precision(work: Launch | Eager) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from ..common.text import count
 from .details import differences
-from .model import Launch, RankPlan
+from .launch import Launch
+from .model import RankPlan
 from .outline import launch_line
 
 _LAUNCH_MICROSECONDS = 2.0
@@ -13,6 +14,8 @@ _LAUNCH_MICROSECONDS = 2.0
 
 def time_change(old: RankPlan, new: RankPlan, per_step: bool) -> str | None:
     """None unless `new` has estimates. If `old` has none, as from a golden file, it borrows."""
+    if not (old.step and new.step):
+        old, new = old.without_step(), new.without_step()
     after = new.microseconds(per_step)
     if not after or not (rate := max(graph.copy_rate or 0 for graph in new.graphs)):
         return None
@@ -33,12 +36,14 @@ def _borrowed(old: RankPlan, new: RankPlan, per_step: bool, rate: float) -> floa
     recorded = {launch_line(x) for x in old.launches()}
     come = [x for x, _ in _kernels(alike, per_step) if launch_line(x) not in recorded]
     total = sum(known.get(launch_line(x), 0) * times for x, times in _kernels(old, per_step))
+    paces: dict[str, float] = {}
     for launch, times in gone:
         # A successor that does the same work in the same way shows how far from a copy it is.
-        heirs = [x for x in come if _is_like(launch, x)]
-        busy = sum(max(0, (x.microseconds or 0) - _LAUNCH_MICROSECONDS) for x in heirs)
-        pace = max(1 / rate, busy / max(1, sum(x.bytes for x in heirs)))
-        total += times * (_LAUNCH_MICROSECONDS + launch.bytes * pace)
+        if (line := launch_line(launch)) not in paces:
+            heirs = [x for x in come if _is_like(launch, x)]
+            busy = sum(max(0, (x.microseconds or 0) - _LAUNCH_MICROSECONDS) for x in heirs)
+            paces[line] = max(1 / rate, busy / max(1, sum(x.bytes for x in heirs)))
+        total += times * (_LAUNCH_MICROSECONDS + launch.bytes * paces[line])
     return total
 
 

@@ -1,15 +1,12 @@
-"""The parts of a Plan: ranks, graphs, launches and misses."""
+"""The parts of a Plan: ranks, graphs and misses."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from . import filecheck
+from .launch import NO_KERNEL, Launch
+from .step import Step
 
-KERNEL_KINDS = ("pointwise", "reduction", "mix_order", "combo", "template", "cpp")
-CALL_KINDS = ("extern", "collective")
-_MATMUL = re.compile(r"(^|_)((b|add|baddb)?mm|matmul|gemm|linear)(_|$)")
 _NO_DETAILS: dict[str, Any] = {"passes": 1, "untouched_bytes": 0}
 _NO_DETAILS |= dict.fromkeys(("dtypes", "reduce_op", "wait"))
 
@@ -24,58 +21,6 @@ class Op:
     """The ops whose results it uses, as earlier positions in `Graph.dataflow`."""
     source: str | None = None
     """The user's line, as `file:line: text`."""
-
-
-@dataclass
-class Launch:
-    """One generated kernel, or one call to a library or a collective."""
-
-    kind: str
-    ops: list[str]
-    bytes: int
-    size: str = ""
-    """A kernel's loops or a call's result, with letters for dynamic sizes: `n//4 x 8192`."""
-    name: str = ""
-    code: str = field(default="", repr=False)
-    computes: list[int] = field(default_factory=list, repr=False)
-    """Positions in `Graph.dataflow`."""
-    group: list[int] | None = None
-    """The ranks that take part in a collective."""
-    registers: int | None = None
-    """For each thread, if the kernel was compiled with `compile_kernels`."""
-    spills: int | None = None
-    dtypes: list[str] | None = None
-    """Those that it reads, computes in or writes. None in a log, and in a plan of format 1."""
-    passes: int = 1
-    """How often a reduction goes through its row."""
-    access: list[str] = field(default_factory=list)
-    """`strided` or `transposed`, where a kernel's large accesses are."""
-    reduce_op: str | None = None
-    wait: int | None = None
-    """For an asynchronous collective, the position of the first launch after its wait."""
-    untouched_bytes: int = field(default=0, repr=False)
-    """The rest of a buffer whose slice it writes. Older formats count that in `bytes`."""
-    microseconds: float | None = None
-    """An estimate for a generated GPU kernel. A call has none."""
-    work: dict[str, Any] | None = field(default=None, repr=False)
-    """What the estimate is made from."""
-
-    @property
-    def is_kernel(self) -> bool:
-        return self.kind in KERNEL_KINDS
-
-    @property
-    def is_matmul(self) -> bool:
-        return any(_MATMUL.search(op) for op in self.ops)
-
-    def __str__(self) -> str:
-        return f"{self.kind} [{self.size}] {', '.join(self.ops)}"
-
-    def assert_code(self, checks: Any) -> None:
-        """Match FileCheck directives against this kernel's source, or this call's line."""
-        __tracebackhide__ = True
-        if problem := filecheck.mismatch(checks, self.code):
-            raise AssertionError(f"in the code of {self}: {problem}")
 
 
 @dataclass
@@ -171,6 +116,16 @@ class Graph:
     """The largest first."""
     copy_rate: float | None = field(default=None, repr=False)
     """The bytes that a plain kernel moves in a microsecond, by the cost model."""
+    cuda_graphs: int = 0
+    """In how many pieces CUDA graphs take it."""
+    not_in_cuda_graphs: str = ""
+    """Why they leave out all or some of it, where they were asked for."""
+    guards: list[str] = field(default_factory=list)
+    """What its dynamic sizes must satisfy, such as `n%64 == 0`."""
+    is_outside_steps: bool = False
+    """True if it ran only in a program's set-up or evaluation."""
+    last_calls: int | None = None
+    """Its runs since the last optimiser step but one, evaluation included, or in the whole run."""
 
     def __post_init__(self) -> None:
         if self.times < 0:
@@ -193,10 +148,15 @@ class Graph:
 
 @dataclass(frozen=True)
 class Totals:
+    """The launches of a step's graphs, and the memory of the whole step where that is known."""
+
     launches: int
     kernels: int
     bytes: int
     """The kernels' memory traffic."""
+    peak_bytes: int | None = None
+    reserved_bytes: int | None = None
+    fits: bool | None = None
 
 
 @dataclass
@@ -210,36 +170,68 @@ class RankPlan:
     """The most memory that the compiled calls held at once, arguments aside."""
     eager_peak_bytes: int | None = None
     steps: int = 0
-    """The optimiser steps that a program made. The graphs' `calls` are those of the last."""
+    """The optimiser steps that a program made."""
     invented: list[str] = field(default_factory=list)
     """The lines of a program that read a value from a described GPU, as `file:line: text`."""
     skipped_frames: int = 0
     """How many of `graph_breaks` made Dynamo give up a whole frame."""
     eager: list[Eager] | None = field(default=None, repr=False)
-    """What ran outside the graphs in a step. None where that was not seen."""
+    """Totals of what ran outside the graphs in the last step. None where that was not seen."""
     collectives: list[Collective] = field(default_factory=list, repr=False)
     """In the order in which the rank started them."""
     counts_whole_run: bool = False
     """True for a program without optimiser steps, whose counts follow the length of its run."""
+    step: Step | None = field(default=None, repr=False)
+    """None in a log, and in a plan of format 1 or 2."""
 
     @property
     def has_details(self) -> bool:
         """Whether it has what Plan format 2 and golden format 4 add."""
-        return self.eager is not None or any(x.dtypes is not None for x in self.launches())
+        is_told = self.eager is not None or self.step is not None
+        return is_told or any(x.dtypes is not None for x in self.launches())
 
     @property
     def eager_between_graphs(self) -> list[Eager]:
         return [work for work in self.eager or () if work.place != "outside"]
 
+    def launched(self) -> Iterator[Launch]:
+        """Every launch of the step in its order, inside the graphs or not."""
+        for event in self.step.in_order() if self.step else ():
+            if event.launch:
+                yield event.launch
+            elif event.graph is not None:
+                yield from (
+                    x for x in self.graphs[event.graph].launches if NO_KERNEL not in x.traits
+                )
+
+    def without_step(self) -> "RankPlan":
+        """As golden format 4 and Plan format 2 hold it."""
+        if self.step is None:
+            return self
+
+        def plain(graph: Graph) -> Graph:
+            return replace(
+                graph,
+                launches=[launch.without_arguments() for launch in graph.launches],
+                calls=graph.calls if graph.last_calls is None else graph.last_calls,
+                cuda_graphs=0,
+                not_in_cuda_graphs="",
+                guards=[],
+                is_outside_steps=False,
+            )
+
+        return replace(self, graphs=[*map(plain, self.graphs)], step=None)
+
     def without_details(self) -> "RankPlan":
-        """As the older formats hold it."""
+        """As the formats before those hold it."""
 
         def plain(x: Launch) -> Launch:
             return replace(x, bytes=x.bytes + x.untouched_bytes, **_NO_DETAILS, access=[])
 
+        rank = self.without_step()
         return replace(
-            self,
-            graphs=[replace(g, launches=[*map(plain, g.launches)]) for g in self.graphs],
+            rank,
+            graphs=[replace(g, launches=[*map(plain, g.launches)]) for g in rank.graphs],
             graph_breaks=self.graph_breaks[: len(self.graph_breaks) - self.skipped_frames],
             skipped_frames=0,
             eager=None,

@@ -16,11 +16,12 @@ from ..common.errors import FusecheckError, UsageError
 from ..common.files import from_plain_data, open_text, write_atomically
 from ..common.releases import release_name
 from .assertions import PlanAssertions
-from .model import Graph, Launch, Missed, RankPlan, Totals
+from .launch import Launch
+from .model import Graph, Missed, RankPlan, Totals
 from .outline import outline, rank_groups
 
-FORMAT = 2
-"""2 adds eager work, launches' details, the buffers at the peak, and estimated times."""
+FORMAT = 3
+"""2 adds eager work, launches' details and estimated times. 3 adds the whole step."""
 SIZE_LIMIT = 512 << 20
 EXCERPT = "parts of the code were cut out, so launches may be missing"
 FAILED = "the program failed"
@@ -63,8 +64,16 @@ class Plan(PlanAssertions):
 
     @property
     def step(self) -> Totals:
-        """The first rank's totals for one step."""
-        return self.ranks[0].totals()
+        """The first rank's totals for one step, and the memory of the fullest rank."""
+        totals = self.ranks[0].totals()
+        if not (memories := [x.step.memory for x in self.ranks if x.step and x.step.memory]):
+            return totals
+        return dataclasses.replace(
+            totals,
+            peak_bytes=max(memory.peak_bytes for memory in memories),
+            reserved_bytes=max(memory.reserved_bytes for memory in memories),
+            fits=all(memory.fits for memory in memories),
+        )
 
     @property
     def microseconds(self) -> float | None:
@@ -110,7 +119,11 @@ class Plan(PlanAssertions):
         data = dataclasses.asdict(self)
         del data["code_folder"]
         ranks = data.pop("ranks")
-        summary = {"ranks_agree": self.ranks_agree, "graphs": ranks[0]["graphs"]}
+        summary = {
+            "ranks_agree": self.ranks_agree,
+            "step": dataclasses.asdict(self.step),
+            "graphs": ranks[0]["graphs"],
+        }
         return {"format": FORMAT, **data, **summary, "ranks": ranks}
 
     @classmethod
@@ -119,8 +132,12 @@ class Plan(PlanAssertions):
             newest = f"this fusecheck reads up to {FORMAT}"
             raise ValueError(f"it has format {data['format']!r}, and {newest}")
         plan = from_plain_data({**data, "code_folder": None}, cls)
-        if not plan.ranks or not all(rank.graphs for rank in plan.ranks):
+        if not plan.ranks or not all(rank.graphs or rank.step for rank in plan.ranks):
             raise ValueError("it has no graphs")
+        for rank in plan.ranks:
+            run = {event.graph for event in rank.step.events} if rank.step else set()
+            if run - {None, *range(len(rank.graphs))}:
+                raise ValueError(f"the step of rank {rank.rank} runs a graph that it lacks")
         return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:

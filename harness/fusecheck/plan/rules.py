@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from .dataflow import plain_name
-from .model import Graph, Launch
+from .launch import Launch
+from .model import Graph
 
 _GATHER = re.compile(r"all_?gather")
 _REDUCE = re.compile(r"reduce_?scatter|all_?reduce")

@@ -20,7 +20,7 @@ from .request import Program
 
 
 def record(program: Program) -> tuple[int, Plan | None]:
-    """The program's exit status, and its plan if it compiled anything."""
+    """The program's exit status, and its plan if it compiled or launched anything."""
     received: list[int] = []
 
     def pass_on(number: int, frame: Any) -> None:

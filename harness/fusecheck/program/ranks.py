@@ -1,5 +1,6 @@
 """Starting a program once for each rank of a target, as torchrun would, and waiting for all."""
 
+import json
 import os
 import signal
 import subprocess
@@ -12,25 +13,28 @@ from pathlib import Path
 
 from ..common.errors import FusecheckError, RankError
 from ..common.text import name_ranks
+from ..ranks import middle
 from ..ranks.supervisor import die_with_parent
 from ..targets.described.mailbox import Mailbox
+from ..targets.outcome import Done, nothing_to_guard
 from .endings import kill_processes_of
 from .failures import failure_of
-from .journal import has_stopped, steps_made
-from .request import Program
+from .forks import FORKED
+from .journal import answers, has_stopped, steps_made
+from .request import FORKS_VARIABLE, TRACE_VARIABLE, Program
 
 _EXIT_SECONDS = 10.0
 """How long a program may take to clear up once it has made its steps."""
-_POLL_SECONDS, _DEADLOCK_SECONDS = 0.05, 3.0
+_POLL_SECONDS, _DEADLOCK_SECONDS, _TRACE_SECONDS = 0.05, 3.0, 30
 
 
 class RankProcess:
     """One rank's process. All that it starts is in its process group."""
 
     def __init__(
-        self, program: Program, rank: int, variables: Mapping[str, str], shared: Path
+        self, program: Program, rank: int, variables: Mapping[str, str], folder: Path
     ) -> None:
-        self.rank, self.folder = rank, shared / f"rank-{rank}"
+        self.rank, self.folder = rank, folder
         self.folder.mkdir()
         self.seconds = 0.0
         """How long it has run, without the time that it waited for other ranks' messages."""
@@ -56,6 +60,10 @@ class RankProcess:
         overdue = time.monotonic() - self._stopped_at > _EXIT_SECONDS
         return 0 if status is not None or overdue else None
 
+    def wait(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
     def kill(self) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
@@ -68,6 +76,9 @@ class Outcome:
     folders: dict[int, Path]
     """The journals of each rank that was started."""
     failure: FusecheckError | None
+    traced: list[int]
+    suspects: list[int]
+    """The middle ranks that were traced, and those of them that were then compiled."""
 
 
 @dataclass
@@ -89,16 +100,50 @@ class Launcher:
         self._running: list[RankProcess] = []
         self._failure: FusecheckError | None = None
         self._steps_at_failure, self._stuck_seconds = 0, 0.0
+        traced, suspects = list[int](), list[int]()
         try:
-            while self._queue or self._running:
-                before = time.monotonic()
-                time.sleep(_POLL_SECONDS)
-                self._watch(time.monotonic() - before)
+            self._run_queue()
+            if not self._failure and (done := self._answers()):
+                traced = middle.ranks_to_trace(len(self.variables), self._started)
+                suspects = middle.ranks_to_compile(done, self._trace(traced)) if traced else []
+                self._queue += suspects
+                self._run_queue()
         finally:
             for launch in self._started.values():
                 launch.kill()
         folders = {rank: launch.folder for rank, launch in sorted(self._started.items())}
-        return Outcome(folders, self._failure)
+        return Outcome(folders, self._failure, traced, suspects)
+
+    def _run_queue(self) -> None:
+        while self._queue or self._running:
+            before = time.monotonic()
+            time.sleep(_POLL_SECONDS)
+            self._watch(time.monotonic() - before)
+
+    def _answers(self) -> list[Done]:
+        """None where no rank is left, or where the run has nothing to guard."""
+        if len(self._started) == len(self.variables):
+            return []
+        done, _ = answers([launch.folder for launch in self._started.values()], "")
+        return (
+            [] if nothing_to_guard("", [x.plan for x in done], self.program.allow_eager) else done
+        )
+
+    def _trace(self, ranks: Sequence[int]) -> dict[int, Done | None]:
+        first, folder = self.variables[ranks[0]], self.shared / "traced"
+        places = [dict(self.variables[rank].items() - first.items()) for rank in ranks]
+        seconds = round(_TRACE_SECONDS + 2 * max(x.seconds for x in self._started.values()))
+        forks = json.dumps({"places": places, "seconds": seconds})
+        variables = {**first, FORKS_VARIABLE: forks, TRACE_VARIABLE: "1", "OMP_NUM_THREADS": "1"}
+        process = RankProcess(self.program, ranks[0], variables, folder)
+        try:
+            process.wait(seconds * (1 + len(ranks)))
+        finally:
+            process.kill()
+        if not (folder / FORKED).exists():  # It never asked for its rank, so all are alike.
+            ranks = ranks[:1]
+        found = {answer.plan.rank: answer for answer in answers([folder], "")[0]}
+        return {rank: found.get(rank) for rank in ranks}
 
     def _watch(self, elapsed: float) -> None:
         awaited = {x.rank: self._mailbox.awaited_by(x.rank) for x in self._running}
@@ -117,7 +162,8 @@ class Launcher:
                 self._check(launch)
 
     def _start(self, rank: int) -> None:
-        self._started[rank] = RankProcess(self.program, rank, self.variables[rank], self.shared)
+        folder = self.shared / f"rank-{rank}"
+        self._started[rank] = RankProcess(self.program, rank, self.variables[rank], folder)
         self._running.append(self._started[rank])
 
     def _check(self, launch: RankProcess) -> None:

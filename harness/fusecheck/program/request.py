@@ -22,6 +22,9 @@ CONFIG_VARIABLE = "FUSECHECK_RUN_CONFIG"
 STEPS_VARIABLE = "FUSECHECK_RUN_STEPS"
 TARGET_VARIABLE = "FUSECHECK_RUN_TARGET"
 """`described`, `cuda` or `cpu`. Unset where the program or the user's launcher starts the ranks."""
+TRACE_VARIABLE = "FUSECHECK_RUN_ONLY_TRACES"
+FORKS_VARIABLE = "FUSECHECK_RUN_FORKS"
+"""For the process that stands for all ranks to trace: their variables, and a time limit."""
 
 WhenImported = Callable[[str, Callable[[ModuleType], None]], None]
 
@@ -36,6 +39,8 @@ class Program:
     steps: int | None = None
     config: Mapping[str, Any] = field(default_factory=dict)
     """Inductor's options."""
+    allow_eager: bool = False
+    """Whether it may compile nothing."""
 
     @classmethod
     def of(
@@ -44,6 +49,7 @@ class Program:
         scheduler: str,
         steps: int | None,
         config: Mapping[str, Any] | None = None,
+        allow_eager: bool = False,
     ) -> Program:
         """`command` is what follows `python`."""
         if isinstance(command, str | os.PathLike):
@@ -58,7 +64,9 @@ class Program:
         if steps is not None and (type(steps) is not int or steps < 1):
             raise UsageError(f"the steps must be a whole number from 1, not {steps!r}")
         check_scheduler(scheduler)
-        return cls(name, is_module, tuple(arguments), scheduler, steps, dict(config or {}))
+        return cls(
+            name, is_module, tuple(arguments), scheduler, steps, dict(config or {}), allow_eager
+        )
 
     @property
     def python_arguments(self) -> list[str]:

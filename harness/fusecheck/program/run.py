@@ -1,5 +1,6 @@
 """From a program to its Plan on a target. The caller's process imports no torch for this."""
 
+import dataclasses
 import os
 import tempfile
 import uuid
@@ -8,16 +9,18 @@ from pathlib import Path
 
 from ..common import secrets
 from ..common.errors import FusecheckError, RankError, UsageError
-from ..common.text import count, name_ranks, short_path
-from ..plan import Plan, collectives
+from ..common.text import count, short_path
+from ..plan import Plan, RankPlan, collectives
 from ..plan.plan import FAILED
-from ..ranks import environment
+from ..plan.step import Step
+from ..ranks import environment, middle
 from ..ranks.assembly import INVENTED, NOT_COMPARED, assemble
 from ..runner import Runner
 from ..sandbox import HeldBack, call_sandboxed
 from ..targets.described import nvidia_smi
 from ..targets.description import ranks_per_node
 from ..targets.gpus import for_sharing_a_gpu
+from ..targets.outcome import nothing_to_guard
 from ..workload.job import check_world_size
 from . import outbound
 from .endings import unwinding_on_signals
@@ -100,11 +103,19 @@ def _plan(runner: Runner, program: Program, outcome: Outcome, held: list[str], g
     steps = min((answer.plan.steps for answer in done), default=0)
     if failure and not (steps and isinstance(failure, RankError)):
         raise _told(failure, held, program)
-    if not done:
-        nothing = f"nothing was compiled: no graph of {program.name} reached Inductor"
+    if nothing := nothing_to_guard(program.name, [x.plan for x in done], program.allow_eager):
         raise _told(FusecheckError(nothing), held, program)
-    if idle := sorted(outcome.folders.keys() - {answer.plan.rank for answer in done}):
-        notes = [*notes, f"nothing was compiled on {name_ranks(idle)}"]
+    for rank in outcome.folders.keys() - {answer.plan.rank for answer in done}:
+        done.append(
+            dataclasses.replace(done[0], plan=RankPlan(rank, [], eager=[], step=Step([], [])))
+        )
+    done.sort(key=lambda answer: answer.plan.rank)
+    done = middle.with_those_that_differ(
+        [answer for answer in done if answer.plan.rank not in outcome.suspects],
+        [answer for answer in done if answer.plan.rank in outcome.suspects],
+    )
+    if outcome.traced:
+        notes = [*notes, *middle.note_on_untraced(world_size, {*outcome.folders, *outcome.traced})]
     if isinstance(failure, RankError):
         cause = failure.what.partition("\n")[0]
         notes = [*notes, f"{FAILED} on rank {failure.rank} after {count(steps, 'step')}: {cause}"]

@@ -11,17 +11,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..capture.step.tape import OTHER_THREADS
+from ..capture.step.watch import EagerWatch
 from ..common.patches import Patches
 from .journal import Journal
-from .request import SCHEDULER_VARIABLE, WhenImported
+from .request import SCHEDULER_VARIABLE, TRACE_VARIABLE, WhenImported
 
 
 def set_up_target(
-    target: str, patches: Patches, journal: Journal, folder: Path, when_imported: WhenImported
+    target: str,
+    patches: Patches,
+    journal: Journal,
+    watch: EagerWatch,
+    folder: Path,
+    when_imported: WhenImported,
 ) -> None:
     """`folder` is this rank's, and the one around it is shared by all ranks."""
     if target == "described":
-        _set_up_described(patches, journal, folder.parent, when_imported)
+        _set_up_described(patches, journal, watch, folder.parent, when_imported)
         return
 
     def file_store(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +39,7 @@ def set_up_target(
 
 
 def _set_up_described(
-    patches: Patches, journal: Journal, shared: Path, when_imported: WhenImported
+    patches: Patches, journal: Journal, watch: EagerWatch, shared: Path, when_imported: WhenImported
 ) -> None:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -46,10 +53,19 @@ def _set_up_described(
         Description.of_this_rank(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     )
     mode = FakeTensorMode(allow_non_fake_inputs=True)
-    values = Values(partial(journal.write, "invented"))
+
+    def note_invention(line: str) -> None:
+        if not watch.is_setting_up:  # DDP reads back the order of its buckets, as it has sent it.
+            journal.write("invented", line)
+
+    values = Values(note_invention)
+    values.on_read = watch.add_read
+    values.on_other_thread = lambda: watch.tape.unseen.setdefault(OTHER_THREADS)
     tensors.fake_cuda_tensors(patches, mode, values)
     runtime.fake_cuda_runtime(patches)
-    distributed.fake_process_groups(patches, Mailbox(shared), values.note_invention)
+    runtime.answer_from_ledger(patches, watch.tape.ledger)
+    mailbox = Mailbox(shared, is_bystander=TRACE_VARIABLE in os.environ)
+    distributed.fake_process_groups(patches, mailbox, values.note_invention)
     patches.enter_context(torch.autograd.set_multithreading_enabled(False))
     checkpoints.save_and_load_tensors(patches, mode)
     when_imported(

@@ -16,7 +16,6 @@ from ..common.errors import RankError, UsageError
 from ..golden import inline, store
 from ..golden.verdict import Proposal, judge_inline
 from ..plan import Plan
-from ..plan.details import DETAILS
 from ..plan.outline import sketch
 from ..program.request import Program
 from ..program.run import ROUTINE_NOTES, checked_paths, run_program
@@ -56,6 +55,7 @@ class Fusion:
         compile_kernels: bool = False,
         interpret: bool = False,
         measure_memory: bool = False,
+        allow_eager: bool = False,
     ) -> Plan:
         """Compile `workload` on `world_size` ranks, and check its results if the target runs it."""
         __tracebackhide__ = True
@@ -71,6 +71,7 @@ class Fusion:
             compile_kernels=compile_kernels,
             interpret=interpret,
             measure_memory=measure_memory,
+            allow_eager=allow_eager,
             timeout=self._session.timeout(self._item),
         )
         is_compared = self.target in ("cuda", "cpu") or interpret
@@ -88,14 +89,15 @@ class Fusion:
         config: Mapping[str, Any] | None = None,
         steps: int | None = None,
         allow_writes: Sequence[str | os.PathLike[str]] = (),
+        allow_eager: bool = False,
         all_ranks: bool = False,
         ranks_may_differ: bool = False,
     ) -> Plan:
-        """Record `python COMMAND` on `world_size` ranks, for `steps` optimiser steps at most."""
+        """Record `python COMMAND` on `world_size` ranks, for `steps` steps at most."""
         __tracebackhide__ = True
         plan = run_program(
             self._session.runner,
-            Program.of(command, scheduler, steps, config),
+            Program.of(command, scheduler, steps, config, allow_eager),
             world_size=world_size,
             all_ranks=all_ranks or ranks_may_differ or self._session.all_ranks,
             timeout=self._session.timeout(self._item),
@@ -140,8 +142,8 @@ class Fusion:
         if problem:
             self._propose("failed", store.propose(path, plan))
             self._fail(problem, plan.code_note())
-        if store.is_of_older_format(path, plan):
-            self._record("note", f"some golden files are older: an update would add {DETAILS}")
+        if added := store.not_compared(path, plan):
+            self._record("note", f"some golden files are older: an update would add {added}")
         if stand_in:
             note = (
                 f"golden files that do not list torch {plan.release} were compared with {stand_in}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..common import secrets
 from ..common.releases import warn_if_unsupported
-from ..common.text import count, short_source
+from ..common.text import count, name_ranks, short_source
 from ..plan import Plan
 from ..targets.outcome import Done
 from ..workload.reference import is_plain
@@ -60,9 +60,11 @@ def assemble(
         matches_eager=None if not_compared and not is_wrong else not is_wrong,
     )
     ranks, gpus = ranks_and_gpus
+    idle = [rank.rank for rank in plan.ranks if not rank.graphs]
     plan.notes = [
         *[f"{NOT_COMPARED}: {not_compared}"] * bool(not_compared),
         *dict.fromkeys(note for answer in answers for note in answer.notes),
+        *[f"nothing was compiled on {name_ranks(idle)}"] * (0 < len(idle) < len(answers)),
         *[f"{ranks} ranks share {count(gpus, 'GPU')}"] * (0 < gpus < ranks),
         *(f"{INVENTED}: {short_source(line)}" for line in plan.invented),
         *notes,

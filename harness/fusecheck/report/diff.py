@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from ..common.errors import FusecheckError
 from ..common.text import megabytes
 from ..plan import Plan, RankPlan
-from ..plan.changes import Change, are_counted, changes_between, comparable_totals
-from ..plan.details import DETAILS
+from ..plan.change import Change
+from ..plan.changes import are_counted, changes_between, comparable_totals
+from ..plan.details import WHOLE_STEP, lacking
 from ..plan.estimates import time_change
+from ..plan.outline import format_for
 from ..plan.plan import EXCERPT
-from .phrases import title
+from .phrases import misfits, title
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Diff:
         repeats = are_counted(*ranks) and any(g.calls != 1 for r in ranks for g in r.graphs)
         moved = f"moving {megabytes(old.bytes)} -> {megabytes(new.bytes)}"
         verdict = "a regression" if self.regressed else "no regression"
+        peaks = [x for x in (self.before.step.peak_bytes, self.after.step.peak_bytes) if x]
+        moved += f", peak {' -> '.join(map(megabytes, peaks))}" * (len(peaks) == 2)
         return f"{old.kernels} -> {new.kernels} kernels{' a step' * repeats}, {moved}: {verdict}"
 
     @property
@@ -40,6 +44,7 @@ class Diff:
 
     def __str__(self) -> str:
         lines = [f"before: {title(self.before)}", f"after:  {title(self.after)}", ""]
+        lines[:0] = misfits(self.after)
         for change in self.changes:
             lines += [self.heading(change), *(f"  {detail}" for detail in change.details)]
         lines += [] if self.changes else ["no change"]
@@ -47,9 +52,9 @@ class Diff:
             note for plan in (self.before, self.after) if plan.is_imported for note in plan.notes
         )
         older = (
-            f"a plan is of an older format: capturing it again would add {DETAILS}"
+            f"a plan is of an older format: capturing it again would add {added}"
             for plan in (self.before, self.after)
-            if not plan.is_imported and not plan.ranks[0].has_details
+            if not plan.is_imported and (added := lacking(format_for(plan.ranks[0]), WHOLE_STEP))
         )
         lines += ["", *filter(None, [self.time]), self.totals()]
         return "\n".join([*lines, *dict.fromkeys([*notes, *older])])
@@ -63,11 +68,22 @@ def diff(before: Plan, after: Plan) -> Diff:
         for plan in (before, after):
             if EXCERPT in plan.notes:
                 raise FusecheckError(f"cannot rule out a regression: in {plan.workload}, {EXCERPT}")
+        if before.ranks[0].step and after.ranks[0].step:
+            _check_that_steps_were_seen(before, after)
         if after.ranks[0].eager is None and (
             after.is_imported or before.ranks[0].eager is not None
         ):
             _check_that_no_work_is_missing(before, after)
     return found
+
+
+def _check_that_steps_were_seen(before: Plan, after: Plan) -> None:
+    was, now = (
+        [x.step for x in plan.ranks if x.step and x.step.is_partial] for plan in (before, after)
+    )
+    if now and not was:
+        unseen = "".join(now[0].unseen[:1])
+        raise FusecheckError(f"cannot rule out a regression: {after.workload} lacks {unseen}")
 
 
 def _check_that_no_work_is_missing(before: Plan, after: Plan) -> None:

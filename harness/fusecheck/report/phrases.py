@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from ..common.text import count, megabytes, name_ranks
 from ..plan import Access, Graph, Plan, RankPlan
-from ..plan.eager import explained
-from ..plan.outline import alive_at_peak, rank_groups
+from ..plan.eager import explained, works_of
+from ..plan.memory import alive_at_peak, held_at_peak, peak_text
+from ..plan.outline import graph_conditions, rank_groups
 
 
 def case_name(plan: Plan) -> str:
@@ -35,16 +36,31 @@ def graph_heading(graph: Graph) -> str:
         f"peak {megabytes(graph.peak_bytes)}",
     )
     often = f", {count(graph.times, 'call')}" * (graph.times != 1)
-    return f"{graph.phase} graph{', recompiled' * graph.recompiled}{often}: {', '.join(facts)}"
+    often = ", outside the steps" if graph.is_outside_steps else often
+    heading = f"{graph.phase} graph{', recompiled' * graph.recompiled}{often}: {', '.join(facts)}"
+    return "; ".join([heading, *graph_conditions(graph)])
+
+
+def misfits(plan: Plan) -> Iterator[str]:
+    """The line that comes first if the step does not fit."""
+    memories = {x.rank: x.step.memory for x in plan.ranks if x.step and x.step.memory}
+    if over := {rank: memory for rank, memory in memories.items() if not memory.fits}:
+        where = f" on {name_ranks(over)}" * (plan.world_size > 1)
+        worst = max(over.values(), key=lambda memory: memory.reserved_bytes)
+        yield f"the step does not fit{where}: it needs {peak_text(worst)}"
 
 
 def step_totals(rank: RankPlan) -> str | None:
     """None where it would only repeat the graphs' headings."""
-    if not rank.steps and all(graph.times == 1 for graph in rank.graphs):
+    if rank.graphs and not rank.steps and all(graph.times == 1 for graph in rank.graphs):
         return None
     totals = rank.totals()
     launches = count(totals.launches, "launch", "launches")
-    return f"a step: {launches}, {count(totals.kernels, 'kernel')} moving {megabytes(totals.bytes)}"
+    text = f"{launches}, {count(totals.kernels, 'kernel')} moving {megabytes(totals.bytes)}"
+    outside = len(rank.step.eager_launches()) if rank.step else 0
+    if not rank.graphs:
+        return f"a step: {count(outside, 'launch', 'launches')}, none of them compiled"
+    return f"a step: {text}" + f", and {outside} more outside the graphs" * bool(outside)
 
 
 def access_text(access: Access) -> str:
@@ -70,6 +86,16 @@ def _totals(rank: RankPlan) -> Iterator[str]:
         yield f"about {time:.0f} microseconds (us) a step in generated kernels; times are estimates"
 
 
+def _memory(plan: Plan, everything: bool) -> Iterator[str]:
+    memories = {x.rank: x.step.memory for x in plan.ranks if x.step and x.step.memory}
+    if memories:
+        rank = max(memories, key=lambda rank: memories[rank].peak_bytes)
+        yield f"memory{f' of rank {rank}' * (plan.world_size > 1)}: {peak_text(memories[rank])}"
+        yield from (f"  {x}" for x in held_at_peak(memories[rank], None if everything else 4))
+    elif everything and plan.graphs:
+        yield from alive_at_peak(max(plan.graphs, key=lambda graph: graph.peak_bytes))
+
+
 def remarks(plan: Plan, everything: bool = False) -> Iterator[str]:
     groups = list(rank_groups(plan.ranks).values())
     for ranks in groups:
@@ -77,11 +103,14 @@ def remarks(plan: Plan, everything: bool = False) -> Iterator[str]:
         whose = f"{name_ranks(ranks)}: " * (len(groups) > 1)
         yield from (whose + line for line in _totals(rank))
     yield from (f"graph break: {reason}" for reason in dict.fromkeys(plan.ranks[0].graph_breaks))
-    if works := plan.ranks[0].eager_between_graphs:
+    step = plan.ranks[0].step
+    if works := works_of(step) if step else plan.ranks[0].eager_between_graphs:
         yield f"in eager, {count(sum(work.times for work in works), 'call')}:"
         yield from (f"  {line}" for line in explained(works, None if everything else 6))
-    if everything:
-        yield from alive_at_peak(max(plan.graphs, key=lambda graph: graph.peak_bytes))
+    yield from _memory(plan, everything)
+    yield from (f"left out of the step: {text}" for text in (step.left_out if step else ()))
+    unseen = (text for rank in plan.ranks if rank.step for text in rank.step.unseen)
+    yield from (f"not seen: {text}" for text in dict.fromkeys(unseen))
     yield from (f"recompiled because: {reason}" for reason in plan.ranks[0].recompiles)
     if len(plan.ranks) > 1:
         some = " and ".join(str(rank.rank) for rank in plan.ranks)

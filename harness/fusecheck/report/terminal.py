@@ -9,19 +9,27 @@ from ..common.text import count, megabytes, name_ranks, printable, short_source
 from ..plan import Graph, Launch, Plan
 from ..plan.details import group_text
 from .misses import Entry, cost_of, fixable_misses
-from .phrases import access_text, distinct_ranks, graph_heading, remarks, title, unavoidable
+from .phrases import (
+    access_text,
+    distinct_ranks,
+    graph_heading,
+    misfits,
+    remarks,
+    title,
+    unavoidable,
+)
 
 _LAUNCHES_SHOWN, _MISSES_SHOWN, _NAME_WIDTH = 40, 6, 100
 
 
 def explanation(plan: Plan, everything: bool = False) -> str:
     """With `everything`, nothing is folded or left out."""
-    lines, groups = [title(plan)], distinct_ranks(plan)
+    lines, groups = [*misfits(plan), title(plan)], distinct_ranks(plan)
     for ranks, graphs in groups:
         lines += ["", f"{name_ranks(ranks)}:"] if len(groups) > 1 else [""]
         for graph in graphs:
             lines += [graph_heading(graph), *_launches(graph, everything)]
-        if not plan.is_imported:
+        if graphs and not plan.is_imported:
             lines += ["", *_misses(graphs, everything)]
     return printable("\n".join([*lines, "", *remarks(plan, everything)]).rstrip())
 
@@ -31,6 +39,7 @@ def _launch(launch: Launch) -> str:
     facts += [f"about {launch.microseconds:.1f} us"] if launch.microseconds else []
     facts += ["fp64"] * ("fp64" in (launch.dtypes or ())) + launch.access
     facts += [f"{launch.passes} passes"] * (launch.passes > 1)
+    facts += [*(f"{name}={value}" for name, value in launch.arguments.items()), *launch.traits]
     facts += [group_text(launch.group)] if launch.group else []
     if launch.registers is not None:
         facts.append(f"{launch.registers} registers, {count(launch.spills or 0, 'spill')}")

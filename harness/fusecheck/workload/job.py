@@ -37,6 +37,9 @@ class Job:
     compile_kernels: bool = False
     interpret: bool = False
     measure_memory: bool = False
+    allow_eager: bool = False
+    only_traces: bool = False
+    """Whether only the fingerprint is wanted."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     folder: str = field(default_factory=os.getcwd)
     import_path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))

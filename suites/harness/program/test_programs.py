@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from fusecheck import FusecheckError, Plan, ProgramFailed, RankError, UsageError
-from fusecheck.golden.format import Golden, ranks_of
+from fusecheck.golden.format import Golden
+from fusecheck.golden.reader import ranks_of
 from fusecheck.program.request import Program
 from fusecheck.program.run import run_program
 from fusecheck.report.diff import diff

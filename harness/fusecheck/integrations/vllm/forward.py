@@ -15,7 +15,6 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from ...common.errors import UsageError
 from ...common.patches import Patches
 from ...targets.described import values
-from ...targets.described.runtime import fake_cuda_runtime
 from ...targets.described.tensors import fake_cuda_tensors
 from ...targets.interpreter import CannotInterpret
 from ...targets.interpreter.tensors import BackedMode
@@ -77,7 +76,6 @@ def _as_worker(mode: Any) -> Iterator[None]:
     """Host tensors are real, as vLLM's loaders and groups need them."""
     with unset_fake_temporarily(), Patches() as patches:
         fake_cuda_tensors(patches, mode, values.Values())
-        fake_cuda_runtime(patches)
         os.environ["VLLM_CACHE_ROOT"] = patches.enter_context(tempfile.TemporaryDirectory())
         yield
 

@@ -60,4 +60,6 @@ _hooks.when_imported("torch", lambda _: _ours("recording").Recording(_hooks.when
 sys.meta_path.insert(0, _hooks)
 if os.environ.get("FUSECHECK_RUN_TARGET") == "described":  # An uploader may never import torch.
     _ours("outbound").switch_off(_hooks.when_imported)
+if "FUSECHECK_RUN_FORKS" in os.environ:
+    _ours("forks").fork_at_first_question()
 _run_the_one_we_shadow()

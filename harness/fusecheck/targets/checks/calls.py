@@ -45,6 +45,14 @@ def call(
     return results, leaves
 
 
+def call_and_forget(
+    fn: Callable[..., Any], args: Sequence[Any], around: Around = nullcontext
+) -> None:
+    """The next call then stores its gradients as this one did, and does not add to them."""
+    for leaf in call(fn, args, real=False, around=around)[1]:
+        leaf.grad = None
+
+
 def run_all(
     fn: Callable[..., Any],
     calls: Iterable[Sequence[Any]],

@@ -7,7 +7,7 @@ import torch
 
 from ...workload import Case
 from ..base import Target
-from .calls import call
+from .calls import call_and_forget
 from .state import State
 
 
@@ -19,8 +19,7 @@ def peaks(
     def peak(fn: Callable[..., Any]) -> int:
         def run() -> None:
             for args in case.all_calls:
-                for leaf in call(fn, args, real=False)[1]:
-                    leaf.grad = None
+                call_and_forget(fn, args)
 
         # The first round pays for what happens once: tuning, a library's workspace, old gradients.
         for _ in range(2):

@@ -117,6 +117,7 @@ def _generate_only(
             for symbol, value in zip(declared, inputs, strict=False)
             if isinstance(symbol, torch.SymInt) and isinstance(value, int)
         }
+        inputs.clear()  # As the real code does, which frees what a backward has used.
         return [_example(value, sizes, mode) for value in outputs]
 
     modules[graph.cache_key] = call

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FakeWork
+from torch._C._distributed_c10d import _create_work_from_future
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
@@ -41,7 +41,7 @@ def run(op: Any, args: Any, note_invention: Callable[[], None]) -> Any:
         _guess(outputs, sources, size if is_sum else 1)
         if not all(isinstance(x, FakeTensor) for x in outputs):
             note_invention()
-    results = [args[0] if "Tensor" in str(x.type) else _done() for x in op._schema.returns]
+    results = [args[0] if "Tensor" in str(x.type) else _done(outputs) for x in op._schema.returns]
     return tuple(results) if len(results) > 1 else next(iter(results), None)
 
 
@@ -83,5 +83,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
 
 
-def _done() -> Any:
-    return FakeWork().boxed()
+def _done(outputs: list[torch.Tensor]) -> Any:
+    """DDP and its hooks take a bucket from the future."""
+    (future := torch.futures.Future()).set_result(outputs)
+    return _create_work_from_future(future).boxed()

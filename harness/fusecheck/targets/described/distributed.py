@@ -48,12 +48,9 @@ def fake_process_groups(
     patches.replace(dist.device_mesh, "init_process_group", c10d.init_process_group)
     patches.wrap(c10d, "_new_process_group_helper", partial(_fake_group, backends))
     collectives.guess_on_host(patches, note_invention)
-    # DDP's reducer works outside the compiled graphs, and asks the driver for events.
-    patches.replace(dist, "Reducer", NoOp)
     patches.replace(dist, "Logger", _Logger)
-    hooks = "_register_comm_hook", "_register_builtin_comm_hook"
-    for name in ("_verify_params_across_processes", *hooks):
-        patches.replace(dist, name, returns(None))
+    patches.replace(dist.Reducer, "set_logger", returns(None))
+    patches.replace(dist, "_verify_params_across_processes", returns(None))
 
 
 class _Logger(NoOp):

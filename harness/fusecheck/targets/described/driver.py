@@ -51,6 +51,7 @@ def _answer_torch(gpu: SimpleNamespace, count: int) -> None:
         "_C._cuda_getDeviceCount": count,
         "_C._cuda_getCurrentRawStream": 0,
         "_C._cuda_synchronize": None,
+        "_C._cuda_emptyCache": None,
         "_C._accelerator_getDefaultGenerator": _Generator(),
         "cuda._lazy_init": None,
         "cuda._lazy_call": None,
@@ -81,6 +82,8 @@ def _keep_current_device(shim: Any) -> None:
 
     torch._C._cuda_getDevice = lambda: shim.current_device()
     torch._C._cuda_setDevice = exchange
+    torch._C._cuda_getCurrentStream = lambda index: (shim.get_stream(), index, 1)
+    torch._C._cuda_setStream = lambda stream_id, **_: shim.set_stream(stream_id)
     # Dynamo needs a function of its own for each.
     torch.cuda._exchange_device = lambda index: exchange(index)
     torch.cuda._maybe_exchange_device = lambda index: exchange(index)

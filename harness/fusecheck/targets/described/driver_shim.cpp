@@ -2,6 +2,7 @@
 // in indexing, in the autograd engine, and when choosing a convolution backend.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 using namespace c10;
 
@@ -9,6 +10,8 @@ namespace {
 
 DeviceIndex count = 1;
 thread_local DeviceIndex current = 0;
+thread_local StreamId current_stream = 0;
+StreamId last_stream = 0;
 long cudnn_version = 91900, cudnn_frontend_version = 0;
 
 struct Guard : impl::DeviceGuardImplInterface {
@@ -24,14 +27,17 @@ struct Guard : impl::DeviceGuardImplInterface {
   void uncheckedSetDevice(Device gpu) const noexcept override {
     if (gpu.has_index()) current = gpu.index();
   }
-  // Each GPU has one stream, on which all work is done at once.
-  Stream getStream(Device gpu) const override {
-    return Stream(Stream::DEFAULT, gpu.has_index() ? gpu : getDevice());
+  // A stream is only a number, and its work is done at once.
+  Stream numbered(StreamId id, Device gpu) const {
+    return Stream(Stream::UNSAFE, gpu.has_index() ? gpu : getDevice(), id);
   }
-  Stream getDefaultStream(Device gpu) const override { return getStream(gpu); }
-  Stream getNewStream(Device gpu, int) const override { return getStream(gpu); }
-  Stream getStreamFromGlobalPool(Device gpu, bool) const override { return getStream(gpu); }
-  Stream exchangeStream(Stream stream) const override { return stream; }
+  Stream getStream(Device gpu) const override { return numbered(current_stream, gpu); }
+  Stream getDefaultStream(Device gpu) const override { return numbered(0, gpu); }
+  Stream getNewStream(Device gpu, int) const override { return numbered(++last_stream, gpu); }
+  Stream getStreamFromGlobalPool(Device gpu, bool) const override { return getNewStream(gpu, 0); }
+  Stream exchangeStream(Stream stream) const override {
+    return numbered(std::exchange(current_stream, stream.id()), stream.device());
+  }
   bool queryEvent(void*) const override { return true; }
   bool queryStream(const Stream&) const override { return true; }
   void synchronizeEvent(void*) const override {}
@@ -70,6 +76,11 @@ struct Hooks : at::CUDAHooksInterface {
   double batchnormMinEpsilonCuDNN() const override { return 0; }
 };
 
+// DDP's reducer would time itself with the driver's events.
+struct Timer : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+
 void keep_versions(const auto& own) {
   cudnn_version = own.versionCuDNN();
   if constexpr (requires { own.versionCuDNNFrontend(); }) {
@@ -83,6 +94,10 @@ extern "C" int current_device() { return current; }
 
 extern "C" int exchange_device(int index) { return std::exchange(current, index); }
 
+extern "C" int get_stream() { return current_stream; }
+
+extern "C" void set_stream(int id) { current_stream = id; }
+
 extern "C" void install(int major, int minor, int devices) {
   count = devices;
   if (at::detail::getCUDAHooks().compiledWithCuDNN()) keep_versions(at::detail::getCUDAHooks());
@@ -90,5 +105,7 @@ extern "C" void install(int major, int minor, int devices) {
   // Torch creates its hooks once and has no setter. They hold no data, so replace them in place.
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
+  auto timer = [](Device) -> std::unique_ptr<c10d::Timer> { return std::make_unique<Timer>(); };
+  c10d::TimerRegistry()->Register(kCUDA, timer, REGISTRY_PREFERRED);
   attention::install(major, minor);
 }

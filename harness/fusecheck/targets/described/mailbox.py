@@ -12,16 +12,18 @@ from ...common.files import write_atomically
 
 
 class Mailbox:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, is_bystander: bool = False) -> None:
+        """A bystander, which is a rank that is only traced, sends nothing and waits for nothing."""
+        self._folder, self._is_bystander = folder, is_bystander
 
     def send(self, name: str, content: bytes) -> None:
-        write_atomically(self._folder / f"message-{name}", content)
+        if not self._is_bystander:
+            write_atomically(self._folder / f"message-{name}", content)
 
     def receive(self, name: str, sender: int, receiver: int) -> bytes | None:
         """None if the sender has ended without sending it."""
         message, waiting = self._folder / f"message-{name}", self._folder / f"waiting-{receiver}"
-        if not message.exists():
+        if not message.exists() and not self._is_bystander:
             write_atomically(waiting, json.dumps([name, sender]))
             while not message.exists() and not self._has_ended(sender):
                 time.sleep(0.02)

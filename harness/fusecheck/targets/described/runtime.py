@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,13 +10,13 @@ import torch
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from ...capture.memory.ledger import DRIVER_BYTES, Ledger
 from ...common.patches import Patches, returns
 from . import values
 
 _IDLE = (
-    *("empty_cache", "reset_peak_memory_stats", "reset_accumulated_memory_stats"),
-    *("reset_max_memory_allocated", "set_per_process_memory_fraction", "ipc_collect"),
-    *("set_stream", "graph_pool_handle", "set_sync_debug_mode"),
+    *("reset_peak_memory_stats", "reset_accumulated_memory_stats", "reset_max_memory_allocated"),
+    *("set_per_process_memory_fraction", "ipc_collect", "graph_pool_handle", "set_sync_debug_mode"),
 )
 _RUNTIME_CALLS = "cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister", "cudaHostUnregister"
 
@@ -42,16 +42,45 @@ class Event(torch.Event):
 
 
 class Stream(torch.Stream):
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
-        index = torch.cuda.current_device()
-        return super().__new__(cls, stream_id=0, device_index=index, device_type=1)
+    """It waits through events as torch's own does, since that is where a wait is recorded."""
 
-    __init__ = wait_event = wait_stream = synchronize = returns(None)
+    def __new__(cls, *args: Any, stream_id: int | None = None, **kwargs: Any) -> "Stream":
+        number = torch.Stream("cuda").stream_id if stream_id is None else stream_id
+        index = torch.cuda.current_device()
+        return super().__new__(cls, stream_id=number, device_index=index, device_type=1)
+
+    __init__ = synchronize = returns(None)
     query, cuda_stream, priority = returns(True), 0, 0
     priority_range = staticmethod(returns((0, -3)))
 
     def record_event(self, event: Any = None) -> Any:
-        return event or Event()
+        (event := event or Event()).record(self)
+        return event
+
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: Any) -> None:
+        self.wait_event(stream.record_event())
+
+
+class CudaGraph(NoOp):
+    capture_begin = capture_end = replay = returns(None)
+
+
+def _capturing(graph: CudaGraph, *args: Any, **kwargs: Any) -> AbstractContextManager[object]:
+    graph.capture_begin()
+    (stack := ExitStack()).callback(graph.capture_end)
+    return stack
+
+
+def _on_stream(stream: Any) -> AbstractContextManager[object]:
+    """Compiled code stays on the stream that calls it."""
+    return nullcontext() if torch.compiler.is_compiling() else torch.cuda.StreamContext(stream)
+
+
+def _current_stream(device: Any = None) -> Stream:
+    return Stream(stream_id=torch._C._cuda_getCurrentStream(0)[0])
 
 
 def fake_cuda_runtime(patches: Patches) -> None:
@@ -59,11 +88,12 @@ def fake_cuda_runtime(patches: Patches) -> None:
     answers = {
         "Stream": Stream,
         "Event": Event,
-        "CUDAGraph": NoOp,
-        "current_stream": lambda device=None: Stream(),
-        "default_stream": lambda device=None: Stream(),
-        "stream": returns(nullcontext()),
-        "graph": returns(nullcontext()),
+        "CUDAGraph": CudaGraph,
+        "current_stream": _current_stream,
+        "default_stream": lambda device=None: Stream(stream_id=0),
+        "stream": _on_stream,
+        "graph": _capturing,
+        "empty_cache": lambda: torch._C._cuda_emptyCache(),
         "is_initialized": returns(True),
         "memory_stats": lambda device=None: defaultdict(int),
         "memory_summary": returns(""),
@@ -72,14 +102,7 @@ def fake_cuda_runtime(patches: Patches) -> None:
         "mem_get_info": returns((memory, memory)),
         **dict.fromkeys(_IDLE, returns(None)),
     }
-    for owner in (torch.cuda, torch.cuda.memory, torch.cuda.streams):
-        for name, answer in answers.items():
-            if hasattr(owner, name):
-                patches.replace(owner, name, answer)
-    for name in ("memory_stats", "empty_cache", "reset_peak_memory_stats"):
-        if hasattr(torch.accelerator, name):
-            patches.replace(torch.accelerator, name, answers[name])
-            patches.replace(torch.accelerator.memory, name, answers[name])
+    _answer(patches, answers)
     # These would start the driver.
     patches.replace(torch._C, "_accelerator_getDeviceIndex", torch._C._cuda_getDevice)
     patches.replace(torch._C, "_accelerator_setDeviceIndex", torch._C._cuda_setDevice)
@@ -87,6 +110,43 @@ def fake_cuda_runtime(patches: Patches) -> None:
     patches.replace(torch.Tensor, "pin_memory", lambda tensor, *args, **kwargs: tensor)
     for kernel in (JITFunction, Autotuner):
         patches.replace(kernel, "run", _skip_launch)
+
+
+def answer_from_ledger(patches: Patches, ledger: Ledger) -> None:
+    """The memory statistics of a program, whose tensors are all followed."""
+    total = torch.cuda.get_device_properties(0).total_memory
+
+    def now() -> tuple[int, int]:
+        ledger.settle()
+        return (x.allocated, x.reserved) if (x := ledger.allocator) else (0, 0)
+
+    def statistics(device: Any = None) -> dict[str, int]:
+        allocated, reserved = zip(now(), (ledger.peak_allocated, ledger.peak_reserved), strict=True)
+        found = defaultdict[str, int](int)
+        for name in ("allocated", "active", "requested", "reserved"):
+            current, peak = reserved if name == "reserved" else allocated
+            found |= {f"{name}_bytes.all.current": current, f"{name}_bytes.all.peak": peak}
+        return found
+
+    def reset(device: Any = None) -> None:
+        ledger.peak_allocated, ledger.peak_reserved = now()
+
+    def free_and_total(device: Any = None) -> tuple[int, int]:
+        return max(0, total - DRIVER_BYTES - now()[1]), total
+
+    resets = dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), reset)
+    _answer(patches, {"memory_stats": statistics, "mem_get_info": free_and_total, **resets})
+
+
+def _answer(patches: Patches, answers: dict[str, Any]) -> None:
+    for owner in (torch.cuda, torch.cuda.memory, torch.cuda.streams):
+        for name, answer in answers.items():
+            if hasattr(owner, name):
+                patches.replace(owner, name, answer)
+    for name in answers.keys() & {"memory_stats", "empty_cache", "reset_peak_memory_stats"}:
+        if hasattr(torch.accelerator, name):
+            patches.replace(torch.accelerator, name, answers[name])
+            patches.replace(torch.accelerator.memory, name, answers[name])
 
 
 def _skip_launch(kernel: Any, *args: Any, **kwargs: Any) -> None:

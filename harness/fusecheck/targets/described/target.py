@@ -29,6 +29,7 @@ from ..peers import NoPeers
 from .codegen import generating_code
 from .driver import install_fake_driver
 from .identities import allow_swapping
+from .runtime import fake_cuda_runtime
 from .tensors import allocate_in
 
 
@@ -61,6 +62,8 @@ class DescribedGpu(Target):
                 if isinstance(self._mode, BackedMode):
                     stack.enter_context(no_collectives())
                     stack.enter_context(self._mode.allocating())
+                else:
+                    fake_cuda_runtime(stack.enter_context(Patches()))
                 yield Env(torch.device("cuda", 0), job.rank, job.world_size, dist.group.WORLD, mesh)
         finally:
             if dist.is_initialized():

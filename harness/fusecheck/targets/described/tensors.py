@@ -68,6 +68,8 @@ class _Dispatch(threading.local):
 
     def __init__(self, mode: Any, tracked: values.Values) -> None:
         self._mode, self._values = mode, tracked
+        if threading.current_thread() is not threading.main_thread():  # Each thread runs this.
+            tracked.on_other_thread()
 
     @torch._disable_dynamo  # Ops between two graphs run while Dynamo is looking for frames.
     def __call__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -191,6 +193,8 @@ def _read_through(patches: Patches, mode: Any, tracked: values.Values) -> None:
     def on_host(stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
         if tensor.fake_mode is not mode:
             return stock(tensor, *args, **kwargs)
+        if stock.__name__ == "tolist" or not tensor.dim():
+            tracked.on_read(tensor, stock.__name__ != "tolist")
         with unset_fake_temporarily():
             return getattr(tracked.read(tensor), stock.__name__)(*args, **kwargs)
 

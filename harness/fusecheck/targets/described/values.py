@@ -46,6 +46,9 @@ class Values:
     def __init__(self, on_invention: Callable[[str], None] = lambda line: None) -> None:
         self.reads: Counter[str] = Counter()
         self._on_invention = on_invention
+        self.on_read: Callable[[torch.Tensor, bool], None] = lambda tensor, is_scalar: None
+        """Told of a read that no op shows."""
+        self.on_other_thread: Callable[[], None] = lambda: None
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host tensor with the values of `tensor`, not to be written to."""

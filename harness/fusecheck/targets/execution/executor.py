@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -16,17 +15,17 @@ from torch._dynamo.exc import TorchDynamoException
 
 from ...capture.recorder import Recorder
 from ...common.errors import FusecheckError, UsageError, suggest
-from ...plan import Eager
+from ...plan import RankPlan
 from ...scheduler.failures import graphs_changed
 from ...workload import Case, Env, Workload, build, size_parameters
 from ...workload.job import Job
 from ..base import Target
-from ..checks.calls import call, run_all
+from ..checks.calls import call_and_forget, run_all
 from ..checks.eager import verify
 from ..checks.memory import peaks
 from ..checks.state import State
 from ..interpreter import CannotInterpret
-from ..outcome import Done, Raised
+from ..outcome import Done, Raised, nothing_to_guard
 from ..peers import Peers
 from . import torch_settings
 from .failures import causes, describe_failure
@@ -34,6 +33,7 @@ from .meshes import own_meshes
 from .passes import running_passes
 from .reruns import Reruns
 from .set_up import dynamo_set_up, inductor_set_up
+from .steps import CallSteps
 
 _NOT_INDUCTORS = ("fusecheck.fixes", "guard_filter_fn", "use_aoti")
 
@@ -100,6 +100,8 @@ class Executor:
             with self.target.building():
                 case = build(workload, job.workload.name, env, params)
             stack.enter_context(dynamo_set_up(case.dynamo, pinned=True))
+            if job.only_traces:
+                return self._trace(env, case)
             return self._compile_and_check(job, env, case, size_parameters(workload, params))
 
     def _load(self, job: Job) -> Workload:
@@ -116,6 +118,19 @@ class Executor:
     def _peers_to_compare_with(self, job: Job) -> Peers | None:
         return self.target.peers(job)
 
+    def _trace(self, env: Env, case: Case) -> Done:
+        """A rank that fails here gets a fingerprint of its own, and is then compiled in earnest."""
+        steps = CallSteps(recorder := Recorder())
+        with self.target.compiling(), recorder, steps.watching(compiles=False):
+            compiled = torch.compile(case.fn, **case.compile)
+            try:
+                for args in case.all_calls:
+                    with recorder.watch.pushed():
+                        compiled(*args)
+            except Exception as error:
+                recorder.watch.tape.fingerprint.add(type(error).__name__)
+        return steps.fingerprinted(Done(RankPlan(env.rank, []), "", ""))
+
     def _compile_and_check(self, job: Job, env: Env, case: Case, sizes: dict[str, int]) -> Done:
         _check_compile_arguments(case)
         self.peers = peers = self._peers_to_compare_with(job)
@@ -125,33 +140,23 @@ class Executor:
         graphs_changed.clear()
         with self.target.compiling(), running_passes(case), recorder:
             compiled = torch.compile(case.fn, **case.compile)
-            counted: list[list[int]] = []
-            timelines = []
+            steps = CallSteps(recorder)
 
             def each_call() -> Iterator[Sequence[Any]]:
-                for args in calls:
+                for number, args in enumerate(calls):
                     yield args
-                    counted.append(recorder.take_calls())
-                    timelines.append(recorder.timeline.take())
+                    steps.end_call(counts=number >= len(case.warm_up))
 
-            if state:
-                results = run_all(compiled, each_call(), state, recorder.watch.pushed)
-            else:
-                for args in each_call():
-                    call(compiled, args, real=False, around=recorder.watch.pushed)
-        # Each call is a step, and a graph may serve only some of them.
-        steps = zip_longest(*counted[len(case.warm_up) :], fillvalue=0)
-        for graph, runs in zip(recorder.graphs, steps, strict=True):
-            graph.calls = max(runs)
-        plan = recorder.rank_plan(env.rank)
-        plan.eager = _most_in_a_step([works for works, _ in timelines[len(case.warm_up) :]])
-        plan.collectives = [each for _, started in timelines for each in started]
-        if not plan.graphs:
-            why = "".join(f"\n  graph break: {reason}" for reason in plan.graph_breaks)
-            raise FusecheckError(
-                f"nothing was compiled: no graph of {job.workload.name} reached Inductor{why}"
-            )
-        done = Done(plan, str(torch.__version__), self.target.device_model)
+            with steps.watching(compiles=True):
+                if state:
+                    results = run_all(compiled, each_call(), state, recorder.watch.pushed)
+                else:
+                    for args in each_call():
+                        call_and_forget(compiled, args, recorder.watch.pushed)
+        plan = steps.rank_plan(env.rank)
+        if nothing := nothing_to_guard(job.workload.name, [plan], job.allow_eager):
+            raise FusecheckError(nothing)
+        done = steps.fingerprinted(Done(plan, str(torch.__version__), self.target.device_model))
         done.compile_seconds, done.notes = recorder.compile_seconds(), self.target.notes()
         done.graphs_changed = dict(graphs_changed)
         if job.compile_kernels:
@@ -176,14 +181,6 @@ class Executor:
         else:
             done.not_compared = "this target runs nothing"
         return done
-
-
-def _most_in_a_step(steps: list[list[Eager] | None]) -> list[Eager] | None:
-    most: dict[str, Eager] = {}
-    for work in (work for works in steps for work in works or ()):
-        key = repr(dataclasses.replace(work, times=0, bytes=0, after=0))
-        most[key] = max(most.get(key, work), work, key=lambda x: (x.times, x.bytes))
-    return None if None in steps else list(most.values())
 
 
 def _check_compile_arguments(case: Case) -> None:

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Hashable
 
-from ..plan.collectives import MOST_RECORDED, started_by
-from ..plan.model import Collective, Eager, Graph
+from ...plan.collectives import MOST_RECORDED, started_by
+from ...plan.model import Collective, Eager, Graph
 
 
-class Timeline:
+class Totals:
     """With `all_inside`, everything that is reported counts as part of the compiled function."""
 
     def __init__(self, all_inside: bool, on_new: Callable[[Eager], None] | None = None) -> None:

@@ -1,0 +1,166 @@
+"""One eager op as a launch."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...plan.categories import COLLECTIVE_NAME
+from ...plan.launch import ATOMICS, SYNCS, UNALIGNED, Launch, Operand
+from ..arguments import describe_call, is_unaligned, layout_of, waits_for_data
+from ..collectives import group_among, reduce_op_among
+from ..dtypes import dtype_names
+
+_NO_LAUNCH = {
+    *("_unsafe_view", "lift_fresh", "resize_", "resize_storage_bytes_", "set_", "record_stream"),
+    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"),
+    *("wait_tensor", "_wrap_tensor_autograd", "is_same_size", "is_pinned", "is_contiguous"),
+    *("sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "_fused_sdp_choice"),
+    *("_has_compatible_shallow_copy_type", "unsafe_split", "unsafe_split_with_sizes", "barrier"),
+}
+_FUNCTIONAL_NAMES = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+}
+_COPIES = "_to_copy", "copy_", "to", "_foreach_copy_"
+_ADDS_ATOMICALLY = "index_add", "scatter_add", "scatter_reduce", "index_reduce"
+_TORCHS_OWN = "aten", "prims", "c10d", "_c10d_functional", "fsdp", "inductor", "_dtensor"
+_MOST_OPERANDS = 6
+
+
+def launches(func: Any, args: Any, result: Any) -> bool:
+    if not isinstance(func, torch._ops.OpOverload):
+        return True  # A higher-order op.
+    if func.namespace in ("prim", "profiler") or func.overloadpacket.__name__ in _NO_LAUNCH:
+        return False
+    if func.is_view:  # In inference mode `to` and `reshape` arrive whole, and may copy.
+        is_dense = (
+            isinstance(result, torch.Tensor) and result.layout == args[0].layout == torch.strided
+        )
+        return bool(is_dense and not torch._C._is_alias_of(result, args[0]))
+    return torch.Tag.inplace_view not in func.tags
+
+
+@functools.cache
+def name_of(func: Any) -> str:
+    name = str(getattr(func, "overloadpacket", func).__name__)
+    if getattr(func, "namespace", "") == "c10d":
+        name = name.strip("_")
+        for own, usual in _FUNCTIONAL_NAMES.items():
+            name = name.replace(own, usual)
+    return name
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from leaves(part)
+    else:
+        yield value
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor with a storage of its own."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_meta or hasattr(value, "__tensor_flatten__"))
+        and torch._C._has_storage(value)
+    )
+
+
+def bytes_of(tensor: torch.Tensor) -> int:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return 0
+    elements = tensor.element_size()
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        elements *= size if type(size) is int and type(stride) is int and stride else 1
+    return int(elements)
+
+
+def plain_launch(kind: str, name: str, tensors: Sequence[torch.Tensor]) -> Launch:
+    launch = Launch(kind, [name], sum(map(bytes_of, tensors)))
+    launch.dtypes = dtype_names(x.dtype for x in tensors if x.dim() or len(tensors) == 1)
+    return launch
+
+
+def add_operands(launch: Launch, tensors: Sequence[torch.Tensor], are_listed: bool) -> None:
+    for tensor in (x for x in tensors if is_dense(x) and x.dim()):
+        shape, strides = _numbers(tensor.shape), _numbers(tensor.stride())
+        layout, offset = layout_of(shape, strides), _numbers([tensor.storage_offset()])[0]
+        if are_listed and len(tensors) <= _MOST_OPERANDS:
+            dtype = dtype_names([tensor.dtype])[0]
+            launch.operands.append(Operand(_size(shape), layout, shape, dtype))
+        elif layout == "strided":
+            launch.access = ["strided"]
+        if tensor.is_cuda and len(tensors) <= _MOST_OPERANDS and launch.kind != "collective":
+            width = tensor.element_size()
+            launch.add_trait(
+                UNALIGNED, is_unaligned(shape, strides, offset, width, launch.is_matmul)
+            )
+
+
+def describe(
+    launch: Launch, func: Any, args: Any, kwargs: Mapping[str, Any], results: Sequence[Any]
+) -> Launch:
+    """Add the details to a `plain_launch` of this call."""
+    name, tags = launch.ops[0], getattr(func, "tags", ())
+    given = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    made = [x for x in results if isinstance(x, torch.Tensor)]
+    launch.size = size_of_results(made or given[:1])
+    is_gpu = any(x.is_cuda for x in (*given, *made))
+    if launch.is_matmul and is_gpu and "fp32" in (launch.dtypes or ()):
+        launch.dtypes = dtype_names((x.dtype for x in (*given, *made)), is_gpu_matmul=True)
+    if launch.kind == "collective":
+        if launch.group:
+            return launch
+        launch.kind = "eager"  # Such as FSDP's copy into the buffer of an all-gather.
+    is_elementwise = torch.Tag.pointwise in tags or name in _COPIES or "foreach" in name
+    add_operands(launch, given, are_listed=not is_elementwise and "_like" not in name)
+    if is_gpu:
+        describe_call(launch, func, args, kwargs)
+    if getattr(func, "namespace", "aten") not in _TORCHS_OWN:
+        launch.name = func.name()
+    launch.add_trait(ATOMICS, is_gpu and name.rstrip("_") in _ADDS_ATOMICALLY)
+    if name in _COPIES and is_gpu and any(x.is_cpu for x in (*given, *made)):
+        _describe_transfer(launch, func, args, kwargs, (made or given)[0])
+    elif is_gpu and waits_for_data(func, given):
+        launch.kind = "sync" if name == "_local_scalar_dense" else launch.kind
+        launch.add_trait(SYNCS)
+    return launch
+
+
+def describe_collective(launch: Launch, func: Any, arguments: Sequence[Any]) -> None:
+    if _is_collective(func):
+        launch.kind, launch.group = "collective", group_among(arguments)
+        launch.reduce_op = reduce_op_among(arguments)
+
+
+@functools.cache
+def _is_collective(func: Any) -> bool:
+    return bool(COLLECTIVE_NAME.search(str(func)))
+
+
+def _describe_transfer(launch: Launch, func: Any, args: Any, kwargs: Any, target: Any) -> None:
+    given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+    launch.kind, launch.ops = "copy", ["to_gpu" if target.is_cuda else "to_host"]
+    launch.add_trait(SYNCS, not given.get("non_blocking"))
+
+
+def size_of_results(tensors: Sequence[torch.Tensor]) -> str:
+    shapes = [_numbers(x.shape) for x in tensors if x.layout == torch.strided and not x.is_nested]
+    if len(shapes) > _MOST_OPERANDS:
+        return f"{len(shapes)} tensors of {sum(map(math.prod, shapes))}"
+    return _size(shapes[0]) if shapes else ""
+
+
+def _size(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape)) or "1"
+
+
+def _numbers(sizes: Sequence[Any]) -> list[int]:
+    """A size that depends on data has no value on a described GPU."""
+    return [size if type(size) is int else 0 for size in sizes]

@@ -1,0 +1,59 @@
+"""Finding the steps of a program that has no optimiser.
+
+Layers repeat too, but each has its own weights. A step is over when the same line reads the same
+weight again.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ..memory.ledger import Buffer
+from .tape import Ran, Tape
+
+
+@dataclass(frozen=True)
+class Repeat:
+    start: int
+    end: int
+    """The positions on the tape of the last whole one."""
+    times: int
+
+
+def last_repeat(tape: Tape) -> Repeat | None:
+    runs = [
+        (at, x.what) for at, x in enumerate(tape.entries, tape.first) if isinstance(x.what, Ran)
+    ]
+    # The first batch was there before the model too, but it is gone before the last one runs.
+    last = max((run.number for _, run in runs if run.weights), default=0)
+    uses: dict[tuple[Hashable, Buffer | None], list[int]] = {}
+    for at, run in runs:
+        for weight in dict.fromkeys(run.weights):
+            if weight.released_at is None or weight.released_at >= last:
+                uses.setdefault((_site(run), weight), []).append(at)
+    if len(uses) <= 1 and all(len(found) == 1 for found in uses.values()):
+        uses = {}
+        for at, run in runs:
+            uses.setdefault((_site(run), None), []).append(at)
+    times = _usual_count(uses)
+    found = [positions for positions in uses.values() if len(positions) == times > 1]
+    if not found:
+        return None
+    *_, start, end = min(found, key=lambda positions: positions[-1])
+    return Repeat(start, end, times)
+
+
+def _site(run: Ran) -> Hashable:
+    return run.what if isinstance(run.what, int) else (run.what.ops[0], run.what.source)
+
+
+def _usual_count(uses: dict[tuple[Hashable, Buffer | None], list[int]]) -> int:
+    """How often most of the weights' bytes are read. A table that all layers share has few."""
+    counts: dict[Hashable, tuple[int, int]] = {}
+    for (site, weight), positions in uses.items():
+        own = len(positions), max(1, weight.size) if weight else 1
+        counts[weight or site] = max(counts.get(weight or site, own), own)
+    votes = Counter[int]()
+    for times, size in counts.values():
+        votes[times] += size
+    return max(votes, key=lambda times: (votes[times], times), default=0)

@@ -1,0 +1,164 @@
+"""All that a rank has launched, allocated and freed since its last step ended, in order."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ...plan.launch import REPLAYED, SYNCS, Launch
+from ..memory import workspaces
+from ..memory.ledger import PARAMETERS, WORKSPACES, Buffer, Ledger, Movement
+from .fingerprint import Fingerprint
+
+DEFAULT_STREAM = 0
+OTHER_THREADS = "the launches of threads that the program has started"
+_LONGEST, _DISTINCT_KEPT = 1 << 20, 1 << 16
+
+
+@dataclass(eq=False, slots=True)
+class Ran:
+    """A launch outside the graphs, or a run of the graph at a position."""
+
+    what: Launch | int
+    number: int
+    stream: Hashable
+    waits_for: tuple[int, ...]
+    """The numbers of launches on other streams."""
+    weights: tuple[Buffer, ...]
+    """Those of its operands that were there before the model first ran."""
+    made: tuple[Buffer, ...]
+    runs_model: bool
+    is_in_backward: bool
+
+
+@dataclass(slots=True)
+class Entry:
+    what: Ran | Movement
+    is_evaluation: bool
+
+
+@dataclass
+class Tape:
+    is_evaluating: Callable[[], bool] = lambda: False
+    entries: list[Entry] = field(default_factory=list)
+    first: int = 0
+    """The position of the first of `entries` among all that there have been."""
+    is_cut: bool = False
+    """Whether entries were dropped because there were too many."""
+    unseen: dict[str, None] = field(default_factory=dict)
+    """The ways in which launches may have escaped it."""
+    capturing: list[Launch | int] | None = None
+    """What a CUDA graph that the program records has taken so far."""
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    on_launch: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
+        self.ledger = Ledger(self._add)
+        self._latest: dict[Hashable, int] = {}
+        self._awaited: dict[Hashable, set[int]] = {}
+        self._distinct: dict[str, Launch] = {}
+        self._weights_below: int | None = None
+        self._cublas_users: set[Hashable] = set()
+
+    @property
+    def position(self) -> int:
+        return self.first + len(self.entries)
+
+    def drop_until(self, position: int) -> None:
+        del self.entries[: max(0, position - self.first)]
+        self.first, self.is_cut = max(self.first, position), False
+
+    def begin_launch(self) -> None:
+        """What has died so far died before this launch, in the phase of the one before."""
+        self.ledger.settle()
+        self.ledger.is_in_backward = torch._C._current_graph_task_id() != -1
+
+    def follow(
+        self, tensors: Iterable[Any], stream: Hashable, source: str | None, is_new: bool
+    ) -> list[Buffer]:
+        buffers = []
+        for tensor in tensors:
+            buffers.append(self.ledger.follow(tensor, stream, source, is_new))
+            if type(tensor) is torch.nn.Parameter or getattr(tensor, "_is_param", False):
+                buffers[-1].kind = PARAMETERS
+        return buffers
+
+    def add(
+        self,
+        what: Launch | int,
+        stream: Hashable,
+        operands: Sequence[Buffer] = (),
+        made: Sequence[Buffer] = (),
+        runs_model: bool = False,
+    ) -> int:
+        """Returns the launch's number."""
+        if self.capturing is not None:
+            self.capturing.append(what)
+            return self.ledger.launches
+        if self._weights_below is None and (runs_model or isinstance(what, int) or what.is_heavy):
+            self._weights_below = min(x.number for x in (*made, self.ledger.new_buffer(None)))
+        self.use(operands, stream)
+        self.ledger.launches = number = self._latest[stream] = self.ledger.launches + 1
+        below = self._weights_below or 0
+        weights = tuple(x for x in operands if x.number < below or x.kind == PARAMETERS)
+        awaited = tuple(sorted(self._awaited.pop(stream, ())))
+        if isinstance(what, Launch):
+            what = self._shared(what)
+        is_in_backward = self.ledger.is_in_backward
+        self._add(Ran(what, number, stream, awaited, weights, (*made,), runs_model, is_in_backward))
+        if not is_in_backward:
+            self.fingerprint.add_launch(what)
+        self.on_launch()
+        return number
+
+    def replay(self, captured: Iterable[Launch | int], stream: Hashable) -> None:
+        for what in captured:
+            if isinstance(what, Launch):
+                (what := replace(what)).add_trait(REPLAYED)
+            self.add(what, stream, runs_model=True)
+
+    def sync(self, op: str, stream: Hashable, source: str | None) -> None:
+        self.add(Launch("sync", [op], 0, dtypes=[], traits=[SYNCS], source=source), stream)
+
+    def mark(self, stream: Hashable) -> set[int]:
+        """The launches that must have ended before an event that `stream` records now."""
+        latest = [self._latest[stream]] if stream in self._latest else []
+        return {*latest, *self._awaited.get(stream, ())}
+
+    def wait(self, stream: Hashable, launches: Iterable[int]) -> None:
+        self._awaited.setdefault(stream, set()).update(launches)
+
+    def use(self, buffers: Iterable[Buffer], stream: Hashable) -> None:
+        """Native code waits for a collective unseen, and no later than its result is used."""
+        for buffer in buffers:
+            if buffer.collective is not None:
+                self.wait(stream, [buffer.collective])
+                buffer.collective = None
+
+    def use_workspace(self, launch: Launch, stream: Hashable) -> None:
+        if self.ledger.allocator is None:
+            return
+        # cuBLAS has a handle for each thread, and a backward runs on a thread of its own.
+        user = self.ledger.is_in_backward, stream
+        if launch.is_matmul and not launch.is_kernel and user not in self._cublas_users:
+            self._cublas_users.add(user)
+            kept = self.ledger.new_buffer(None, WORKSPACES)
+            kept.is_lasting = True
+            self.ledger.allocate(kept, workspaces.kept_by_cublas(), stream)
+        if size := workspaces.taken_by(launch):
+            buffer = self.ledger.new_buffer(launch.source, WORKSPACES)
+            self.ledger.allocate(buffer, size, stream)
+            self.ledger.release(buffer)
+
+    def _shared(self, launch: Launch) -> Launch:
+        """Layers repeat, so equal launches are kept once."""
+        if len(self._distinct) > _DISTINCT_KEPT:
+            self._distinct.clear()
+        return self._distinct.setdefault(repr(vars(launch)), launch)
+
+    def _add(self, what: Ran | Movement) -> None:
+        if len(self.entries) >= _LONGEST:
+            self.drop_until(self.first + _LONGEST // 2)
+            self.is_cut = True
+        self.entries.append(Entry(what, self.is_evaluating()))

@@ -1,0 +1,88 @@
+"""A step: all that one rank asks of its GPU, in order, and the memory that it holds."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from .launch import Launch
+
+
+@dataclass
+class Event:
+    """One launch outside the graphs, or one run of a graph."""
+
+    launch: Launch | None = None
+    graph: int | None = None
+    """A position in `RankPlan.graphs`."""
+    stream: int = 0
+    """0 is the default stream. The others are numbered as the step first uses them."""
+    overlapped: bool = False
+    """Whether a graph, a matmul or the like can run beside this collective or copy."""
+
+
+@dataclass
+class Held:
+    """The memory of one kind, from one line, that is alive at the step's peak."""
+
+    kind: str
+    bytes: int
+    source: str | None
+
+
+@dataclass
+class Memory:
+    peak_bytes: int
+    reserved_bytes: int
+    """What `torch.cuda.max_memory_allocated` and `max_memory_reserved` would say of the step."""
+    tensor_bytes: int
+    """The peak without the allocator's rounding and the libraries' workspaces."""
+    fits: bool
+    capacity: int = 0
+    """The device's memory, less what its driver takes."""
+    by_kind: dict[str, int] = field(default_factory=dict)
+    by_line: list[Held] = field(default_factory=list, repr=False)
+    """The largest first."""
+
+
+@dataclass
+class Step:
+    events: list[Event] = field(repr=False)
+    """Each distinct one once."""
+    order: list[int] = field(repr=False)
+    """Positions in `events`."""
+    waits: list[list[int]] = field(default_factory=list, repr=False)
+    """Pairs of positions in `order`: an event, and one on another stream that it waits for."""
+    memory: Memory | None = None
+    """None on the CPU."""
+    found_by: str = ""
+    """`call`, `optimiser`, `marker`, `repeats` or `whole run`."""
+    further: list[Launch] = field(default_factory=list, repr=False)
+    """The launches outside the graphs that a workload's other calls make, and this one does not."""
+    left_out: list[str] = field(default_factory=list)
+    """What ran, but belongs to no steady step."""
+    unseen: list[str] = field(default_factory=list)
+    """What may run, but could not be recorded."""
+    is_partial: bool = False
+    """True if whole launches may be missing, and not only what a custom op does inside."""
+
+    def __post_init__(self) -> None:
+        if self.order and not 0 <= min(self.order) <= max(self.order) < len(self.events):
+            raise ValueError("a step's order names an event that it lacks")
+
+    @classmethod
+    def of(cls, events: Iterable[Event]) -> "Step":
+        """Events count as one where they have the very same launch, or the same graph."""
+        positions: dict[tuple[object, ...], int] = {}
+        step = cls([], [])
+        for x in events:
+            key = id(x.launch), x.graph, x.stream, x.overlapped
+            if key not in positions:
+                positions[key] = len(step.events)
+                step.events.append(x)
+            step.order.append(positions[key])
+        return step
+
+    def in_order(self) -> Iterator[Event]:
+        return map(self.events.__getitem__, self.order)
+
+    def eager_launches(self) -> list[Launch]:
+        return [event.launch for event in self.in_order() if event.launch]

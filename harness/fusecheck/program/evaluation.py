@@ -1,0 +1,42 @@
+"""Telling whether a program is evaluating the model that it trains."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..common.patches import Patches, returns
+
+
+class Evaluation:
+    """It is, while every module with a parameter that learns is in evaluation mode."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._in_training: Callable[[], Any] = returns(None)
+        self._in_evaluation: Callable[[], Any] = returns(None)
+        """One module of each sort, which spares most calls a look at all of them."""
+        hook = nn.modules.module.register_module_parameter_registration_hook(self._register)
+        patches.callback(hook.remove)
+
+    def _register(self, module: Any, name: str, parameter: Any) -> None:
+        self._modules[id(module)] = module
+
+    def __call__(self) -> bool:
+        if (module := self._in_training()) is not None and module.training and _learns(module):
+            return False
+        self._in_training = returns(None)
+        if (module := self._in_evaluation()) is not None and not module.training:
+            return True
+        self._in_evaluation = returns(None)
+        learning = [module for module in list(self._modules.values()) if _learns(module)]
+        if training := [module for module in learning if module.training]:
+            self._in_training = weakref.ref(training[0])
+        elif learning:
+            self._in_evaluation = weakref.ref(learning[0])
+        return bool(learning) and not training
+
+
+def _learns(module: Any) -> bool:
+    return any(x is not None and x.requires_grad for x in module._parameters.values())
