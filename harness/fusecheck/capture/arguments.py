@@ -46,7 +46,7 @@ def _arguments(
             yield from [(name, "on")] * bool(value and "dropout" in name)
         elif (text := _text(value)) and text != _text(default):
             is_own_number = op.namespace != "aten" and not isinstance(value, bool)
-            if not is_own_number or _CHOOSES_TILES.search(name):
+            if not is_own_number or (_CHOOSES_TILES.search(name) and not name.endswith("sizes")):
                 yield name, text
 
 

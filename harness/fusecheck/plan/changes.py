@@ -22,7 +22,7 @@ def comparable_totals(*ranks: RankPlan) -> list[Totals]:
 def comparable(*ranks: RankPlan) -> list[RankPlan]:
     """Each with only what all of them tell."""
     oldest = min(map(format_for, ranks))
-    return [in_format([rank], oldest)[0] for rank in ranks]
+    return [x if format_for(x) == oldest else in_format([x], oldest)[0] for x in ranks]
 
 
 def are_counted(*ranks: RankPlan) -> bool:

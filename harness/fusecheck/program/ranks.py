@@ -93,6 +93,8 @@ class Launcher:
     """For each rank."""
     are_independent: bool
     """Whether ranks can go on when one has failed, as on a described GPU."""
+    traces_others: bool
+    """Whether the ranks that are left out are traced, to see if one of them differs."""
 
     def __call__(self) -> Outcome:
         self._mailbox, self._queue = Mailbox(self.shared), list(self.captured)
@@ -103,7 +105,7 @@ class Launcher:
         traced, suspects = list[int](), list[int]()
         try:
             self._run_queue()
-            if not self._failure and (done := self._answers()):
+            if self.traces_others and not self._failure and (done := self._answers()):
                 traced = middle.ranks_to_trace(len(self.variables), self._started)
                 suspects = middle.ranks_to_compile(done, self._trace(traced)) if traced else []
                 self._queue += suspects
@@ -121,7 +123,7 @@ class Launcher:
             self._watch(time.monotonic() - before)
 
     def _answers(self) -> list[Done]:
-        """None where no rank is left, or where the run has nothing to guard."""
+        """Empty where no rank is left, or where the run has nothing to guard."""
         if len(self._started) == len(self.variables):
             return []
         done, _ = answers([launch.folder for launch in self._started.values()], "")

@@ -55,7 +55,7 @@ def run_program(
     allowed = checked_paths(allow_writes)
     ranks = range(world_size) if all_ranks or not runner.described_gpu else {0, world_size - 1}
     return runner.once(
-        lambda: capture(runner, program, sorted(ranks), world_size, timeout, allowed)
+        lambda: capture(runner, program, sorted(ranks), world_size, timeout, allowed, True)
     )
 
 
@@ -74,6 +74,7 @@ def capture(
     world_size: int,
     timeout: float | None = None,
     allow_writes: Sequence[Path] = (),
+    traces_others: bool = False,
 ) -> Plan:
     __tracebackhide__ = True
     gpu = runner.described_gpu
@@ -90,7 +91,9 @@ def capture(
             rank: common | _place(rank, world_size, node_size, len(gpus))
             for rank in range(world_size)
         }
-        launcher = Launcher(program, variables, ranks, shared, at_once, timeout, bool(gpu))
+        launcher = Launcher(
+            program, variables, ranks, shared, at_once, timeout, bool(gpu), traces_others
+        )
         outcome, held = call_sandboxed(launcher, shared, allow_writes) if gpu else (launcher(), [])
         return _plan(runner, program, outcome, [*_listed(held)], len(gpus))
 

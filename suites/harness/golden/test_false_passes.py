@@ -201,7 +201,7 @@ def both(h100):
         (float64_inside, "fp64"),
         (float32_matmul, "works in fp32, not tf32"),
         (strided_input, "strided accesses"),
-        (keeps_scores, "alive at the peak: 33.6 MB in buf0, from"),
+        (keeps_scores, "alive at the peak: 33.6 MB in temporaries, from"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -274,14 +274,14 @@ def test_a_write_into_a_slice_moves_the_slices_bytes(h100):
 @pytest.mark.parametrize("workload", [writes_slices, logs_on_rank_0])
 def test_older_files_are_compared_on_what_they_hold(h100, tmp_path, workload):
     plan, golden = h100.run(workload, scheduler="fixed"), tmp_path / "golden.txt"
-    older = outline(plan, details=False)
+    older = outline(plan, format=3)
     assert "bf16" not in older and "eager" not in older
     assert ("2,162,688 bytes" in older) == (workload is writes_slices)
     golden.write_text(f"fusecheck golden 1\n\n== torch {plan.release}\n{older}\n")
     assert store.check(golden, plan) == (None, None)
-    assert store.is_of_older_format(golden, plan)
+    assert "eager work" in store.not_compared(golden, plan)
     assert "the same plan, now with eager work" in store.propose(golden, plan).verdict.summary
-    assert store.update(golden, plan) and not store.is_of_older_format(golden, plan)
+    assert store.update(golden, plan) and not store.not_compared(golden, plan)
 
 
 def test_a_released_plan_is_compared_on_what_it_holds(h100):
@@ -294,11 +294,11 @@ def test_a_released_plan_is_compared_on_what_it_holds(h100):
 def test_one_rank_may_do_more_in_eager(h100):
     some, everyone = (h100.run(logs_on_rank_0, world_size=4, all_ranks=x) for x in (False, True))
     assert some.ranks_agree and str(some) == str(everyone)
-    assert "1x amax" in str(some)
+    assert "[1] amax" in str(some)
 
 
 def test_a_higher_order_op_in_eager_still_runs(cpu):
-    assert "1x cond" in str(cpu.run(eager_higher_order_op))
+    assert "[64 x 64] cond" in str(cpu.run(eager_higher_order_op))
 
 
 def test_an_inline_plan_holds_on_every_rank(h100):

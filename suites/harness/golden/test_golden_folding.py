@@ -15,6 +15,8 @@ from suites.harness.plans import fused, plan, split, stack
 
 FORMAT_1 = Path(__file__).parents[1] / "samples" / "format1.h100.txt"
 """Written by fusecheck 0.1.0. Never record it again."""
+FORMAT_2 = FORMAT_1.with_name("format2.h100.txt")
+"""`stack()`, folded by labels. Never record it again."""
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def test_eighty_layers_on_five_releases_stay_short(path):
     for each in plans:
         store.update(path, each)
     lines = path.read_text().splitlines()
-    assert lines[0] == "fusecheck golden 2"
+    assert lines[0] == "fusecheck golden 5"
     assert len(lines) < 200 < len(plans[0].launches)
     assert [store.check(path, each) for each in plans] == [(None, None)] * 5
 
@@ -37,7 +39,10 @@ def test_layers_that_are_graphs_of_their_own_fold_too(path):
     pieces = split()
     pieces.graphs[:] *= 80
     store.update(path, pieces)
-    assert path.read_text().endswith("order: 80x(g1 r1 p1)\n")
+    assert path.read_text().split("\n")[3:5] == [
+        "80 times:",
+        "| inference graph: 2 launches, 2 kernels, 2 allocations, peak 64 bytes",
+    ]
     assert store.check(path, pieces) == (None, None)
 
 
@@ -102,8 +107,33 @@ def test_an_alignment_keeps_as_much_as_any_can(seed):
         (lambda text: text.replace("429 launches", "430 launches"), "fewer launches than"),
     ],
 )
-def test_a_damaged_folded_file_is_explained(path, damage, message):
-    path.write_text(damage(path.read_text()))
+def test_a_damaged_file_with_labels_is_explained(path, damage, message):
+    path.write_text(damage(FORMAT_2.read_text()))
+    with pytest.raises(FusecheckError, match=message):
+        store.check(path, stack())
+
+
+def test_a_file_with_labels_passes_and_survives_an_update(path):
+    shutil.copy(FORMAT_2, path)
+    assert store.check(path, stack()) == (None, None)
+    store.update(path, fused(torch="2.14.0"))
+    assert "order: " not in path.read_text()
+    assert store.check(path, stack()) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("13 times:", "12 times:", "fewer launches than it counts"),
+        ("13 times:", "999999999 times:", "to 1,000,000 launches"),
+        ("13 times:", "0 times:", "from 1 to"),
+        ("13 times:", "13 times:\n  2 times:", "a repeat has no lines"),
+        ("as above, ", "as above, 99", "no such lines"),
+        ("as above, ", "as in forward graph 7, ", "no such lines"),
+    ],
+)
+def test_a_damaged_folded_file_is_explained(path, old, new, message):
+    path.write_text(path.read_text().replace(old, new, 1))
     with pytest.raises(FusecheckError, match=message):
         store.check(path, stack())
 
@@ -126,5 +156,5 @@ def test_an_unfolded_file_of_format_1_passes_and_survives_an_update(path):
     assert path.read_bytes() == FORMAT_1.read_bytes()
 
     store.update(path, fused(torch="2.14.0"))
-    assert "order: " in path.read_text()
+    assert " times:" in path.read_text()
     assert [store.check(path, each) for each in plans] == [(None, None)] * 3

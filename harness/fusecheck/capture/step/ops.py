@@ -110,7 +110,10 @@ def describe(
     name, tags = launch.ops[0], getattr(func, "tags", ())
     given = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     made = [x for x in results if isinstance(x, torch.Tensor)]
-    launch.size = size_of_results(made or given[:1])
+    changed = made or [x for x in leaves(args[:1]) if isinstance(x, torch.Tensor)]
+    # A list's first tensor follows the order in which the layers were built.
+    launch.size = size_of_results(changed, is_list=bool(args) and isinstance(args[0], list | tuple))
+    launch.dtypes = launch.dtypes or dtype_names(x.dtype for x in (*given, *made))
     is_gpu = any(x.is_cuda for x in (*given, *made))
     if launch.is_matmul and is_gpu and "fp32" in (launch.dtypes or ()):
         launch.dtypes = dtype_names((x.dtype for x in (*given, *made)), is_gpu_matmul=True)
@@ -150,9 +153,9 @@ def _describe_transfer(launch: Launch, func: Any, args: Any, kwargs: Any, target
     launch.add_trait(SYNCS, not given.get("non_blocking"))
 
 
-def size_of_results(tensors: Sequence[torch.Tensor]) -> str:
+def size_of_results(tensors: Sequence[torch.Tensor], is_list: bool = False) -> str:
     shapes = [_numbers(x.shape) for x in tensors if x.layout == torch.strided and not x.is_nested]
-    if len(shapes) > _MOST_OPERANDS:
+    if is_list and len(shapes) > 1:
         return f"{len(shapes)} tensors of {sum(map(math.prod, shapes))}"
     return _size(shapes[0]) if shapes else ""
 
