@@ -3,6 +3,9 @@
 `check_steps.py measure FOLDER` needs the GPU, and `check_steps.py compare FOLDER` does not.
 """
 
+import argparse
+import functools
+import json
 import os
 import subprocess
 import sys
@@ -10,7 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fixtures.steps.set_ups import DEVELOPED_ON, HELD_OUT
+from fusecheck import Runner
+from fusecheck.program.request import Program
+from fusecheck.program.run import capture
 from fusecheck.targets.gpus import for_sharing_a_gpu
+from scripts.match_profile import match
+from scripts.profile_step import MEASURED_STEP
 
 PROGRAM = str(Path(__file__).parents[1] / "fixtures" / "steps" / "train.py")
 SET_UPS = DEVELOPED_ON | HELD_OUT
@@ -44,5 +52,42 @@ def measure(folder: Path) -> None:
         list(pool.map(run, slowest_first))
 
 
+def compare(folder: Path, set_ups: list[str]) -> None:
+    print("| Program | Ranks | Peak, MB | Error | Reserved, MB | Error | Kernels | Unmatched |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for row in pool.map(functools.partial(_row, folder), set_ups):
+            print(row, flush=True)
+
+
+def _row(folder: Path, words: str) -> str:
+    out, size = folder / words.replace(" ", "-"), SET_UPS[words]
+    program = Program.of([PROGRAM, *words.split()], "stock", MEASURED_STEP, allow_eager=True)
+    plan = capture(Runner("h100"), program, [0], size)
+    plan.save(f"{out}.plan.json")
+    measured, cells = json.loads(Path(f"{out}.json").read_text()), [f"`{words}`", str(size)]
+    for name in ("peak_bytes", "reserved_bytes"):
+        error = getattr(plan.step, name) / measured[name] - 1
+        cells += [f"{measured[name] / 1e6:,.0f}", f"{error:+.1%}"]
+    found = match(plan.ranks[0], Path(f"{out}.trace.json.gz"))
+    if unmatched := found.only_in_plan + found.only_in_profile:
+        print(f"{words}: {found}", file=sys.stderr)
+    return f"| {' | '.join(cells)} | {found.kernels} | {unmatched.total()} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=("measure", "compare"))
+    parser.add_argument("folder", type=Path)
+    parser.add_argument(
+        "set_ups", nargs="*", default=list(SET_UPS), help="to compare; default: all"
+    )
+    options = parser.parse_args()
+    if options.action == "measure":
+        measure(options.folder)
+    else:
+        compare(options.folder, options.set_ups)
+
+
 if __name__ == "__main__":
-    measure(Path(sys.argv[2]))
+    main()

@@ -72,7 +72,7 @@ class Recording:
             sys.excepthook = self._write_failure
             self._journal.write_crashes()
         self._patches.enter_context(self._watch.pushed())
-        self._patches.replace(marker, "on_end", torch._disable_dynamo(self._steps.mark))
+        self._patches.replace(marker, "on_end", self._steps.mark)
         watch_runtime(self._patches, self._watch)
         when_imported("triton", lambda _: watch_triton(self._patches, self._watch))
         when_imported("torch._dynamo", self._follow_dynamo)

@@ -54,6 +54,7 @@ class Steps:
             self._compiled_step_ran = False
             self._end(list(self.calls), self._tape.position, "optimiser")
 
+    @torch._disable_dynamo
     def mark(self) -> None:
         """From the program's first word on, its optimisers no longer end a step."""
         self._is_marked = True
