@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from .common import __version__
 from .common.errors import FusecheckError, RankError, UsageError
-from .common.marker import end_step
 from .common.moved import MovedModules
 
 if TYPE_CHECKING:
+    from .common.marker import end_step
     from .plan import Eager, Graph, Launch, Missed, Plan, RankPlan
     from .program.run import ProgramFailed
     from .runner import Mismatch, Runner
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .workload import Case, Env
 
 _MODULES = {
+    "common.marker": ("end_step",),
     "plan": ("Eager", "Graph", "Launch", "Missed", "Plan", "RankPlan"),
     "program.run": ("ProgramFailed",),
     "runner": ("Mismatch", "Runner"),
@@ -30,7 +31,7 @@ _MODULES = {
     "torchrun.barriers": ("BarrierTimeout", "PeerLeft", "PeerStopped", "TooFewRanks"),
     "workload": ("Case", "Env"),
 }
-__all__ = ["FusecheckError", "RankError", "UsageError", "end_step"]
+__all__ = ["FusecheckError", "RankError", "UsageError"]
 __all__ += [name for names in _MODULES.values() for name in names]
 
 sys.meta_path.insert(0, MovedModules())

@@ -13,7 +13,7 @@ import torch
 
 from ..plan.launch import Launch
 
-VECTOR_BYTES = 16
+VECTOR_BYTES, MOST_OPERANDS = 16, 4
 _TELLS_NOTHING = re.compile(
     r"(?<!kernel_)(?<!window_)size|shape|sections|keepdim|index|idx|seed|offset|^max_|^cum_"
     r"|^(start|end|low|high|from|to|shifts|diagonal|rank|device|layout|pin_memory|non_blocking)$"

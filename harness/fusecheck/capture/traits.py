@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ..costs.model import class_of
 from ..outputcode.walk import Call
 from ..plan.launch import ATOMICS, NO_KERNEL, SYNCS, UNALIGNED, Launch, Operand
-from .arguments import describe_call, is_unaligned, layout_of, waits_for_data
+from .arguments import MOST_OPERANDS, describe_call, is_unaligned, layout_of, waits_for_data
 from .dtypes import dtype_names
 from .schedule import ScheduledLaunch
 from .sizes import Sizes
@@ -53,7 +53,7 @@ def _add_calls_traits(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> No
     operation, node = step.nodes[0].node, step.creators.get(step.nodes[0])
     for tensor in (x for x in tree_leaves(operation.inputs) if sizes.bytes_of(x) and x.get_size()):
         _add_operand(launch, tensor, sizes)
-    del launch.operands[6:]
+    del launch.operands[MOST_OPERANDS:]
     if isinstance(operation, ir.DeviceCopy):
         launch.add_trait(SYNCS, not any(operation.constant_args))  # Its `non_blocking`.
     launch.add_trait(SYNCS, isinstance(operation, ir.DynamicScalar) and _reads_gpu(operation))

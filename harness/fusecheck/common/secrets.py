@@ -26,6 +26,7 @@ _KNOWN_SHAPES = re.compile(
     r"|(?:gh[pousr]|github_pat|wandb_v1)_\w{16,}|AIza[\w-]{30,}|eyJ[\w-]+\.[\w-]+\.[\w-]+)"
 )
 _HARMLESS = re.compile(r"true|false|none|", re.IGNORECASE)
+_COUNTS = re.compile(r"[\d\s,._()\[\]]+(e\d+|[kmbt])?", re.IGNORECASE)
 _LONG = 8
 """A shorter secret is hidden only as a whole word, since it may be a part of other words."""
 
@@ -63,6 +64,7 @@ def _assignments(word: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    is_count = value.replace("_", "").isdigit() and (len(value) < 6 or name.lower().endswith("s"))
+    is_plural = name.lower().endswith("s")
+    is_count = _COUNTS.fullmatch(value) if is_plural else value.isdigit() and len(value) < 6
     is_plain = is_count or _HARMLESS.fullmatch(value) or _ORDINARY_NAME.search(name)
     return not is_plain and bool(_SECRET_NAME.search(name))

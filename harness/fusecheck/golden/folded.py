@@ -12,7 +12,7 @@ from .lines import LONGEST, Numbered, Unreadable
 
 _SHORT = 32
 """An outline of up to this many lines reads best as it is."""
-_LEAST_NAMED, _PLACES_TRIED, _DEEPEST = 6, 16, 32
+_LEAST_NAMED, _PLACES_TRIED, _DEEPEST = 4, 16, 32
 _TIMES = re.compile(r"( *)(\d{1,9}) times:")
 _EARLIER = re.compile(r"  as (?:in ([\w ]+)|above), (\d{1,9}) to (\d{1,9})")
 _NAME = re.compile(r"[\w ]*")

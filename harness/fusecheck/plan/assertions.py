@@ -273,7 +273,7 @@ class PlanAssertions:
         for rank in self.ranks:
             graphs = [graph for graph in rank.graphs if phase in (None, graph.phase)]
             if not graphs:
-                self._fail(rank, f"no {phase} graph was compiled")
+                self._fail(rank, f"no {f'{phase} ' * bool(phase)}graph was compiled")
             yield rank, graphs
 
     def _fullest_layers(

@@ -17,6 +17,7 @@ class Evaluation:
         self._in_training: Callable[[], Any] = returns(None)
         self._in_evaluation: Callable[[], Any] = returns(None)
         """One module of each sort, which spares most calls a look at all of them."""
+        self._calls_to_skip = 0
         hook = nn.modules.module.register_module_parameter_registration_hook(self._register)
         patches.callback(hook.remove)
 
@@ -29,12 +30,16 @@ class Evaluation:
         self._in_training = returns(None)
         if (module := self._in_evaluation()) is not None and not module.training:
             return True
-        self._in_evaluation = returns(None)
+        self._in_evaluation, self._calls_to_skip = returns(None), self._calls_to_skip - 1
+        if self._calls_to_skip > 0:
+            return False
         learning = [module for module in list(self._modules.values()) if _learns(module)]
         if training := [module for module in learning if module.training]:
             self._in_training = weakref.ref(training[0])
         elif learning:
             self._in_evaluation = weakref.ref(learning[0])
+        else:  # A frozen model seldom starts to learn.
+            self._calls_to_skip = len(self._modules)
         return bool(learning) and not training
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from ..common.sequences import runs
 from ..common.text import count, megabytes, name_ranks, printable, short_source
-from ..plan import Graph, Launch, Plan
+from ..plan import Graph, Launch, Plan, RankPlan
 from ..plan.details import group_text
 from .misses import Entry, cost_of, fixable_misses
 from .phrases import (
@@ -29,6 +29,8 @@ def explanation(plan: Plan, everything: bool = False) -> str:
         lines += ["", f"{name_ranks(ranks)}:"] if len(groups) > 1 else [""]
         for graph in graphs:
             lines += [graph_heading(graph), *_launches(graph, everything)]
+        if everything:
+            lines += _step(next(rank for rank in plan.ranks if rank.rank == ranks[0]))
         if graphs and not plan.is_imported:
             lines += ["", *_misses(graphs, everything)]
     return printable("\n".join([*lines, "", *remarks(plan, everything)]).rstrip())
@@ -62,6 +64,19 @@ def _launches(graph: Graph, everything: bool) -> Iterator[str]:
         else:
             often = f", {run.times} times" * (run.times > 1)
             yield f"{run.start + 1:>5} {lines[run.start]}{often}"
+
+
+def _step(rank: RankPlan) -> Iterator[str]:
+    """Nothing where it only runs the graphs."""
+    if rank.step and rank.step.eager_launches():
+        yield "the step:"
+        for number, x in enumerate(rank.step.in_order(), 1):
+            graph = x.graph or 0
+            what = (
+                _launch(x.launch) if x.launch else f"{rank.graphs[graph].phase} graph {graph + 1}"
+            )
+            where = f", on stream {x.stream}" * bool(x.stream) + ", overlapped" * x.overlapped
+            yield f"{number:>5} {what}{where}"
 
 
 def _distinct_launches(graph: Graph) -> Iterator[str]:

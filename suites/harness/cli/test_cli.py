@@ -27,7 +27,7 @@ def test_json_is_alone_on_standard_output(command, project):
     )
     assert result.ret == 0
     plan = json.loads(result.stdout.str())
-    expected = {"format": 2, "target": "h100", "scheduler": "stock", "world_size": 4}
+    expected = {"format": 3, "target": "h100", "scheduler": "stock", "world_size": 4}
     assert plan.items() >= {**expected, "ranks_agree": True, "matches_eager": None}.items()
     (graph,) = plan["graphs"]
     assert (graph["phase"], graph["allocations"], graph["peak_bytes"]) == ("inference", 1, 4096)

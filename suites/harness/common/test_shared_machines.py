@@ -41,6 +41,7 @@ def test_secrets_are_hidden(line):
 def test_other_arguments_stay():
     line = "--tokenizer gpt2 --max-tokens 512 --num-key-value-heads 8 --use-auth-token --lr 0.1"
     line += " --text_key text --train-tokens 1000000000 http://example.com:80/a@b"
+    line += " tokens=[64,128] --warm-up-tokens (8,) --tokens 1.5e9 --eval-tokens 10B"
     assert not secrets.find(line.split())
 
 

@@ -54,10 +54,10 @@ def test_a_step_counts_each_graph_as_often_as_it_ran(project, command):
     result.stderr.fnmatch_lines(["read an invented value: train.py:*: print(f*loss.item()*"])
 
     golden = str(Golden({plan.release: str(plan)}))
-    assert golden.startswith("fusecheck golden 4")
+    assert golden.startswith("fusecheck golden 5")
     recorded = Golden.parse(golden.encode(), "golden").plans[plan.release]
     assert [graph.calls for graph in ranks_of(recorded)[0].graphs] == [3, 3]
-    assert "x all_gather_base" in recorded  # FSDP's, between the blocks.
+    assert "] all_gather_base" in recorded  # FSDP's, between the blocks.
     oftener = Plan.load("fusecheck-plan.json")
     for rank in oftener.ranks:
         rank.graphs[0].calls = 6
@@ -106,7 +106,7 @@ def test_a_program_is_a_test_with_a_golden_file(project):
         passed=1
     )
     (golden,) = project.path.rglob("*.a100.txt")
-    assert "forward graph, 3 calls:" in golden.read_text()
+    assert "forward graph 1, 3 calls:" in golden.read_text()
 
 
 @pytest.mark.extended
@@ -127,7 +127,7 @@ for _ in range(int(sys.argv[2])):
     change = diff(before, after)
     assert change.regressed
     assert "y.relu()\n    because: it is outside torch.compile" in str(change)
-    assert str(after) == str(longer) and "eager      relu: fp32" in str(after)
+    assert str(after) == str(longer) and "eager      [256 x 256] relu" in str(after)
 
 
 def test_a_compiled_optimiser_ends_a_step_and_is_part_of_it(record):

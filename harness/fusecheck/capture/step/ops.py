@@ -9,7 +9,7 @@ import torch
 
 from ...plan.categories import COLLECTIVE_NAME
 from ...plan.launch import ATOMICS, SYNCS, UNALIGNED, Launch, Operand
-from ..arguments import describe_call, is_unaligned, layout_of, waits_for_data
+from ..arguments import MOST_OPERANDS, describe_call, is_unaligned, layout_of, waits_for_data
 from ..collectives import group_among, reduce_op_among
 from ..dtypes import dtype_names
 
@@ -28,7 +28,6 @@ _FUNCTIONAL_NAMES = {
 _COPIES = "_to_copy", "copy_", "to", "_foreach_copy_"
 _ADDS_ATOMICALLY = "index_add", "scatter_add", "scatter_reduce", "index_reduce"
 _TORCHS_OWN = "aten", "prims", "c10d", "_c10d_functional", "fsdp", "inductor", "_dtensor"
-_MOST_OPERANDS = 6
 
 
 def launches(func: Any, args: Any, result: Any) -> bool:
@@ -88,19 +87,18 @@ def plain_launch(kind: str, name: str, tensors: Sequence[torch.Tensor]) -> Launc
 
 
 def add_operands(launch: Launch, tensors: Sequence[torch.Tensor], are_listed: bool) -> None:
+    """Of an op that works element by element, only a stride that slows it is told."""
     for tensor in (x for x in tensors if is_dense(x) and x.dim()):
         shape, strides = _numbers(tensor.shape), _numbers(tensor.stride())
         layout, offset = layout_of(shape, strides), _numbers([tensor.storage_offset()])[0]
-        if are_listed and len(tensors) <= _MOST_OPERANDS:
-            dtype = dtype_names([tensor.dtype])[0]
-            launch.operands.append(Operand(_size(shape), layout, shape, dtype))
-        elif layout == "strided":
-            launch.access = ["strided"]
-        if tensor.is_cuda and len(tensors) <= _MOST_OPERANDS and launch.kind != "collective":
-            width = tensor.element_size()
-            launch.add_trait(
-                UNALIGNED, is_unaligned(shape, strides, offset, width, launch.is_matmul)
+        if not are_listed:
+            launch.access = ["strided"] if layout == "strided" else launch.access
+        elif len(launch.operands) < MOST_OPERANDS:
+            launch.operands.append(
+                Operand(_size(shape), layout, shape, *dtype_names([tensor.dtype]))
             )
+        is_off = is_unaligned(shape, strides, offset, tensor.element_size(), launch.is_matmul)
+        launch.add_trait(UNALIGNED, is_off and tensor.is_cuda)
 
 
 def describe(
@@ -111,8 +109,9 @@ def describe(
     given = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     made = [x for x in results if isinstance(x, torch.Tensor)]
     changed = made or [x for x in leaves(args[:1]) if isinstance(x, torch.Tensor)]
-    # A list's first tensor follows the order in which the layers were built.
-    launch.size = size_of_results(changed, is_list=bool(args) and isinstance(args[0], list | tuple))
+    # The order within a list often follows that in which the layers were built.
+    takes_list = bool(args) and isinstance(args[0], list | tuple)
+    launch.size = size_of_results(changed, takes_list)
     launch.dtypes = launch.dtypes or dtype_names(x.dtype for x in (*given, *made))
     is_gpu = any(x.is_cuda for x in (*given, *made))
     if launch.is_matmul and is_gpu and "fp32" in (launch.dtypes or ()):
@@ -121,8 +120,8 @@ def describe(
         if launch.group:
             return launch
         launch.kind = "eager"  # Such as FSDP's copy into the buffer of an all-gather.
-    is_elementwise = torch.Tag.pointwise in tags or name in _COPIES or "foreach" in name
-    add_operands(launch, given, are_listed=not is_elementwise and "_like" not in name)
+    is_elementwise = torch.Tag.pointwise in tags or name in _COPIES or "_like" in name
+    add_operands(launch, given, are_listed=not (is_elementwise or takes_list))
     if is_gpu:
         describe_call(launch, func, args, kwargs)
     if getattr(func, "namespace", "aten") not in _TORCHS_OWN:

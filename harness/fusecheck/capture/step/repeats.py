@@ -35,7 +35,7 @@ def last_repeat(tape: Tape) -> Repeat | None:
         uses = {}
         for at, run in runs:
             uses.setdefault((_site(run), None), []).append(at)
-    times = _usual_count(uses)
+    times = _usual_count(uses, learns=any(run.is_in_backward for _, run in runs))
     found = [positions for positions in uses.values() if len(positions) == times > 1]
     if not found:
         return None
@@ -47,13 +47,16 @@ def _site(run: Ran) -> Hashable:
     return run.what if isinstance(run.what, int) else (run.what.ops[0], run.what.source)
 
 
-def _usual_count(uses: dict[tuple[Hashable, Buffer | None], list[int]]) -> int:
-    """How often most of the weights' bytes are read. A table that all layers share has few."""
-    counts: dict[Hashable, tuple[int, int]] = {}
+def _usual_count(uses: dict[tuple[Hashable, Buffer | None], list[int]], learns: bool) -> int:
+    """How often most of the weights' bytes are read. A table that all layers share has few.
+
+    A loop that `learns` may run its model several times for each update, and the update counts.
+    """
+    counts: dict[Hashable, list[int]] = {}
     for (site, weight), positions in uses.items():
-        own = len(positions), max(1, weight.size) if weight else 1
-        counts[weight or site] = max(counts.get(weight or site, own), own)
+        counts.setdefault(weight or site, []).append(len(positions))
     votes = Counter[int]()
-    for times, size in counts.values():
-        votes[times] += size
+    for what, found in counts.items():
+        times = min((x for x in found if x > 1), default=1) if learns else max(found)
+        votes[times] += max(1, what.size) if isinstance(what, Buffer) else 1
     return max(votes, key=lambda times: (votes[times], times), default=0)

@@ -14,6 +14,7 @@ from .fingerprint import Fingerprint
 DEFAULT_STREAM = 0
 OTHER_THREADS = "the launches of threads that the program has started"
 _LONGEST, _DISTINCT_KEPT = 1 << 20, 1 << 16
+Captured = tuple[Launch | int, Sequence[Buffer]]
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +49,7 @@ class Tape:
     """Whether entries were dropped because there were too many."""
     unseen: dict[str, None] = field(default_factory=dict)
     """The ways in which launches may have escaped it."""
-    capturing: list[Launch | int] | None = None
+    capturing: list[Captured] | None = None
     """What a CUDA graph that the program records has taken so far."""
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     on_launch: Callable[[], None] = lambda: None
@@ -93,11 +94,11 @@ class Tape:
         runs_model: bool = False,
     ) -> int:
         """Returns the launch's number."""
-        if self.capturing is not None:
-            self.capturing.append(what)
-            return self.ledger.launches
         if self._weights_below is None and (runs_model or isinstance(what, int) or what.is_heavy):
             self._weights_below = min(x.number for x in (*made, self.ledger.new_buffer(None)))
+        if self.capturing is not None:
+            self.capturing.append((what, operands))
+            return self.ledger.launches
         self.use(operands, stream)
         self.ledger.launches = number = self._latest[stream] = self.ledger.launches + 1
         below = self._weights_below or 0
@@ -112,11 +113,11 @@ class Tape:
         self.on_launch()
         return number
 
-    def replay(self, captured: Iterable[Launch | int], stream: Hashable) -> None:
-        for what in captured:
+    def replay(self, captured: Iterable[Captured], stream: Hashable) -> None:
+        for what, operands in captured:
             if isinstance(what, Launch):
                 (what := replace(what)).add_trait(REPLAYED)
-            self.add(what, stream, runs_model=True)
+            self.add(what, stream, operands, runs_model=True)
 
     def sync(self, op: str, stream: Hashable, source: str | None) -> None:
         self.add(Launch("sync", [op], 0, dtypes=[], traits=[SYNCS], source=source), stream)
