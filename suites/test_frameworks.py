@@ -74,7 +74,7 @@ def test_a_pipeline_starts_the_stages_that_the_last_one_waits_for(h100):
 @pytest.mark.extended
 def test_diffusers_under_max_autotune(record):
     plan = record("diffusers", world_size=4)
-    assert [graph.calls for graph in plan.graphs] == [4]
+    assert [(graph.calls, graph.last_calls) for graph in plan.graphs] == [(1, 4)]
     assert any(note.startswith("nothing was timed") for note in plan.notes)
 
 

@@ -68,9 +68,10 @@ def _rank_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]
     others = [*_compiled_changes(old, new, exact)]
     if old.step and new.step:
         others += step_changes(old.step, new.step)
-    for change in others:
-        if has_left and change.verdict == "improvement":  # What the graphs lost, eager has gained.
-            change.verdict = "neutral"
+    is_fatal = any(change.is_fatal for change in others)
+    # What the graphs lost, eager has gained. And a step that cannot run has gained nothing.
+    for change in (*left_compiler, *others) if has_left or is_fatal else ():
+        change.verdict = "neutral" if change.verdict == "improvement" else change.verdict
     yield from (*left_compiler, *others)
 
 

@@ -121,3 +121,8 @@ def test_a_marker_ends_a_step_and_a_cuda_graph_counts_when_it_is_replayed(record
 def test_a_step_that_compiles_nothing_must_be_asked_for(record):
     with pytest.raises(FusecheckError, match=r"(?s)nothing was compiled.*--allow-eager"):
         record("generate.py", "2")
+
+
+def test_ddps_own_reducer_runs_with_each_of_its_options(record, capfd):
+    record("ddp_ways.py", world_size=2, allow_eager=True)
+    assert capfd.readouterr().out.count("works:") == 8

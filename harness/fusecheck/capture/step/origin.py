@@ -36,7 +36,7 @@ class Origin:
 def locate(breaks: BreakLog | None) -> Origin:
     origin, reason, node = Origin(), None, torch._C._current_autograd_node()
     frame: FrameType | None = sys._getframe()
-    while frame is not None and origin.place == "outside":
+    while frame is not None and (origin.place == "outside" or origin.source is None):
         file, name = frame.f_code.co_filename, frame.f_code.co_name
         if origin.source is None and _is_users(file):
             text = linecache.getline(file, frame.f_lineno).strip()
@@ -45,7 +45,8 @@ def locate(breaks: BreakLog | None) -> Origin:
             reason = BY_AOT_AUTOGRAD
         elif origin.source is None and not origin.is_in_module:
             origin.is_data_parallel |= any(part in file for part in _PARALLEL)
-        reason = reason or (breaks.reason_for(frame) if breaks else None)
+        if breaks and origin.place == "outside":
+            reason = reason or breaks.reason_for(frame)
         origin.is_in_module |= name == "_call_impl"
         if name == "__torch_dispatch__" and frame.f_back and node is None:
             origin.is_gradient_hook |= frame.f_back.f_code.co_name == "_engine_run_backward"

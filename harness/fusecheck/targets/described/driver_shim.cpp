@@ -2,7 +2,11 @@
 // in indexing, in the autograd engine, and when choosing a convolution backend.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
+
+#include <mutex>
+#include <unordered_set>
 
 using namespace c10;
 
@@ -49,6 +53,26 @@ struct Guard : impl::DeviceGuardImplInterface {
   bool isStreamCapturing(const Stream&) const { return false; }  // Virtual in newer releases only.
 };
 
+// Ordinary memory that is known again, since DDP's reducer checks that its own is pinned.
+struct PinnedAllocator : Allocator {
+  static inline std::mutex mutex;
+  static inline auto& addresses = *new std::unordered_set<const void*>;
+  static void release(void* address) {
+    std::lock_guard lock(mutex);
+    addresses.erase(address);
+    free_cpu(address);
+  }
+  DataPtr allocate(size_t size) override {
+    void* address = alloc_cpu(size);
+    std::lock_guard lock(mutex);
+    addresses.insert(address);
+    return {address, address, &release, Device(kCPU)};
+  }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+} pinned;
+
 struct Hooks : at::CUDAHooksInterface {
   void init() const override {}
   bool isBuilt() const override { return true; }
@@ -64,7 +88,11 @@ struct Hooks : at::CUDAHooksInterface {
     static auto generator = at::detail::createCPUGenerator();
     return generator;
   }
-  Allocator* getPinnedMemoryAllocator() const override { return GetAllocator(kCPU); }
+  Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
+  bool isPinnedPtr(const void* address) const override {
+    std::lock_guard lock(pinned.mutex);
+    return address && pinned.addresses.count(address);
+  }
   // The convolution backend, and with it the output's layout, follows from these.
   bool compiledWithCuDNN() const override { return true; }
   bool supportsDilatedConvolutionWithCuDNN() const override { return true; }
