@@ -65,7 +65,7 @@ def cuda_graphs_off(env, after):
 def cuda_graph_skipped_for_mutation(env, after):
     cache = empty(env, 2048, 1024)
     if not after:
-        torch._dynamo.mark_static_address(cache)
+        torch._dynamo.mark_static_address(cache, guard=False)
 
     def fn(cache, x, w):
         cache.copy_(norm(x))

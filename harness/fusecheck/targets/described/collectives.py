@@ -10,6 +10,7 @@ from torch._C._distributed_c10d import _create_work_from_future
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+from ...capture.collectives import reduce_op_among
 from ...common.patches import Patches
 from ..overrides import overridden
 from . import values
@@ -36,7 +37,7 @@ def run(op: Any, args: Any, note_invention: Callable[[], None]) -> Any:
     name, outputs = op.overloadpacket.__name__, _tensors(args[:1])
     if name not in _CHANGE_NOTHING and outputs and "process_group" in given:
         size = dist.ProcessGroup.unbox(given["process_group"]).size()
-        is_sum = "reduce_op" in given and given["reduce_op"].op() == int(dist.ReduceOp.SUM)
+        is_sum = "reduce_op" in given and reduce_op_among([given["reduce_op"]]) == "sum"
         sources = [] if "recv" in name else _tensors(args[1:2]) or outputs
         _guess(outputs, sources, size if is_sum else 1)
         if not all(isinstance(x, FakeTensor) for x in outputs):
