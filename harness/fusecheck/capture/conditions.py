@@ -1,43 +1,71 @@
 """The conditions under which a graph runs: the sizes that it serves, and CUDA graphs."""
 
+import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import sympy
 from torch._inductor import config
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils._sympy.printers import PythonPrinter
 
 from ..plan import Graph
 from .sizes import Sizes
 
-_USUAL_LOWER_BOUND, _NO_LIMIT, _INDEX_LIMIT = 2, 1 << 20, (1 << 31) - 1
+_SMALLEST, _WINDOW, _NO_LIMIT, _NEARLY_ALL = 2, 2048, 1 << 16, 0.9
 
 
 def guards_of(graph: Any, sizes: Sizes) -> list[str]:
-    """A backward has none of its own, since its forward's hold for it."""
-    return [] if graph.is_backward else sorted(set(_guards(graph, sizes)))
+    """Told by the sizes that they admit, since a respelling changes the guards themselves.
 
-
-def _guards(graph: Any, sizes: Sizes) -> Iterator[str]:
+    Those that relate two sizes are left out. A backward has none, since its forward's hold for it.
+    """
     shape_env = graph.sizevars.shape_env
     given = (x for x in graph.graph_inputs.values() if isinstance(x, sympy.Expr))
     symbols = {x for size in given for x in sizes.simple(size).free_symbols if x.is_integer}
-    symbols &= shape_env.var_to_range.keys()
+    if graph.is_backward or not (symbols := symbols & shape_env.var_to_range.keys()):
+        return []
+    guards, found = {sizes.simple(guard.expr) for guard in shape_env.guards}, list[str]()
     for symbol in sorted(symbols, key=sizes.age):
-        bounds = shape_env.var_to_range[symbol]
-        if bounds.lower > _USUAL_LOWER_BOUND:
-            yield f"{sizes.formula(symbol)} >= {bounds.lower}"
-        if bounds.upper < _NO_LIMIT:
-            yield f"{sizes.formula(symbol)} <= {bounds.upper}"
-    for guard in {sizes.simple(guard.expr) for guard in shape_env.guards} if symbols else ():
-        is_for_indices = any(abs(x) >= _INDEX_LIMIT for x in guard.atoms(sympy.Integer))
-        if guard.free_symbols and guard.free_symbols <= symbols and not is_for_indices:
-            if shape_env.bound_sympy(guard).lower is sympy.true:
-                continue  # The bounds above say as much.
-            if guard.is_Relational:
-                yield f"{sizes.formula(guard.lhs)} {guard.rel_op} {sizes.formula(guard.rhs)}"
-            else:
-                yield sizes.formula(guard)
+        admits = _as_test(symbol, [guard for guard in guards if guard.free_symbols == {symbol}])
+        limits = _limits(sizes.number(symbol), shape_env.var_to_range[symbol], admits)
+        found += (sizes.formula(symbol) + limit for limit in limits)
+    return found
+
+
+def _as_test(symbol: sympy.Symbol, guards: Sequence[Any]) -> Callable[[int], bool]:
+    """As torch evaluates guards, which is far faster than sympy."""
+    printed = " and ".join(f"({PythonPrinter().doprint(guard)})" for guard in guards)
+    test = eval(f"lambda {symbol}: {printed or True}", dict(SYMPY_INTERP))
+
+    def admits(size: int) -> bool:
+        try:
+            return bool(test(size))
+        except ZeroDivisionError:
+            return False
+
+    return admits
+
+
+def _limits(example: int, bounds: Any, admits: Callable[[int], bool]) -> Iterator[str]:
+    """From trying the small sizes, and those around the example."""
+    lowest, highest = int(max(bounds.lower, _SMALLEST)), int(min(bounds.upper, example + _WINDOW))
+    near = range(max(lowest, example - _WINDOW), highest + 1)
+    tried = sorted({*range(lowest, min(lowest + _WINDOW, highest)), *near})
+    if not (admitted := [*filter(admits, tried)]):
+        return
+    first, last = admitted[0], admitted[-1]
+    if not (period := math.gcd(*(size - first for size in admitted))):
+        yield f" == {first}"
+        return
+    yield from [f"%{period} == {first % period}"] * (period > 1)
+    yield from [f" >= {first}"] * (first - period >= _SMALLEST)
+    # A larger bound only keeps an index within 32 bits.
+    upper = last if last + period <= highest else bounds.upper
+    yield from [f" <= {upper}"] * bool(upper < _NO_LIMIT)
+    possible = sum(first <= size <= last and (size - first) % period == 0 for size in tried)
+    yield from [" is one of some sizes"] * (len(admitted) < _NEARLY_ALL * possible)
 
 
 def add_cuda_graphs(

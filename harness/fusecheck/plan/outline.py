@@ -8,7 +8,7 @@ from typing import Protocol
 from ..common.text import count, name_ranks
 from .details import DETAILED, WHOLE_STEP, details_of, overlap_text
 from .eager import eager_lines, with_most_eager_work
-from .launch import Launch
+from .launch import UNALIGNED, Launch
 from .model import Graph, RankPlan
 from .step import Event, Step
 
@@ -111,7 +111,20 @@ def as_one(ranks: Sequence[RankPlan]) -> RankPlan:
     memories = [step.memory for step in steps if step.memory]
     memory = max(memories, key=lambda x: (not x.fits, x.tensor_bytes), default=None)
     further = [*first.step.further, *beyond(own, others)]
-    return replace(first, step=replace(first.step, memory=memory, further=further))
+    alike = zip(
+        *([x for x in rank.graphs if not x.is_outside_steps] for rank in ranks), strict=True
+    )
+    graphs = [x if x.is_outside_steps else _at_worst(next(alike)) for x in first.graphs]
+    return replace(first, graphs=graphs, step=replace(first.step, memory=memory, further=further))
+
+
+def _at_worst(graphs: Sequence[Graph]) -> Graph:
+    launches = []
+    for alike in zip(*(graph.launches for graph in graphs), strict=True):
+        launches.append(replace(alike[0], arithmetic=max(x.arithmetic or 0 for x in alike) or None))
+        launches[-1].add_trait(UNALIGNED, any(UNALIGNED in x.traits for x in alike))
+    guards = dict.fromkeys(guard for graph in graphs for guard in graph.guards)
+    return replace(graphs[0], launches=launches, guards=list(guards))
 
 
 def rank_groups(ranks: Sequence[RankPlan], calls: bool = True) -> dict[str, list[int]]:
@@ -140,7 +153,17 @@ def _common_part(rank: RankPlan) -> RankPlan:
     shared = {
         at for at, x in enumerate(rank.step.events) if not x.launch or x.launch.kind == "collective"
     }
-    return replace(rank, step=Step(bare, [at for at in rank.step.order if at in shared]))
+    step = Step(bare, [at for at in rank.step.order if at in shared])
+    return replace(rank, graphs=[*map(_without_offsets, rank.graphs)], step=step)
+
+
+def _without_offsets(graph: Graph) -> Graph:
+    """A rank's own offset can cost an instruction, an alignment or a guard."""
+    launches = [
+        replace(x, arithmetic=None, traits=[trait for trait in x.traits if trait != UNALIGNED])
+        for x in graph.launches
+    ]
+    return replace(graph, launches=launches, guards=[])
 
 
 def format_for(rank: RankPlan) -> int:
