@@ -156,11 +156,13 @@ class Runner:
         if traced := middle.ranks_to_trace(job.world_size, [x.plan.rank for x in answers]):
             probe = dataclasses.replace(job, only_traces=True, interpret=False)
             found = dict(zip(traced, self._generate(probe, traced, timeout), strict=True))
-            looked_at = {*traced, *(answer.plan.rank for answer in answers)}
-            answers[0].notes += middle.note_on_untraced(job.world_size, looked_at)
-            if suspects := middle.ranks_to_compile(answers, found):
-                compiled = self._generate(job, suspects, timeout)
-                answers = middle.with_those_that_differ(answers, compiled)
+            suspects = middle.ranks_to_compile(answers, found)
+            compiled = [*suspects, *(answer.plan.rank for answer in answers)]
+            answers[0].notes += middle.note_on_unchecked(job.world_size, compiled, found)
+            if suspects:
+                answers = middle.with_those_that_differ(
+                    answers, self._generate(job, suspects, timeout)
+                )
         try:
             collectives.check_plans([answer.plan for answer in answers])
         except RankError:

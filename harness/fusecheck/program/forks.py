@@ -24,10 +24,12 @@ def fork_at_first_question() -> None:
     patches = Patches()
 
     def read(stock: Callable[..., Any], variables: Any, name: Any) -> Any:
-        # torch reads these for its logs while it is imported, whatever the program does.
-        if name in _RANK_VARIABLES and not _is_importing("torch"):
+        # torch reads these for its logs while it is imported, and libraries go through all items.
+        is_routine = _is_importing("torch") or sys._getframe(2).f_code.co_name == "__iter__"
+        if name in _RANK_VARIABLES and not is_routine:
             patches.close()
-            if request := os.environ.pop(FORKS_VARIABLE, None):
+            if request := os.environ.get(FORKS_VARIABLE):
+                os.environ[FORKS_VARIABLE] = ""
                 _become_each(**json.loads(request))
         return stock(variables, name)
 

@@ -78,7 +78,7 @@ class Process:
     invented: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     raised: Raised | None = None
-    fingerprint: tuple[int, int | None] = 0, None
+    fingerprint: tuple[int | None, int | None] = None, None
 
 
 def processes(folder: Path) -> Iterator[Process]:
@@ -145,7 +145,7 @@ def answers(folders: Iterable[Path], why_not_compared: str) -> tuple[list[Done],
     A program that starts ranks of its own does so in each launch, and the first one counts.
     """
     ranks: dict[int, RankPlan] = {}
-    facts, notes, fingerprints = [], [], dict[int, tuple[int, int | None]]()
+    facts, notes, fingerprints = [], [], dict[int, tuple[int | None, int | None]]()
     for folder in folders:
         found: dict[int, RankPlan] = {}
         told = list(processes(folder))
@@ -154,7 +154,9 @@ def answers(folders: Iterable[Path], why_not_compared: str) -> tuple[list[Done],
         for process in _main_processes(told):
             assert process.plan is not None
             facts.append(process.facts)
-            fingerprints[process.plan.rank] = process.fingerprint
+            fingerprints[process.plan.rank] = (
+                (None, None) if process.raised else process.fingerprint
+            )
             earlier = found.get(process.plan.rank)
             found[process.plan.rank] = _joined(earlier, process.plan) if earlier else process.plan
         helpers = [line for process in told for line in process.invented]

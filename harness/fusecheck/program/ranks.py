@@ -76,7 +76,7 @@ class Outcome:
     folders: dict[int, Path]
     """The journals of each rank that was started."""
     failure: FusecheckError | None
-    traced: list[int]
+    traced: dict[int, Done | None]
     suspects: list[int]
     """The middle ranks that were traced, and those of them that were then compiled."""
 
@@ -102,12 +102,12 @@ class Launcher:
         self._running: list[RankProcess] = []
         self._failure: FusecheckError | None = None
         self._steps_at_failure, self._stuck_seconds = 0, 0.0
-        traced, suspects = list[int](), list[int]()
+        traced, suspects = dict[int, Done | None](), list[int]()
         try:
             self._run_queue()
             if self.traces_others and not self._failure and (done := self._answers()):
-                traced = middle.ranks_to_trace(len(self.variables), self._started)
-                suspects = middle.ranks_to_compile(done, self._trace(traced)) if traced else []
+                traced = self._trace(middle.ranks_to_trace(len(self.variables), self._started))
+                suspects = middle.ranks_to_compile(done, traced)
                 self._queue += suspects
                 self._run_queue()
         finally:
@@ -142,10 +142,11 @@ class Launcher:
             process.wait(seconds * (1 + len(ranks)))
         finally:
             process.kill()
-        if not (folder / FORKED).exists():  # It never asked for its rank, so all are alike.
-            ranks = ranks[:1]
         found = {answer.plan.rank: answer for answer in answers([folder], "")[0]}
-        return {rank: found.get(rank) for rank in ranks}
+        is_one = not (folder / FORKED).exists()  # It never asked for its rank, so all are alike.
+        return {
+            rank: next(iter(found.values()), None) if is_one else found.get(rank) for rank in ranks
+        }
 
     def _watch(self, elapsed: float) -> None:
         awaited = {x.rank: self._mailbox.awaited_by(x.rank) for x in self._running}

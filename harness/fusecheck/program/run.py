@@ -118,7 +118,7 @@ def _plan(runner: Runner, program: Program, outcome: Outcome, held: list[str], g
         [answer for answer in done if answer.plan.rank in outcome.suspects],
     )
     if outcome.traced:
-        notes = [*notes, *middle.note_on_untraced(world_size, {*outcome.folders, *outcome.traced})]
+        notes = [*notes, *middle.note_on_unchecked(world_size, outcome.folders, outcome.traced)]
     if isinstance(failure, RankError):
         cause = failure.what.partition("\n")[0]
         notes = [*notes, f"{FAILED} on rank {failure.rank} after {count(steps, 'step')}: {cause}"]

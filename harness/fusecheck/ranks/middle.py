@@ -20,18 +20,27 @@ def ranks_to_trace(world_size: int, captured: Collection[int]) -> list[int]:
     return sorted(others[:_MOST_TRACED])
 
 
-def note_on_untraced(world_size: int, looked_at: Collection[int]) -> list[str]:
-    rest = world_size - len(looked_at)
+def note_on_unchecked(
+    world_size: int, compiled: Collection[int], traced: Mapping[int, Done | None]
+) -> list[str]:
+    told = (rank for rank, answer in traced.items() if _kind(answer))
+    rest = world_size - len({*compiled, *told})
     return [f"{rest} of the {world_size} ranks were neither compiled nor traced"] * (rest > 0)
 
 
 def ranks_to_compile(compiled: Sequence[Done], traced: Mapping[int, Done | None]) -> list[int]:
-    """None stands for a rank whose tracing told nothing."""
+    """Ranks whose tracing failed count as one kind."""
     kinds: dict[tuple[int, int | None] | None, int] = {}
     for rank, answer in sorted(traced.items()):
-        if answer is None or not any(_is_like(answer, known) for known in compiled):
-            kinds.setdefault((answer.fingerprint, answer.graph_runs) if answer else None, rank)
+        if not (answer and _kind(answer) and any(_is_like(answer, x) for x in compiled)):
+            kinds.setdefault(_kind(answer), rank)
     return sorted(kinds.values())
+
+
+def _kind(answer: Done | None) -> tuple[int, int | None] | None:
+    if answer is None or answer.fingerprint is None:
+        return None
+    return (answer.fingerprint, answer.graph_runs)
 
 
 def _is_like(traced: Done, compiled: Done) -> bool:

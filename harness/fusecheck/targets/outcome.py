@@ -18,7 +18,7 @@ class Done:
     notes: list[str] = field(default_factory=list)
     graphs_changed: dict[str, int] = field(default_factory=dict)
     """For each fix that acted, on how many graphs."""
-    fingerprint: int = 0
+    fingerprint: int | None = None
     graph_runs: int | None = None
     """These tell whether a rank that was only traced is like this one."""
 

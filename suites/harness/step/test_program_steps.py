@@ -98,6 +98,7 @@ def test_a_slower_step_is_a_regression(record, usual, tmp_path, edit, told):
 def test_a_middle_rank_that_differs_joins_the_plan(record):
     plan = record("steps.py", "rank_2_clips", steps=1, world_size=8)
     assert [rank.rank for rank in plan.ranks] == [0, 2, 7]
+    assert not any("nor traced" in note for note in plan.notes)
     assert "_foreach_norm" in str(plan).partition("further, ")[2]
 
 

@@ -119,7 +119,7 @@ class Executor:
         return self.target.peers(job)
 
     def _trace(self, env: Env, case: Case) -> Done:
-        """A rank that fails here gets a fingerprint of its own, and is then compiled in earnest."""
+        """A rank that fails here gets no fingerprint, and is then compiled in earnest."""
         steps = CallSteps(recorder := Recorder())
         with self.target.compiling(), recorder, steps.watching(compiles=False):
             compiled = torch.compile(case.fn, **case.compile)
@@ -127,8 +127,8 @@ class Executor:
                 for args in case.all_calls:
                     with recorder.watch.pushed():
                         compiled(*args)
-            except Exception as error:
-                recorder.watch.tape.fingerprint.add(type(error).__name__)
+            except Exception:
+                return Done(RankPlan(env.rank, []), "", "")
         return steps.fingerprinted(Done(RankPlan(env.rank, []), "", ""))
 
     def _compile_and_check(self, job: Job, env: Env, case: Case, sizes: dict[str, int]) -> Done:

@@ -9,6 +9,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
+# Libraries do this as they are imported, and it is no question for the rank.
+assert dict(os.environ.items())
 edits, rank = sys.argv[1:], int(os.environ["RANK"])
 dist.init_process_group("nccl")
 layers = [torch.nn.Linear(2048, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 8192)]
