@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -42,7 +43,8 @@ def match(rank: RankPlan, trace: Path) -> Match:
 
 
 def _name(launch: Launch) -> str:
-    return _plain(launch.name if launch.is_kernel else launch.ops[0])
+    called = re.search(r"graphsafe_run_with_rng_state\(torch.ops.aten.(\w+)", launch.code)
+    return _plain(launch.name if launch.is_kernel else called[1] if called else launch.ops[0])
 
 
 def _plain(name: str) -> str:
@@ -58,8 +60,8 @@ def _kernels_with_ops(events: Sequence[Traced]) -> Iterator[tuple[Traced, list[T
         stack = stacks.setdefault(event["tid"], [])
         stack[:] = [x for x in stack if x["ts"] + x["dur"] > event["ts"]]
         if event["cat"] == "cpu_op":
-            # Autocast calls an op again, after the casts of its arguments.
-            if stack and stack[-1]["name"] == event["name"]:
+            # Autocast and DTensor call an op again, after they have prepared its arguments.
+            if stack and event["name"] in (stack[-1]["name"], "PythonSubclass"):
                 stack[-1]["is_wrapper"] = True
             stack.append(event)
         elif kernel := kernels.get(event["args"].get("correlation")):

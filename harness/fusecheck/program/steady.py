@@ -45,14 +45,18 @@ class SteadyStep:
         self.step = ranked[-1][1][1]
 
     def find_in_whole_run(self) -> int:
-        """For a program that ends no step itself. Returns how many times it has repeated."""
+        """For a program that ends no step itself.
+
+        Returns how often it has gone through the same weights, if those are much of all that it
+        holds. A loop of its set-up, such as one that quantises each layer, reads few of them again.
+        """
         self.tape.ledger.settle()
         if repeat := last_repeat(self.tape):
             self.step = self._cut(repeat.start, repeat.end, "repeats")
             # A prompt's graph runs once, and is worth guarding beside the steps that follow it.
             runs = (x.what.what for x in self.tape.entries if isinstance(x.what, Ran))
             self.graphs_in_steps |= {what for what in runs if isinstance(what, int)}
-            return repeat.times
+            return repeat.times if 4 * repeat.weight_bytes > self.tape.ledger.tensor_bytes else 0
         end = self.tape.position
         self.step = self._cut(self._first_forward(0, end), end, "whole run")
         return 0

@@ -78,7 +78,7 @@ class Ledger:
     launches: int = 0
     is_in_backward: bool = False
     """Whether the latest launch was part of a backward."""
-    _tensors: int = 0
+    tensor_bytes: int = 0
     _holders: dict[int, _Holder] = field(default_factory=dict)
     _dead: deque[_Holder] = field(default_factory=deque)
     """A storage can die at any moment and on any thread, so its end is booked later."""
@@ -164,13 +164,13 @@ class Ledger:
     def _book(self, allocation: Allocation, is_free: bool) -> None:
         assert self.allocator is not None
         if allocation.buffer.kind != WORKSPACES:
-            self._tensors += -allocation.size if is_free else allocation.size
+            self.tensor_bytes += -allocation.size if is_free else allocation.size
         allocated, reserved = self.allocator.allocated, self.allocator.reserved
         self.peak_allocated = max(self.peak_allocated, allocated)
         self.peak_reserved = max(self.peak_reserved, reserved)
         is_overdrawn = self.allocator.is_overdrawn
         self.on_movement(
-            Movement(allocation, is_free, allocated, reserved, self._tensors, is_overdrawn)
+            Movement(allocation, is_free, allocated, reserved, self.tensor_bytes, is_overdrawn)
         )
 
 

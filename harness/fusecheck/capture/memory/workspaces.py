@@ -6,10 +6,17 @@ import torch
 
 from ...outputcode.walk import item_size
 from ...plan.launch import Launch, Operand
+from ..arguments import VECTOR_BYTES
 
 _MIB = 1 << 20
+_THREADS, _TALL = 128, 1024
+"""Of a block that sums columns, and the rows from which several blocks share one."""
 _FEW_INDICES = 3072
 """Up to so many, an embedding's backward needs no sort and no partial sums."""
+_NEED_ROWS = dict.fromkeys(("native_layer_norm", "native_layer_norm_backward", "_softmax"), 0)
+_NEED_ROWS |= {"_log_softmax": 0, "_softmax_backward_data": 1, "logsumexp": 1, "mse_loss": 1}
+_NEED_ROWS |= {"binary_cross_entropy_with_logits": 2}
+"""These copy an operand whose rows are not adjacent, and make so many temporaries of its size."""
 
 
 def kept_by_cublas() -> int:
@@ -20,21 +27,38 @@ def kept_by_cublas() -> int:
 
 def taken_by(launch: Launch) -> int:
     op, operands = launch.ops[0], launch.operands
-    if launch.is_kernel or launch.kind == "triton" or len(operands) < 2:
+    if launch.is_kernel or launch.kind == "triton" or not operands:
         return 0
     if launch.is_matmul:  # cuBLAS needs one adjacent dimension, so torch copies the others.
         return sum(_bytes(x) for x in operands if x.layout == "strided")
+    if op in ("sum", "mean") and not operands[0].layout:
+        return _column_sums(operands[0].shape, launch.arguments.get("dim", ""))
+    if op in _NEED_ROWS:
+        return sum(_bytes(x) for x in operands if x.layout) + _NEED_ROWS[op] * _bytes(operands[0])
     if op.startswith("_scaled_dot_product") and op.endswith("backward") and len(operands) > 3:
         return _attention_backward(*operands[1:4])
-    if op == "convolution" or (op == "convolution_backward" and len(operands) > 2):
+    if op in ("convolution", "convolution_backward") and len(operands) > 1 + (op != "convolution"):
         return _convolution(launch)
-    if (
-        op == "embedding_dense_backward"
-        and (indices := math.prod(operands[1].shape)) > _FEW_INDICES
-    ):
-        rows = min(indices, int(launch.arguments.get("num_weights", indices)))
-        return 4 * rows * operands[0].shape[-1]
+    if op == "embedding_dense_backward" and len(operands) > 1:
+        indices = math.prod(operands[1].shape)
+        rows = min(indices, int(launch.arguments.get("num_weights", indices))) + indices // 10
+        return 4 * rows * operands[0].shape[-1] if indices > _FEW_INDICES else 0
     return 0
+
+
+def _column_sums(shape: list[int], dims: str) -> int:
+    """As for a bias's gradient. Blocks share a tall column, and each has a row of scratch for it."""
+    leading = dims.count(",") + 1
+    if dims != ",".join(map(str, range(leading))) or leading >= len(shape):
+        return 0
+    rows, columns = math.prod(shape[:leading]), math.prod(shape[leading:])
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    resident = gpu.multi_processor_count * gpu.max_threads_per_multi_processor // _THREADS
+    across = math.ceil(columns / _THREADS)
+    if rows < _TALL or not 0 < across <= resident:
+        return 0
+    sharing = max(min(math.ceil(resident / across), math.ceil(rows / 64)), math.ceil(rows / _TALL))
+    return 4 * columns * sharing * _THREADS if sharing > 1 else 0
 
 
 def _attention_backward(queries: Operand, keys: Operand, values: Operand) -> int:
@@ -45,12 +69,18 @@ def _attention_backward(queries: Operand, keys: Operand, values: Operand) -> int
 
 
 def _convolution(launch: Launch) -> int:
-    """Tensor cores work on channels that come last, so cuDNN transposes all that does not."""
-    images, weights = launch.operands[launch.ops[0] != "convolution" :][:2]
-    is_plain = "allow_tf32" in launch.arguments or weights.shape[1:2] == [1]
-    if is_plain or "channels_last" in (images.layout, weights.layout):
+    """Tensor cores take channels that come last, in whole vectors. cuDNN copies all others."""
+    is_forward = launch.ops[0] == "convolution"
+    images, weights = launch.operands[not is_forward :][:2]
+    is_matmul = set(weights.shape[2:]) == {1} and "stride" not in launch.arguments
+    if "allow_tf32" in launch.arguments or weights.shape[1:2] == [1] or is_matmul:
         return 0
-    return launch.bytes if launch.ops[0] == "convolution" else sum(map(_bytes, launch.operands[:3]))
+    channels, vector = max(1, images.shape[1]), VECTOR_BYTES // item_size(images.dtype)
+    padded = _bytes(images) * (channels + -channels % vector) // channels
+    if "channels_last" in (images.layout, weights.layout):
+        return padded if channels % vector else 0
+    whole = launch.bytes if is_forward else sum(map(_bytes, launch.operands[:3]))
+    return whole - _bytes(images) + padded
 
 
 def _bytes(operand: Operand) -> int:

@@ -18,6 +18,8 @@ class Repeat:
     end: int
     """The positions on the tape of the last whole one."""
     times: int
+    weight_bytes: int
+    """Those of the weights that each of them reads."""
 
 
 def last_repeat(tape: Tape) -> Repeat | None:
@@ -33,14 +35,15 @@ def last_repeat(tape: Tape) -> Repeat | None:
                 uses.setdefault((_site(run), weight), []).append(at)
     if len(uses) <= 1 and all(len(found) == 1 for found in uses.values()):
         uses = {}
-        for at, run in runs:
+        for at, run in (x for x in runs if x[1].runs_model):  # Loading a model repeats too.
             uses.setdefault((_site(run), None), []).append(at)
     times = _usual_count(uses, learns=any(run.is_in_backward for _, run in runs))
     found = [positions for positions in uses.values() if len(positions) == times > 1]
     if not found:
         return None
     *_, start, end = min(found, key=lambda positions: positions[-1])
-    return Repeat(start, end, times)
+    weights = {weight for (_, weight), found in uses.items() if weight and len(found) >= times}
+    return Repeat(start, end, times, sum(weight.size for weight in weights))
 
 
 def _site(run: Ran) -> Hashable:

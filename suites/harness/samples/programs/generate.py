@@ -19,6 +19,7 @@ def forward():
 
 
 if "cuda_graph" in ways:
+    forward()  # cuBLAS cannot start during a capture.
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         forward()
     forward = graph.replay

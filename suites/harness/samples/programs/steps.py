@@ -15,8 +15,8 @@ edits, rank = sys.argv[1:], int(os.environ["RANK"])
 dist.init_process_group("nccl")
 layers = [torch.nn.Linear(2048, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 8192)]
 model = torch.nn.Sequential(*layers).cuda()
-for parameter in model.parameters() if "evaluation" in edits else ():
-    parameter.data.normal_().mul_(0.02)
+for _ in range(300 if "evaluation" in edits else 0):  # As a large model's loading, it is no step.
+    (torch.ones(8, 8).cuda() @ torch.ones(8, 8).cuda()).mul_(0.02)
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 if "hook" in edits:
     parallel.register_comm_hook(None, bf16_compress_hook)
