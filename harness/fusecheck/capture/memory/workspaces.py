@@ -47,7 +47,7 @@ def taken_by(launch: Launch) -> int:
 
 
 def _column_sums(shape: list[int], dims: str) -> int:
-    """As for a bias's gradient. Blocks share a tall column, and each has a row of scratch for it."""
+    """As for a bias's gradient. Blocks share a tall column, and each has its own scratch."""
     leading = dims.count(",") + 1
     if dims != ",".join(map(str, range(leading))) or leading >= len(shape):
         return 0
