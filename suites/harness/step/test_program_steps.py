@@ -14,6 +14,7 @@ from fusecheck.report.diff import diff
 from fusecheck.report.html import plan_page
 from fusecheck.report.terminal import explanation
 from suites.extended import sampled
+from suites.harness.conftest import ROOT
 
 pytestmark = pytest.mark.starts_ranks
 SAMPLES = Path(__file__).parents[1] / "samples" / "programs"
@@ -127,3 +128,20 @@ def test_a_step_that_compiles_nothing_must_be_asked_for(record):
 def test_ddps_own_reducer_runs_with_each_of_its_options(record, capfd):
     record("ddp_ways.py", world_size=2, allow_eager=True)
     assert capfd.readouterr().out.count("works:") == 8
+
+
+ON_AN_H100 = [
+    ("resnet fp16 sgd", 1_713_841_152, 1_950_351_360),
+    ("gpt autocast compile fused", 2_554_469_888, 2_652_897_280),
+    ("llama autocast checkpoint fused", 4_306_838_016, 6_268_387_328),
+]
+"""Measured with torch 2.11 by `scripts/check_steps.py`."""
+
+
+@pytest.mark.parametrize(("words", "peak", "reserved"), sampled(ON_AN_H100, ON_AN_H100[0]))
+def test_the_memory_is_that_of_a_real_gpu(record, words, peak, reserved):
+    plan = record(ROOT / "fixtures/steps/train.py", *words.split(), steps=3, allow_eager=True)
+    if plan.release != "2.11":
+        pytest.skip("was measured on another release")
+    assert plan.step.peak_bytes == pytest.approx(peak, rel=0.01)
+    assert plan.step.reserved_bytes == pytest.approx(reserved, rel=0.05)
