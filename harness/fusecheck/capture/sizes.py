@@ -9,9 +9,8 @@ import sympy
 from torch.utils._sympy.functions import Identity
 
 from ..scheduler.cost.indices import as_function
+from .unbacked import UNBACKED_SIZE
 
-UNBACKED_SIZE = 8192
-"""Stands in for a size that is unknown while compiling."""
 _LETTERS = "nmkpqrtvw"
 
 

@@ -54,6 +54,10 @@ def _add_calls_traits(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> No
     for tensor in (x for x in tree_leaves(operation.inputs) if sizes.bytes_of(x) and x.get_size()):
         _add_operand(launch, tensor, sizes)
     del launch.operands[MOST_OPERANDS:]
+    if isinstance(operation, ir.UserDefinedTritonKernel) and len(operation.grid) == 1:
+        given = operation.kwargs.items()  # Constants have capitals, by Triton's custom.
+        launch.arguments = {x: str(n) for x, n in sorted(given) if x.isupper() and type(n) is int}
+        launch.arguments["grid"] = ",".join(map(sizes.formula, operation.grid[0])).replace(" ", "")
     if isinstance(operation, ir.DeviceCopy):
         launch.add_trait(SYNCS, not any(operation.constant_args))  # Its `non_blocking`.
     launch.add_trait(SYNCS, isinstance(operation, ir.DynamicScalar) and _reads_gpu(operation))

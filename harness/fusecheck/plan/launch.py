@@ -12,8 +12,8 @@ EAGER_KINDS = ("eager", "triton", "copy", "sync", "collective")
 """Those of the launches outside the graphs."""
 
 ATOMICS, UNALIGNED, SYNCS = "atomics", "unaligned", "blocks the host"
-REPLAYED, NO_KERNEL = "in a CUDA graph", "no kernel"
-TRAITS = ATOMICS, UNALIGNED, SYNCS, REPLAYED, NO_KERNEL
+PAGEABLE, REPLAYED, NO_KERNEL = "pageable", "in a CUDA graph", "no kernel"
+TRAITS = ATOMICS, UNALIGNED, SYNCS, PAGEABLE, REPLAYED, NO_KERNEL
 
 _MATMUL = re.compile(r"(^|_)((b|add|baddb)?mm|matmul|gemm|linear)(_|$)")
 _LIBRARY = re.compile(r"convolution|attention|_rnn")

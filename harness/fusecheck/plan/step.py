@@ -16,7 +16,9 @@ class Event:
     stream: int = 0
     """0 is the default stream. The others are numbered as the step first uses them."""
     overlapped: bool = False
-    """Whether a graph, a matmul or the like can run beside this collective or copy."""
+    """Whether a graph, a matmul or the like can run beside it. Only for a collective, a copy,
+    or such work on a stream other than the default one.
+    """
 
 
 @dataclass

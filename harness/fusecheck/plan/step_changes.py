@@ -49,7 +49,7 @@ def _launch_changes(old: Sequence[Launch], new: Sequence[Launch]) -> Iterator[Ch
 
 def _overlap_changes(old: Step, new: Step) -> Iterator[Change]:
     was, now = (
-        Counter((x.launch.ops[0], x.overlapped) for x in step.in_order() if x.launch)
+        Counter((x.launch.ops[0] if x.launch else "a graph", x.overlapped) for x in step.in_order())
         for step in (old, new)
     )
     for op in dict.fromkeys(op for op, _ in now):

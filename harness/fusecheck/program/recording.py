@@ -40,7 +40,7 @@ from .targets import set_up_target
 if TYPE_CHECKING:
     from ..capture.recorder import Recorder
 
-_FIRST_LOOK, _SPARE_REPEATS = 16, 64
+_FIRST_LOOK, _SPARE_REPEATS = 16, 512
 """A loop may come before the optimiser is made, so `--steps` ends only one that goes on and on."""
 
 
@@ -173,6 +173,10 @@ class Recording:
                 times = self._steady.find_in_whole_run()
                 self._write_steady_step()
             if 0 < self._wanted <= times - _SPARE_REPEATS:
+                note = (
+                    f"stopped after {times} repeats of its weights, with no optimiser made so far"
+                )
+                self._journal.write("note", note)
                 self._stop()
 
     def _stop(self) -> None:

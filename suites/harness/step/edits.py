@@ -145,6 +145,41 @@ def triton_kernel_in_eager(env, after):
     return fn, (*inputs(env), empty(env, 4096))
 
 
+def triton_grid_shrunk(env, after, compiled=False):
+    def launch(x):
+        doubled[(1 if after else 4,)](x, BLOCK=1024)
+
+    fn = (lambda x, w, other: launch(other)) if compiled else around_a_graph(launch, lambda _: None)
+    return fn, (*inputs(env), empty(env, 4096))
+
+
+def triton_grid_shrunk_in_a_graph(env, after):
+    return triton_grid_shrunk(env, after, compiled=True)
+
+
+def transposed_in_eager(env, after):
+    fn = around_a_graph(lambda x: x + (x.t() if after else x), lambda _: None)
+    return fn, (*inputs(env), empty(env, 4096, 4096))
+
+
+def no_longer_pinned(env, after):
+    host = torch.empty(4096)
+    fn = around_a_graph(lambda x: x.to(env.device, non_blocking=True), lambda _: None)
+    return fn, (*inputs(env), host if after else host.pin_memory())
+
+
+def streams_in_turn(env, after):
+    side = torch.cuda.Stream()
+
+    def finish(x):
+        if after:
+            side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            x @ x
+
+    return around_a_graph(lambda x: x, finish), (*inputs(env), empty(env, 1024, 1024))
+
+
 def causal_lost(env, after):
     return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=not after), heads(env)
 
@@ -233,6 +268,11 @@ TOLD = {
     side_stream_is_awaited_at_once: "to_host lost overlap",
     eager_sync: "1x synchronize",
     triton_kernel_in_eager: "BLOCK=32, not 1024",
+    triton_grid_shrunk: "grid=1, not 4",
+    triton_grid_shrunk_in_a_graph: "grid=1,1,1, not 4,1,1",
+    transposed_in_eager: "now has transposed accesses",
+    no_longer_pinned: "gained 'pageable'",
+    streams_in_turn: "mm lost overlap",
     causal_lost: "is_causal=its default, not True",
     causal_lost_in_eager: "is_causal=its default, not True",
     fast_accumulation_lost: "use_fast_accum",

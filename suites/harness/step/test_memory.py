@@ -130,3 +130,19 @@ def test_a_plan_that_does_not_tell_its_memory_is_not_said_to_fit():
     assert fused().step.fits is None
     with pytest.raises(UsageError, match="does not tell"):
         fused().assert_fits()
+
+
+def selects_rows(env):
+    @torch.compiler.disable
+    def routed(x, w):
+        return x[x[:, 0] > 0] @ w
+
+    x, w = (torch.empty(rows, 1024, device=env.device) for rows in (1 << 16, 1024))
+    return lambda x, w: routed(x.sin(), w), (x, w)
+
+
+@pytest.mark.starts_ranks
+def test_a_size_that_depends_on_data_holds_memory(h100):
+    plan = h100.run(selects_rows)
+    assert [*plan.ranks[0].launched()][-1].size == "8192 x 1024"
+    assert plan.ranks[0].step.memory.tensor_bytes >= 4096 * (2 * (1 << 16) + 2 * 8192)

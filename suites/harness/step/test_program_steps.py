@@ -109,6 +109,7 @@ def test_generation_gets_its_step_from_what_repeats(record, tmp_path):
     assert ops(short) == {"mm": 6, "mul": 6, "copy_": 1, "argmax": 1, "to_host": 1}
     assert SYNCS in [*short.ranks[0].launched()][-1].traits
     assert problem_of(tmp_path, short, endless) is None
+    assert any(note.startswith("stopped after") for note in endless.notes)
     short.save(tmp_path / "plan.json")
     assert "none of them compiled" in plan_page(Plan.load(tmp_path / "plan.json"))
 
@@ -145,3 +146,22 @@ def test_the_memory_is_that_of_a_real_gpu(record, words, peak, reserved):
         pytest.skip("was measured on another release")
     assert plan.step.peak_bytes == pytest.approx(peak, rel=0.01)
     assert plan.step.reserved_bytes == pytest.approx(reserved, rel=0.05)
+
+
+def test_recording_breaks_no_graph(record, tmp_path):
+    (tmp_path / "tied.py").write_text(
+        """
+import torch
+first, second = (torch.nn.Linear(8, 8).cuda() for _ in range(2))
+side = torch.cuda.Stream()
+def tied(x):
+    second.weight = first.weight
+    return second(x)
+def waits(x):
+    side.wait_stream(torch.cuda.current_stream())
+    return x + 1
+torch.compile(tied, fullgraph=True)(x := torch.ones(8, device="cuda"))
+torch.compile(waits)(x)
+"""
+    )
+    assert len(record(tmp_path / "tied.py").graphs) == 2

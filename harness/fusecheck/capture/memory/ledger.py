@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..unbacked import number_for
 from .allocator import Allocator, Block
 
 PARAMETERS, OPTIMISER_STATE = "parameters", "optimiser state"
@@ -108,13 +109,13 @@ class Ledger:
         """The buffer lives at least as long as the storage, whose size is returned."""
         # The callback is native code, since Dynamo would try to compile a Python function.
         holder = self._holders[id(storage)] = _Holder(storage, self._dead.append)
-        holder.buffer, holder.key, holder.size = buffer, id(storage), _size_of(storage)
+        holder.buffer, holder.key, holder.size = buffer, id(storage), number_for(storage.nbytes())
         buffer.holders, buffer.size = buffer.holders + 1, holder.size
         return holder.size
 
     def resize(self, storage: Any, stream: Hashable) -> None:
         holder = self._holders[id(storage)]
-        if holder.size != (size := _size_of(storage)):
+        if holder.size != (size := number_for(storage.nbytes())):
             holder.size, old = size, holder.buffer.allocation
             holder.buffer.allocation = None
             if storage.device.type != "cpu":
@@ -172,9 +173,3 @@ class Ledger:
         self.on_movement(
             Movement(allocation, is_free, allocated, reserved, self.tensor_bytes, is_overdrawn)
         )
-
-
-def _size_of(storage: Any) -> int:
-    """A size that depends on data has no value on a described GPU."""
-    size = storage.nbytes()
-    return size if type(size) is int else 0

@@ -27,7 +27,8 @@ def kept_by_cublas() -> int:
 
 def taken_by(launch: Launch) -> int:
     op, operands = launch.ops[0], launch.operands
-    if launch.is_kernel or launch.kind == "triton" or not operands:
+    is_custom = launch.name and not launch.name.startswith(("extern_kernels", "torch.ops.aten"))
+    if is_custom or launch.kind == "triton" or not operands:
         return 0
     if launch.is_matmul:  # cuBLAS needs one adjacent dimension, so torch copies the others.
         return sum(_bytes(x) for x in operands if x.layout == "strided")

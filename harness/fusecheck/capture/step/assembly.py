@@ -68,7 +68,7 @@ def _with_streams(runs: Sequence[Ran]) -> Step:
     ]
     overlapped = _overlapped(runs, streams, waits) if len(numbers) > 1 else set()
     step = Step.of(
-        Event(None, run.what, stream)
+        Event(None, run.what, stream, at in overlapped)
         if isinstance(run.what, int)
         else Event(run.what, None, stream, at in overlapped)
         for at, (run, stream) in enumerate(zip(runs, streams, strict=True))
@@ -78,12 +78,14 @@ def _with_streams(runs: Sequence[Ran]) -> Step:
 
 
 def _overlapped(runs: Sequence[Ran], streams: Sequence[int], waits: list[list[int]]) -> set[int]:
-    """The collectives and copies that neither wait for a heavy launch nearby nor hold it up."""
+    """The collectives, copies and side streams' heavy launches that have heavy ones beside them."""
     ended = _ended_before(runs, streams, waits)
     heavy: dict[int, list[int]] = {}
     for at, run in enumerate(runs):
         if isinstance(run.what, int) or run.what.is_heavy:
             heavy.setdefault(streams[at], []).append(at)
+
+    on_side_streams = {at for stream, found in heavy.items() if stream for at in found}
 
     def runs_beside(at: int, stream: int) -> bool:
         split = bisect.bisect(heavy[stream], at)
@@ -95,7 +97,7 @@ def _overlapped(runs: Sequence[Ran], streams: Sequence[int], waits: list[list[in
     return {
         at
         for at, run in enumerate(runs)
-        if isinstance(run.what, Launch) and run.what.kind in ("collective", "copy")
+        if getattr(run.what, "kind", "") in ("collective", "copy") or at in on_side_streams
         if any(runs_beside(at, stream) for stream in heavy if stream != streams[at])
     }
 

@@ -6,13 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from ...plan.categories import COLLECTIVE_NAME
-from ...plan.launch import ATOMICS, SYNCS, UNALIGNED, Launch, Operand
+from ...plan.launch import ATOMICS, PAGEABLE, SYNCS, UNALIGNED, Launch, Operand
 from ..arguments import MOST_OPERANDS, describe_call, is_unaligned, layout_of, waits_for_data
 from ..collectives import group_among, reduce_op_among
 from ..dtypes import dtype_names
+from ..unbacked import number_for
 
+PINNED = "fusecheck_pinned"
+"""Marks a storage that a program has pinned for a described GPU."""
 _NO_LAUNCH = {
     *("_unsafe_view", "lift_fresh", "resize_", "resize_storage_bytes_", "set_", "record_stream"),
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"),
@@ -87,18 +91,21 @@ def plain_launch(kind: str, name: str, tensors: Sequence[torch.Tensor]) -> Launc
 
 
 def add_operands(launch: Launch, tensors: Sequence[torch.Tensor], are_listed: bool) -> None:
-    """Of an op that works element by element, only a stride that slows it is told."""
+    """Of an op that works element by element, only the layouts that slow it are told."""
+    layouts: dict[tuple[int, ...], set[str]] = {}
     for tensor in (x for x in tensors if is_dense(x) and x.dim()):
         shape, strides = _numbers(tensor.shape), _numbers(tensor.stride())
         layout, offset = layout_of(shape, strides), _numbers([tensor.storage_offset()])[0]
         if not are_listed:
-            launch.access = ["strided"] if layout == "strided" else launch.access
+            layouts.setdefault(tuple(shape), set()).add(layout)
         elif len(launch.operands) < MOST_OPERANDS:
             launch.operands.append(
                 Operand(_size(shape), layout, shape, *dtype_names([tensor.dtype]))
             )
         is_off = is_unaligned(shape, strides, offset, tensor.element_size(), launch.is_matmul)
         launch.add_trait(UNALIGNED, is_off and tensor.is_cuda)
+    launch.access += ["strided"] * any("strided" in found for found in layouts.values())
+    launch.access += ["transposed"] * any(len(x - {"strided"}) > 1 for x in layouts.values())
 
 
 def describe(
@@ -121,7 +128,8 @@ def describe(
             return launch
         launch.kind = "eager"  # Such as FSDP's copy into the buffer of an all-gather.
     is_elementwise = torch.Tag.pointwise in tags or name in _COPIES or "_like" in name
-    add_operands(launch, given, are_listed=not (is_elementwise or takes_list))
+    are_listed = not (is_elementwise or takes_list)
+    add_operands(launch, given if are_listed else [*given, *made], are_listed)
     if is_gpu:
         describe_call(launch, func, args, kwargs)
     if getattr(func, "namespace", "aten") not in _TORCHS_OWN:
@@ -150,6 +158,19 @@ def _describe_transfer(launch: Launch, func: Any, args: Any, kwargs: Any, target
     given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
     launch.kind, launch.ops = "copy", ["to_gpu" if target.is_cuda else "to_host"]
     launch.add_trait(SYNCS, not given.get("non_blocking"))
+    on_host = (x for x in leaves(args) if is_dense(x) and x.is_cpu and x.dim())
+    launch.add_trait(PAGEABLE, not all(map(_is_pinned, on_host)))
+
+
+def _is_pinned(tensor: torch.Tensor) -> bool:
+    is_marked = hasattr(tensor.untyped_storage(), PINNED)
+    return is_marked or (not isinstance(tensor, FakeTensor) and tensor.is_pinned())
+
+
+def results_on_a_gpu(name: str, args: Any, results: list[Any]) -> list[Any]:
+    """On fake tensors, cuDNN's attention returns its row sums even where they are not asked for."""
+    has_spare = name == "_scaled_dot_product_cudnn_attention" and not args[4]
+    return [results[0], *results[2:]] if has_spare else results
 
 
 def size_of_results(tensors: Sequence[torch.Tensor], is_list: bool = False) -> str:
@@ -164,5 +185,4 @@ def _size(shape: Sequence[int]) -> str:
 
 
 def _numbers(sizes: Sequence[Any]) -> list[int]:
-    """A size that depends on data has no value on a described GPU."""
-    return [size if type(size) is int else 0 for size in sizes]
+    return [*map(number_for, sizes)]

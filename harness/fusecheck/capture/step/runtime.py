@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ...common.patches import Patches
 from ...plan.launch import ATOMICS
+from ..unbacked import number_for
 from . import ops
 from .watch import SKIPPED_BY_DYNAMO, EagerWatch, current_stream
 
@@ -85,6 +86,7 @@ def watch_triton(patches: Patches, watch: EagerWatch) -> None:
         if warmup:
             return
         named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        is_autotuned = not hasattr(kernel, "params")
         while not hasattr(kernel, "params"):  # An autotuner or heuristics, around the kernel.
             kernel = kernel.fn
         tensors = [x for x in named.values() if ops.is_dense(x)]
@@ -96,6 +98,10 @@ def watch_triton(patches: Patches, watch: EagerWatch) -> None:
             for name, value in sorted(named.items())
             if name in fixed and isinstance(value, int)
         }
+        if not (callable(grid := named.get("grid")) and is_autotuned):  # That follows a timing.
+            defaults = {x.name: x.default for x in kernel.params if x.has_default}
+            grid = grid(defaults | named) if callable(grid) else grid
+            launch.arguments["grid"] = ",".join(str(number_for(size)) for size in grid or ())
         launch.add_trait(ATOMICS, "tl.atomic_" in kernel.src)
         watch.add_launch(launch, tensors)
 

@@ -202,6 +202,10 @@ class EagerWatch(TorchDispatchMode):
         if not (on_gpu or launch.group or not self._uses_gpu):
             return
         stream = current_stream()
+        if len(real := ops.results_on_a_gpu(launch.ops[0], args, results)) < len(results):
+            results, tensors = real, [x for x in (*arguments, *real) if isinstance(x, torch.Tensor)]
+            launch = ops.plain_launch("eager", launch.ops[0], tensors)
+            launch.source, launch.reason = origin.source, origin.reason
         given, made = self._follow(func, arguments, results, origin, stream)
         if launches and (launch.bytes or launch.group):
             ops.describe(launch, func, args, kwargs, results)

@@ -11,6 +11,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from ...capture.memory.ledger import DRIVER_BYTES, Ledger
+from ...capture.step import ops
 from ...common.patches import Patches, returns
 from . import values
 
@@ -80,7 +81,21 @@ def _on_stream(stream: Any) -> AbstractContextManager[object]:
 
 
 def _current_stream(device: Any = None) -> Stream:
+    """Dynamo builds a stream that it has traced again, and then takes no number for it."""
+    if torch.compiler.is_compiling():
+        return Stream()
     return Stream(stream_id=torch._C._cuda_getCurrentStream(0)[0])
+
+
+def _default_stream(device: Any = None) -> Stream:
+    return Stream() if torch.compiler.is_compiling() else Stream(stream_id=0)
+
+
+def _pinned(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """With no copy, since a large invented tensor would then take memory."""
+    if not torch.compiler.is_compiling() and ops.is_dense(tensor):
+        setattr(tensor.untyped_storage(), ops.PINNED, True)
+    return tensor
 
 
 def fake_cuda_runtime(patches: Patches) -> None:
@@ -90,7 +105,7 @@ def fake_cuda_runtime(patches: Patches) -> None:
         "Event": Event,
         "CUDAGraph": CudaGraph,
         "current_stream": _current_stream,
-        "default_stream": lambda device=None: Stream(stream_id=0),
+        "default_stream": _default_stream,
         "stream": _on_stream,
         "graph": _capturing,
         "empty_cache": lambda: torch._C._cuda_emptyCache(),
@@ -107,7 +122,7 @@ def fake_cuda_runtime(patches: Patches) -> None:
     patches.replace(torch._C, "_accelerator_getDeviceIndex", torch._C._cuda_getDevice)
     patches.replace(torch._C, "_accelerator_setDeviceIndex", torch._C._cuda_setDevice)
     patches.replace(torch._C, "_accelerator_synchronizeDevice", returns(None))
-    patches.replace(torch.Tensor, "pin_memory", lambda tensor, *args, **kwargs: tensor)
+    patches.replace(torch.Tensor, "pin_memory", _pinned)
     for kernel in (JITFunction, Autotuner):
         patches.replace(kernel, "run", _skip_launch)
 

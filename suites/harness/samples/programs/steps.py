@@ -13,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 assert dict(os.environ.items())
 edits, rank = sys.argv[1:], int(os.environ["RANK"])
 dist.init_process_group("nccl")
+teacher = torch.nn.Linear(8, 8).eval()  # It stays in that mode, whatever the model's is.
 layers = [torch.nn.Linear(2048, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 8192)]
 model = torch.nn.Sequential(*layers).cuda()
 for _ in range(300 if "evaluation" in edits else 0):  # As a large model's loading, it is no step.

@@ -1,0 +1,16 @@
+"""A number for a size that depends on data, which a described GPU does not have."""
+
+from typing import Any
+
+UNBACKED_SIZE = 8192
+"""Stands in for such a size, within its bounds."""
+
+
+def number_for(size: Any) -> int:
+    if not hasattr(size, "node"):
+        return int(size)
+    expr, ranges = size.node.expr, size.node.shape_env.var_to_range
+    values = {
+        x: min(max(UNBACKED_SIZE, ranges[x].lower), ranges[x].upper) for x in expr.free_symbols
+    }
+    return int(expr.subs(values))
