@@ -131,6 +131,11 @@ def _add_step(plan: RankPlan, steady: dict[str, Any], numbers: list[int]) -> Non
     step, positions = from_plain_data(steady["step"], Step), {x: at for at, x in enumerate(numbers)}
     if any(x.graph is not None and x.graph not in positions for x in step.events):
         return
+    if steady["is_provisional"]:  # The process was killed, at some time after it wrote this.
+        if set(numbers) - set(steady["graphs"]):
+            return
+        if step.found_by != "repeats":
+            step.unseen, step.is_partial = [*step.unseen, "the end of a run that was killed"], True
     for event in step.events:
         event.graph = None if event.graph is None else positions[event.graph]
     plan.step, runs = step, Counter(event.graph for event in step.in_order())

@@ -52,10 +52,8 @@ class Recording:
         self._patches, self._journal = Patches(), Journal(self._folder)
         self._tape = Tape(Evaluation(self._patches), on_launch=self._look_for_repeats)
         self._watch = EagerWatch(self._tape, Totals(all_inside=False, on_new=self._write_eager))
-        self._steps, self._steady = (
-            Steps(self._patches, self._tape, self._end_step),
-            SteadyStep(self._tape),
-        )
+        self._steps = Steps(self._patches, self._tape, self._end_step)
+        self._steady = SteadyStep(self._tape)
         self._wanted, self._next_look = int(os.environ.get(STEPS_VARIABLE) or 0), _FIRST_LOOK
         self._known: dict[str, Any] = {}
         self._numbers: dict[int, int] = {}
@@ -129,17 +127,15 @@ class Recording:
         if (step := self._steady.step) and step.order:
             # At its exit, a program may have left its process group.
             self._known = self._known if self._exiting and self._known else self._facts()
-            fingerprint, graphs = (
-                self._tape.fingerprint,
-                self._recorder.graphs if self._recorder else [],
-            )
+            fingerprint = self._tape.fingerprint
+            graphs = self._recorder.graphs if self._recorder else []
+            forwards = sum(graph.phase != "backward" for graph in graphs)
             steady = {
                 "step": dataclasses.asdict(step),
+                "is_provisional": not self._exiting and step.found_by in ("repeats", "whole run"),
                 "graphs": sorted(self._steady.graphs_in_steps),
                 "fingerprint": fingerprint.value,
-                "graph_runs": fingerprint.runs_if_comparable(
-                    sum(x.phase != "backward" for x in graphs)
-                ),
+                "graph_runs": fingerprint.runs_if_comparable(forwards),
             }
             self._journal.replace_step(steady | self._known)
 

@@ -165,3 +165,26 @@ torch.compile(waits)(x)
 """
     )
     assert len(record(tmp_path / "tied.py").graphs) == 2
+
+
+def test_a_killed_programs_set_up_is_not_taken_for_its_step(record, tmp_path):
+    (tmp_path / "killed.py").write_text(
+        """
+import os, torch
+weights = [torch.ones(8, 8).cuda() for _ in range(20)]
+torch.compile(lambda x: x + 1)(weights[0])
+os._exit(0)
+"""
+    )
+    plan = record(tmp_path / "killed.py")
+    assert plan.ranks[0].step is None and plan.graphs[0].calls == 1
+
+
+def test_released_files_are_compared_on_what_they_hold(usual):
+    """Both were written from the same program before there were steps. Never record them again."""
+    if usual.release != "2.11":
+        pytest.skip("were recorded on another release")
+    assert store.check(golden := SAMPLES.parent / "format4.h100.txt", usual) == (None, None)
+    assert "the whole step" in store.not_compared(golden, usual)
+    change = diff(Plan.load(SAMPLES.parent / "plan_format2.json.gz"), usual)
+    assert not change.changes and "capturing it again would add the whole step" in str(change)
