@@ -9,7 +9,7 @@ import sympy
 from torch.utils._sympy.functions import Identity
 
 from ..scheduler.cost.indices import as_function
-from .unbacked import UNBACKED_SIZE
+from .unbacked import UNBACKED_SIZE, stand_in_within
 
 _LETTERS = "nmkpqrtvw"
 
@@ -23,8 +23,7 @@ class Sizes:
         self._values = dict(sizevars.var_to_val if examples is None else examples)
         for symbol, bounds in shape_env.var_to_range.items():
             if symbol.is_integer and symbol not in self._values:
-                value = min(max(UNBACKED_SIZE, bounds.lower), bounds.upper)
-                self._values[symbol] = sympy.Integer(int(value))
+                self._values[symbol] = sympy.Integer(stand_in_within(bounds))
         self._letters: dict[sympy.Symbol, str] = {}
         self._input_order = self._order_of_inputs()
         # Every layer asks about the same few sizes, and substituting in sympy is slow.

@@ -8,8 +8,6 @@ from . import filecheck
 
 KERNEL_KINDS = ("pointwise", "reduction", "mix_order", "combo", "template", "cpp")
 CALL_KINDS = ("extern", "collective")
-EAGER_KINDS = ("eager", "triton", "copy", "sync", "collective")
-"""Those of the launches outside the graphs."""
 
 ATOMICS, UNALIGNED, SYNCS = "atomics", "unaligned", "blocks the host"
 PAGEABLE, REPLAYED, NO_KERNEL = "pageable", "in a CUDA graph", "no kernel"

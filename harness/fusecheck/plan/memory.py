@@ -1,11 +1,18 @@
 """Where a peak of memory comes from, in words. These have lines, so no outline has them."""
 
+from collections.abc import Iterable
+
 from ..common.text import megabytes, short_source
-from .model import Graph
+from .model import Graph, RankPlan
 from .step import Memory
 
 NOISE = 0.01
 """Traffic and peak memory may move by this share before it counts."""
+
+
+def memories_of(ranks: Iterable[RankPlan]) -> dict[int, Memory]:
+    """For each rank whose step tells it."""
+    return {x.rank: x.step.memory for x in ranks if x.step and x.step.memory}
 
 
 def alive_at_peak(graph: Graph, limit: int = 5) -> list[str]:

@@ -10,7 +10,7 @@ from .details import DETAILED, WHOLE_STEP, details_of, overlap_text
 from .eager import eager_lines, with_most_eager_work
 from .launch import UNALIGNED, Launch
 from .model import Graph, RankPlan
-from .step import Event, Step
+from .step import Event, Step, fullest_memory
 
 FURTHER = "further, in other calls or on other ranks:"
 
@@ -108,8 +108,7 @@ def as_one(ranks: Sequence[RankPlan]) -> RankPlan:
     if first.step is None or len(steps) == 1:
         return first
     own, *others = ([*step.eager_launches(), *step.further] for step in steps)
-    memories = [step.memory for step in steps if step.memory]
-    memory = max(memories, key=lambda x: (not x.fits, x.tensor_bytes), default=None)
+    memory = fullest_memory(steps)
     further = [*first.step.further, *beyond(own, others)]
     alike = zip(
         *([x for x in rank.graphs if not x.is_outside_steps] for rank in ranks), strict=True

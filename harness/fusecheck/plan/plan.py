@@ -17,6 +17,7 @@ from ..common.files import from_plain_data, open_text, write_atomically
 from ..common.releases import release_name
 from .assertions import PlanAssertions
 from .launch import Launch
+from .memory import memories_of
 from .model import Graph, Missed, RankPlan, Totals
 from .outline import outline, rank_groups
 
@@ -66,7 +67,7 @@ class Plan(PlanAssertions):
     def step(self) -> Totals:
         """The first rank's totals for one step, and the memory of the fullest rank."""
         totals = self.ranks[0].totals()
-        if not (memories := [x.step.memory for x in self.ranks if x.step and x.step.memory]):
+        if not (memories := memories_of(self.ranks).values()):
             return totals
         return dataclasses.replace(
             totals,

@@ -88,3 +88,8 @@ class Step:
 
     def eager_launches(self) -> list[Launch]:
         return [event.launch for event in self.in_order() if event.launch]
+
+
+def fullest_memory(steps: Iterable[Step]) -> Memory | None:
+    memories = (step.memory for step in steps if step.memory)
+    return max(memories, key=lambda x: (not x.fits, x.tensor_bytes), default=None)

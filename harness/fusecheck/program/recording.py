@@ -129,13 +129,12 @@ class Recording:
             self._known = self._known if self._exiting and self._known else self._facts()
             fingerprint = self._tape.fingerprint
             graphs = self._recorder.graphs if self._recorder else []
-            forwards = sum(graph.phase != "backward" for graph in graphs)
             steady = {
                 "step": dataclasses.asdict(step),
                 "is_provisional": not self._exiting and step.found_by in ("repeats", "whole run"),
                 "graphs": sorted(self._steady.graphs_in_steps),
                 "fingerprint": fingerprint.value,
-                "graph_runs": fingerprint.runs_if_comparable(forwards),
+                "graph_runs": fingerprint.runs_if_comparable(graphs),
             }
             self._journal.replace_step(steady | self._known)
 

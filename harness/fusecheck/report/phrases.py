@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ..common.text import count, megabytes, name_ranks
 from ..plan import Access, Graph, Plan, RankPlan
 from ..plan.eager import explained, works_of
-from ..plan.memory import alive_at_peak, held_at_peak, peak_text
+from ..plan.memory import alive_at_peak, held_at_peak, memories_of, peak_text
 from ..plan.outline import graph_conditions, rank_groups
 
 
@@ -43,7 +43,7 @@ def graph_heading(graph: Graph) -> str:
 
 def misfits(plan: Plan) -> Iterator[str]:
     """The line that comes first if the step does not fit."""
-    memories = {x.rank: x.step.memory for x in plan.ranks if x.step and x.step.memory}
+    memories = memories_of(plan.ranks)
     if over := {rank: memory for rank, memory in memories.items() if not memory.fits}:
         where = f" on {name_ranks(over)}" * (plan.world_size > 1)
         worst = max(over.values(), key=lambda memory: memory.reserved_bytes)
@@ -87,7 +87,7 @@ def _totals(rank: RankPlan) -> Iterator[str]:
 
 
 def _memory(plan: Plan, everything: bool) -> Iterator[str]:
-    memories = {x.rank: x.step.memory for x in plan.ranks if x.step and x.step.memory}
+    memories = memories_of(plan.ranks)
     if memories:
         rank = max(memories, key=lambda rank: memories[rank].peak_bytes)
         yield f"memory{f' of rank {rank}' * (plan.world_size > 1)}: {peak_text(memories[rank])}"

@@ -1,9 +1,11 @@
 """A number that is the same for ranks that trace and launch the same, backwards aside."""
 
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...plan.launch import Launch
+from ...plan.model import Graph
 from ...plan.outline import launch_line
 from .origin import FOR_A_GRAPH
 
@@ -24,6 +26,7 @@ class Fingerprint:
         elif what.reason not in FOR_A_GRAPH:
             self.add(launch_line(what))
 
-    def runs_if_comparable(self, compiled: int) -> int | None:
+    def runs_if_comparable(self, compiled: Iterable[Graph]) -> int | None:
         """A backend may cut each of Dynamo's graphs into several, or compile nothing of one."""
-        return self.graph_runs if compiled in (0, self.traced) else None
+        forwards = sum(graph.phase != "backward" for graph in compiled)
+        return self.graph_runs if forwards in (0, self.traced) else None

@@ -14,7 +14,7 @@ from ...common.patches import Patches
 from ...plan import Eager, RankPlan
 from ...plan.model import Collective
 from ...plan.outline import beyond
-from ...plan.step import Step
+from ...plan.step import Step, fullest_memory
 from ..outcome import Done
 
 
@@ -48,11 +48,8 @@ class CallSteps:
 
     def fingerprinted(self, done: Done) -> Done:
         fingerprint = self._recorder.watch.tape.fingerprint
-        forwards = sum(graph.phase != "backward" for graph in done.plan.graphs)
-        done.fingerprint, done.graph_runs = (
-            fingerprint.value,
-            fingerprint.runs_if_comparable(forwards),
-        )
+        done.fingerprint = fingerprint.value
+        done.graph_runs = fingerprint.runs_if_comparable(done.plan.graphs)
         return done
 
     def rank_plan(self, rank: int) -> RankPlan:
@@ -63,8 +60,7 @@ class CallSteps:
         plan.eager, plan.collectives = _most_in_a_step(self._totals), self._collectives
         plan.step = longest = max(self._steps, key=lambda step: len(step.order))
         longest.further = beyond(longest.eager_launches(), map(Step.eager_launches, self._steps))
-        memories = [step.memory for step in self._steps if step.memory]
-        longest.memory = max(memories, key=lambda x: (not x.fits, x.tensor_bytes), default=None)
+        longest.memory = fullest_memory(self._steps)
         return plan
 
 
