@@ -41,3 +41,10 @@ def test_the_gradient_of_a_slice_at_a_count(fusion, run_checked, from_count):
     if fusion.release in releases(last="2.9"):
         pytest.skip("Dynamo cannot trace it")
     assert len(run_checked(reported.rows_up_to_a_count, from_count=from_count).graphs) == 2
+
+
+@pytest.mark.parametrize("negative", [False, True])
+def test_the_gradient_of_a_slice_at_a_count_of_known_sign(fusion, run_checked, negative):
+    if fusion.release in releases(last="2.9"):
+        pytest.skip("Dynamo cannot trace it")
+    assert len(run_checked(reported.rows_at_a_checked_count, negative=negative).graphs) == 2

@@ -8,7 +8,8 @@ lowering a later check has settled it, so nothing defines that symbol. In the ba
 is taken again to make its scatter in place, and the new symbol matches nothing.
 
 Fix: define the symbols of a slice whose bounds turn out to be known, and lower such a scatter as
-it is. If the sign of a bound is unknown too, leave the scatter to eager.
+it is. If the sign of a bound is unknown too, or stock cannot match the source's length with the
+slice's, leave the scatter to eager.
 
 Safe because: each symbol is given the length or the offset that stock's own lowering has found.
 Stock raises wherever this applies.
@@ -17,6 +18,7 @@ Upstream: prime-rl#1876.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -59,15 +61,21 @@ def lower(node: Node, x: Box, *args: Any, **kwargs: Any) -> Box | None:
 @lowers([aten.slice_scatter.default])
 def lower_scatter(node: Node, target: Box, source: Box, *options: Any, **named: Any) -> Box | None:
     sizevars = V.graph.sizevars
-    bounds = (
+    bounds = [
         x
         for x in (*options[1:3], named.get("start"), named.get("end"))
         if x is not None and free_unbacked_symbols(x)
-    )
+    ]
+    if not bounds:
+        return None
     if all(
         sizevars.statically_known_geq(x, 0) or sizevars.statically_known_lt(x, 0) for x in bounds
     ):
-        return None
+        # The source's length may have a symbol of its own. Stock compares it with the slice's
+        # length by their hints, which can differ although the lengths are equal.
+        with suppress(AssertionError):
+            scattered: Box = lowered(node.target, target, source, *options, **named)
+            return scattered
     fired(__name__)
     return fallback_handler(node.target, add_to_fallback_set=False)(
         target, source, *options, **named
