@@ -97,11 +97,15 @@ def describe_graph(
             add_traits(launch, step, sizes)
     add_syncs(launches, places, run.calls)
     described.guards = guards_of(graph, sizes)
+    letters, symbols = sizes.letters, sizes.symbols
+    described.examples = {letters[name]: symbols[name] for name in letters if name in symbols}
+    described.arguments = len(graph.graph_inputs)
     by_call = {at: launch for launch, at in zip(launches, places, strict=True) if at is not None}
     buffers = Buffers(
         code,
         [x.name if isinstance(x, sympy.Symbol) else None for x in graph.graph_inputs.values()],
-        sizes.symbols,
+        symbols,
+        letters,
         {
             result.get_name(): sizes.simple(sizes.formula_for_bytes(result))
             for _, result in returned

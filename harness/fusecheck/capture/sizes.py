@@ -36,6 +36,11 @@ class Sizes:
         values = self._values.items()
         return {symbol.name: int(value) for symbol, value in values if value.is_Integer}
 
+    @property
+    def letters(self) -> dict[str, str]:
+        """For each symbol that has been shown so far."""
+        return {symbol.name: letter for symbol, letter in self._letters.items()}
+
     def number(self, size: Any) -> int:
         if isinstance(size, int | sympy.Integer):
             return max(0, int(size))

@@ -32,6 +32,8 @@ def add_traits(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> None:
         _add_kernels_traits(launch)
     if launch.kind == "extern" and step.nodes:
         _add_calls_traits(launch, step, sizes)
+    elif launch.kind == "template" or (launch.kind == "collective" and launch.is_matmul):
+        _add_operands(launch, step, sizes)
 
 
 def _add_kernels_traits(launch: Launch) -> None:
@@ -51,9 +53,7 @@ def _add_kernels_traits(launch: Launch) -> None:
 
 def _add_calls_traits(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> None:
     operation, node = step.nodes[0].node, step.creators.get(step.nodes[0])
-    for tensor in (x for x in tree_leaves(operation.inputs) if sizes.bytes_of(x) and x.get_size()):
-        _add_operand(launch, tensor, sizes)
-    del launch.operands[MOST_OPERANDS:]
+    _add_operands(launch, step, sizes)
     if isinstance(operation, ir.UserDefinedTritonKernel) and len(operation.grid) == 1:
         given = operation.kwargs.items()  # Constants have capitals, by Triton's custom.
         launch.arguments = {x: str(n) for x, n in sorted(given) if x.isupper() and type(n) is int}
@@ -73,6 +73,14 @@ def _add_calls_traits(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> No
 
 def _reads_gpu(operation: Any) -> bool:
     return any(x.get_device().type == "cuda" for x in operation.inputs)
+
+
+def _add_operands(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> None:
+    """Those of the call, or of the template among its prologues and epilogues."""
+    inputs = next(filter(None, (getattr(x.node, "inputs", None) for x in step.nodes)), ())
+    for tensor in (x for x in tree_leaves(inputs) if sizes.bytes_of(x) and x.get_size()):
+        _add_operand(launch, tensor, sizes)
+    del launch.operands[MOST_OPERANDS:]
 
 
 def _add_operand(launch: Launch, tensor: Any, sizes: Sizes) -> None:

@@ -76,6 +76,10 @@ class Launch:
     source: str | None = field(default=None, repr=False)
     reason: str = field(default="", repr=False)
     """For a launch outside the graphs: the user's line, and why it was not compiled."""
+    computes_addresses: bool = field(default=False, repr=False)
+    """True for an eager op whose tensors differ in shape or have gaps, and so are no vectors."""
+    peer: int | None = None
+    """The rank at the other end of a send or a receive."""
 
     @property
     def is_kernel(self) -> bool:

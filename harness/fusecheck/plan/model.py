@@ -126,6 +126,10 @@ class Graph:
     """True if it ran only in a program's set-up or evaluation."""
     last_calls: int | None = None
     """Its runs since the last optimiser step but one, evaluation included, or in the whole run."""
+    examples: dict[str, int] = field(default_factory=dict)
+    """The value of each dynamic size's letter, as the graph was compiled."""
+    arguments: int = 0
+    """How many it takes. The host checks each before every run."""
 
     def __post_init__(self) -> None:
         if self.times < 0:

@@ -19,6 +19,16 @@ class Event:
     """Whether a graph, a matmul or the like can run beside it. Only for a collective, a copy,
     or such work on a stream other than the default one.
     """
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The graph's dynamic sizes in this run, where they are not those of `Graph.examples`."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The tensors that a step reads, but does not compute: its batch, its weights and the like."""
+
+    tensors: int
+    elements: int
 
 
 @dataclass
@@ -65,6 +75,9 @@ class Step:
     """What may run, but could not be recorded."""
     is_partial: bool = False
     """True if whole launches may be missing, and not only what a custom op does inside."""
+    inputs: Inputs | None = None
+    host_ops: int = 0
+    """The ops that launch nothing, such as views. They take the host's time."""
 
     def __post_init__(self) -> None:
         if self.order and not 0 <= min(self.order) <= max(self.order) < len(self.events):
@@ -76,7 +89,7 @@ class Step:
         positions: dict[tuple[object, ...], int] = {}
         step = cls([], [])
         for x in events:
-            key = id(x.launch), x.graph, x.stream, x.overlapped
+            key = id(x.launch), x.graph, x.stream, x.overlapped, *x.sizes.items()
             if key not in positions:
                 positions[key] = len(step.events)
                 step.events.append(x)

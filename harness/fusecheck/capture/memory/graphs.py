@@ -27,6 +27,8 @@ class Buffers:
     inputs: list[str | None]
     """For each input, its symbol if it is a size."""
     examples: Mapping[str, int]
+    letters: Mapping[str, str]
+    """What the Plan calls each symbol."""
     returned: Mapping[str, sympy.Expr]
     """The bytes of the results that calls allocate on the GPU."""
     sources: Mapping[str, str | None]
@@ -39,8 +41,16 @@ class Buffers:
         self._history_at = functools.lru_cache(_SIZES_KEPT)(self._read_history)
 
     def history_for(self, inputs: Sequence[Any]) -> History:
+        return self._history_at(self._sizes_among(inputs))
+
+    def other_sizes(self, inputs: Sequence[Any]) -> dict[str, int]:
+        """By their letters, the sizes among `inputs` that are not the examples."""
+        sizes = (x for x in self._sizes_among(inputs) if x[0] in self.letters)
+        return {self.letters[name]: n for name, n in sizes if n != self.examples.get(name)}
+
+    def _sizes_among(self, inputs: Sequence[Any]) -> tuple[tuple[str, int], ...]:
         given = zip(self.inputs, inputs, strict=False)
-        return self._history_at(tuple((x, n) for x, n in given if x and type(n) is int))
+        return tuple((name, size) for name, size in given if name and type(size) is int)
 
     def _read_history(self, sizes: tuple[tuple[str, int], ...]) -> History:
         values = {**self.examples, **dict(sizes)}
@@ -75,6 +85,7 @@ class GraphRun:
                 name, size = self.history.buffers[number]
                 kind = COMMUNICATION if name in self.buffers.gathered else ""
                 made[number] = ledger.new_buffer(self.buffers.sources.get(name), kind)
+                made[number].is_computed = True
                 ledger.allocate(made[number], size, stream)
             elif action == "free":
                 ledger.release(made.pop(number))
@@ -92,7 +103,7 @@ class GraphRun:
                 ):
                     ledger.bind(storage, buffer)
                 else:
-                    ledger.follow(tensor, stream, None, is_new=True)
+                    ledger.follow(tensor, stream, None, is_new=True).is_computed = True
         ledger.let_go(dead.elements())
         for buffer in made.values():
             if not buffer.holders:

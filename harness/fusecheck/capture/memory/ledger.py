@@ -30,6 +30,10 @@ class Buffer:
     """True if a steady step finds it there, although it was made or first seen in this one."""
     allocation: "Allocation | None" = None
     size: int = 0
+    width: int = 1
+    """The bytes of an element."""
+    is_computed: bool = False
+    """Whether a launch made it from other tensors on the GPU."""
     holders: int = 0
     released_at: int | None = None
     """The number of launches that had been made by then."""
@@ -99,7 +103,7 @@ class Ledger:
             self.resize(storage, stream)
             return buffer
         buffer = self.new_buffer(source if is_new else None)
-        buffer.is_lasting = not is_new
+        buffer.is_lasting, buffer.width = not is_new, tensor.element_size()
         size = self.bind(storage, buffer)
         if tensor.is_cuda:
             self.allocate(buffer, size, stream)

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from ...common.text import count
 from ...plan.launch import SYNCS, Launch
-from ...plan.step import Event, Memory, Step
+from ...plan.step import Event, Inputs, Memory, Step
 from ..memory.ledger import Movement
 from ..memory.peak import memory_of
 from .tape import DEFAULT_STREAM, Entry, Ran, Tape
@@ -27,6 +27,7 @@ def step_of(tape: Tape, start: int, end: int, found_by: str) -> Step:
     runs = [run for run in runs if not _makes_state(run)]
     step = _with_streams(runs)
     step.found_by, step.memory = found_by, _memory(tape, entries, end, has_modes)
+    step.inputs, step.host_ops = _inputs(runs), sum(run.host_ops for run in runs)
     step.left_out = [f"{count(evaluated, 'launch', 'launches')} of evaluation"] * bool(evaluated)
     step.unseen = list(tape.unseen)
     if tape.is_cut and start <= tape.first:
@@ -35,6 +36,12 @@ def step_of(tape: Tape, start: int, end: int, found_by: str) -> Step:
     custom = {x.ops[0] for x in step.eager_launches() if x.name}
     step.unseen += (f"the kernels inside the custom op {op}" for op in sorted(custom))
     return step
+
+
+def _inputs(runs: Sequence[Ran]) -> Inputs:
+    """What a step fills for itself, such as a mask or the first gradient, counts too."""
+    elements = [x.size // x.width for x in {buffer for run in runs for buffer in run.inputs}]
+    return Inputs(sum(size > 1 for size in elements), sum(size for size in elements if size > 1))
 
 
 def _makes_state(run: Ran) -> bool:
@@ -68,7 +75,7 @@ def _with_streams(runs: Sequence[Ran]) -> Step:
     ]
     overlapped = _overlapped(runs, streams, waits) if len(numbers) > 1 else set()
     step = Step.of(
-        Event(None, run.what, stream, at in overlapped)
+        Event(None, run.what, stream, at in overlapped, dict(run.sizes))
         if isinstance(run.what, int)
         else Event(run.what, None, stream, at in overlapped)
         for at, (run, stream) in enumerate(zip(runs, streams, strict=True))

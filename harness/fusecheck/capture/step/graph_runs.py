@@ -32,13 +32,15 @@ def run_graph(
         next(iter(tape.follow([x] * ops.is_dense(x), stream, None, False)), None) for x in inputs
     ]
     played = GraphRun(buffers, buffers.history_for(inputs), given)
-    tape.add(position, stream, [*filter(None, given)], runs_model=True)
+    sizes = buffers.other_sizes(inputs)
+    tape.add(position, stream, [*filter(None, given)], runs_model=True, sizes=sizes)
     outputs = run()
     if "cuda" in compiled.device_types:
         on_gpu = [x if ops.is_dense(x) and x.is_cuda else None for x in outputs or ()]
         played.play(tape.ledger, on_gpu, stream, partial(tape.use_workspace, stream=stream))
     else:
-        tape.follow(filter(ops.is_dense, outputs or ()), stream, None, is_new=True)
+        for buffer in tape.follow(filter(ops.is_dense, outputs or ()), stream, None, is_new=True):
+            buffer.is_computed |= buffer not in given
     return outputs
 
 

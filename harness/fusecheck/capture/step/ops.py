@@ -104,8 +104,18 @@ def add_operands(launch: Launch, tensors: Sequence[torch.Tensor], are_listed: bo
             )
         is_off = is_unaligned(shape, strides, offset, tensor.element_size(), launch.is_matmul)
         launch.add_trait(UNALIGNED, is_off and tensor.is_cuda)
+    if not are_listed:
+        large = [x for x in tensors if is_dense(x) and x.is_cuda]
+        forms = {(*_numbers(x.shape), *_numbers(x.stride())) for x in large}
+        launch.computes_addresses = len(forms) > 1 or not all(map(_has_no_gaps, large))
     launch.access += ["strided"] * any("strided" in found for found in layouts.values())
     launch.access += ["transposed"] * any(len(x - {"strided"}) > 1 for x in layouts.values())
+
+
+def _has_no_gaps(tensor: torch.Tensor) -> bool:
+    shape, strides = _numbers(tensor.shape), _numbers(tensor.stride())
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return span == math.prod(shape)
 
 
 def describe(
@@ -125,6 +135,8 @@ def describe(
         launch.dtypes = dtype_names((x.dtype for x in (*given, *made)), is_gpu_matmul=True)
     if launch.kind == "collective":
         if launch.group:
+            add_operands(launch, given * launch.is_matmul, are_listed=True)
+            launch.peer = _peer(launch.group, func, args)
             return launch
         launch.kind = "eager"  # Such as FSDP's copy into the buffer of an all-gather.
     is_elementwise = torch.Tag.pointwise in tags or name in _COPIES or "_like" in name
@@ -147,6 +159,12 @@ def describe_collective(launch: Launch, func: Any, arguments: Sequence[Any]) -> 
     if _is_collective(func):
         launch.kind, launch.group = "collective", group_among(arguments)
         launch.reduce_op = reduce_op_among(arguments)
+
+
+def _peer(group: Sequence[int], func: Any, args: Any) -> int | None:
+    given = dict(zip((x.name for x in func._schema.arguments), args, strict=False))
+    number = given.get("dst", given.get("src"))
+    return group[number] if type(number) is int and number < len(group) else None
 
 
 @functools.cache

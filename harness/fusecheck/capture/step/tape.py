@@ -1,6 +1,6 @@
 """All that a rank has launched, allocated and freed since its last step ended, in order."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +31,11 @@ class Ran:
     made: tuple[Buffer, ...]
     runs_model: bool
     is_in_backward: bool
+    inputs: tuple[Buffer, ...]
+    """Those of its operands that no launch has computed."""
+    sizes: Mapping[str, int]
+    host_ops: int
+    """Since the launch before."""
 
 
 @dataclass(slots=True)
@@ -52,6 +57,8 @@ class Tape:
     capturing: list[Captured] | None = None
     """What a CUDA graph that the program records has taken so far."""
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    host_ops: int = 0
+    """The ops since the last launch, none of which has launched anything."""
     on_launch: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
@@ -92,6 +99,7 @@ class Tape:
         operands: Sequence[Buffer] = (),
         made: Sequence[Buffer] = (),
         runs_model: bool = False,
+        sizes: Mapping[str, int] | None = None,
     ) -> int:
         """Returns the launch's number."""
         if self._weights_below is None and (runs_model or isinstance(what, int) or what.is_heavy):
@@ -107,7 +115,12 @@ class Tape:
         if isinstance(what, Launch):
             what = self._shared(what)
         is_in_backward = self.ledger.is_in_backward
-        self._add(Ran(what, number, stream, awaited, weights, (*made,), runs_model, is_in_backward))
+        for buffer in made if operands else ():
+            buffer.is_computed = True
+        inputs = tuple(x for x in operands if not x.is_computed or x.kind == PARAMETERS)
+        ran = what, number, stream, awaited, weights, (*made,), runs_model, is_in_backward
+        self._add(Ran(*ran, inputs, sizes or {}, self.host_ops))
+        self.host_ops = 0
         if not is_in_backward:
             self.fingerprint.add_launch(what)
         self.on_launch()

@@ -181,6 +181,7 @@ class EagerWatch(TorchDispatchMode):
             return NotImplemented  # Such as DTensor, whose local ops and collectives come next.
         result = func(*args, **kwargs)
         launches = ops.launches(func, args, result)
+        self.tape.host_ops += not launches and func.namespace != "prim"
         is_view = not launches and (func.is_view or func.namespace in ("prim", "profiler"))
         if not is_view or ops.name_of(func) == "lift_fresh":
             self._report(func, args, kwargs, [*ops.leaves(result)], launches)
@@ -200,6 +201,7 @@ class EagerWatch(TorchDispatchMode):
         if launches and not origin.is_gradient_hook:
             self._add_to_totals(launch, func, arguments, results, origin, on_gpu)
         if not (on_gpu or launch.group or not self._uses_gpu):
+            self.tape.host_ops += launches
             return
         stream = current_stream()
         if len(real := ops.results_on_a_gpu(launch.ops[0], args, results)) < len(results):
