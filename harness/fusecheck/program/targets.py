@@ -81,6 +81,11 @@ def _set_up_described(
             patches.wrap(dist._symmetric_memory, "is_symm_mem_enabled_for_group", note_groups)
 
     when_imported("torch._inductor.compile_fx", generate_code)
+    # transformers takes a fake tensor for a sign of tracing, and then masks all its attention.
+    when_imported(
+        "transformers.utils.import_utils",
+        lambda utils: vars(utils).update(is_fake_tensor=lambda tensor: False),
+    )
 
 
 def _note_if_not_enabled(journal: Journal, stock: Callable[[str], bool], group: str) -> bool:
