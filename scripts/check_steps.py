@@ -14,10 +14,11 @@ from pathlib import Path
 
 from fixtures.steps.set_ups import DEVELOPED_ON, HELD_OUT
 from fusecheck import Runner
+from fusecheck.cli.sources import read_plan
+from fusecheck.profiler.matching import match
 from fusecheck.program.request import Program
 from fusecheck.program.run import capture
 from fusecheck.targets.gpus import for_sharing_a_gpu
-from scripts.match_profile import match
 from scripts.profile_step import MEASURED_STEP
 
 PROGRAM = str(Path(__file__).parents[1] / "fixtures" / "steps" / "train.py")
@@ -69,10 +70,14 @@ def _row(folder: Path, words: str) -> str:
     for name in ("peak_bytes", "reserved_bytes"):
         error = getattr(plan.step, name) / measured[name] - 1
         cells += [f"{measured[name] / 1e6:,.0f}", f"{error:+.1%}"]
-    found = match(plan.ranks[0], Path(f"{out}.trace.json.gz"))
-    if unmatched := found.only_in_plan + found.only_in_profile:
-        print(f"{words}: {found}", file=sys.stderr)
-    return f"| {' | '.join(cells)} | {found.kernels} | {unmatched.total()} |"
+    timeline, profiled = plan.timeline, read_plan(f"{out}.trace.json.gz").ranks[0].step
+    assert timeline and profiled
+    found = match(timeline.spans, profiled)
+    if unmatched := [x.launch.ops[0] for x in found.only_planned] + [
+        x.name for x in found.only_measured
+    ]:
+        print(f"{words}: {unmatched}", file=sys.stderr)
+    return f"| {' | '.join(cells)} | {len(profiled.order)} | {len(unmatched)} |"
 
 
 def main() -> None:

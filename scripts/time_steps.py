@@ -46,10 +46,10 @@ def measure(folder: Path, names: Sequence[str]) -> None:
                 print(name, "failed:", repr(ready[at].done() and ready[at].exception())[:300])
                 workers[at] = _replaced(workers[at])
         for at, name in enumerate(batch):
-            if ready[at].done() and not ready[at].exception():
-                if error := workers[at].submit(_time, stem(folder, name)).exception():
-                    print(name, "failed:", repr(error)[:300])
-                    workers[at] = _replaced(workers[at])
+            is_ready = ready[at].done() and not ready[at].exception()
+            if is_ready and (error := workers[at].submit(_time, stem(folder, name)).exception()):
+                print(name, "failed:", repr(error)[:300])
+                workers[at] = _replaced(workers[at])
         print(f"{start + len(batch)} of {len(names)}, at {time.strftime('%X')}", flush=True)
 
 

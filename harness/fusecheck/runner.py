@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from .common.errors import FusecheckError, RankError, UsageError
 from .common.settings import DEFAULT_TIMEOUT
 from .common.text import name_ranks
+from .costs.machine import Machine
 from .plan import Plan, collectives
 from .ranks import middle
 from .ranks.assembly import Subject, assemble
@@ -21,7 +22,7 @@ from .ranks.group import RankGroup
 from .ranks.leases import GpuPool
 from .ranks.warm import WarmRanks
 from .targets import DESCRIBED, resolve
-from .targets.description import Description
+from .targets.description import Description, machine_of
 from .targets.gpus import Found, find_gpus
 from .targets.outcome import Done
 from .workload import Workload
@@ -102,6 +103,12 @@ class Runner:
     @property
     def described_gpu(self) -> Description | None:
         return self._gpu or resolve(self.target)[1]
+
+    @property
+    def machine(self) -> Machine | None:
+        """The GPU that steps are priced for."""
+        gpu = self.described_gpu
+        return gpu.machine if gpu else machine_of(self.found)
 
     def once(self, work: Callable[[], Result]) -> Result:
         """`work()`, done by only one of the processes that share this run."""
@@ -190,6 +197,7 @@ class Runner:
             answers,
             target=self._gpu.model if self._gpu else self.target,
             world_size=job.world_size,
+            machine=self.machine,
             ranks_and_gpus=(self._ranks_per_machine(job.world_size), gpus),
         )
         if wrong := [answer for answer in answers if answer.mismatches]:

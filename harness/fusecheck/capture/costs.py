@@ -8,7 +8,7 @@ import torch
 from ..costs.device import Device
 from ..costs.model import microseconds
 from ..costs.work import Work
-from ..plan import Launch, Missed
+from ..plan import Graph, Launch, Missed
 from ..scheduler.blocks.node import BlockNode
 from ..scheduler.cost import blocks, stock
 from .schedule import ScheduledLaunch
@@ -23,12 +23,6 @@ def add_estimate(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> None:
     if (work := _work_of(step, sizes)) is not None:
         launch.work = dataclasses.asdict(work)
         launch.microseconds = round(microseconds(work, _device(step)), 2)
-
-
-def copy_rate() -> float:
-    size = 1 << 27
-    copy = Work("pointwise", size / 4, size / 4, size, size, vector_bytes=2 * size)
-    return round(2 * size / microseconds(copy, Device.of(torch.device("cuda"))))
 
 
 def _device(step: ScheduledLaunch) -> Device:
@@ -58,7 +52,34 @@ def _work_of(step: ScheduledLaunch, sizes: Sizes) -> Work | None:
     return work
 
 
-def price(miss: Missed, launches: Sequence[Launch], steps: Sequence[ScheduledLaunch]) -> None:
+def price_misses(graph: Graph, steps: Sequence[ScheduledLaunch]) -> None:
+    """Each gets what it saves once the costlier ones are repaired, so that the savings add up.
+
+    Launches become one only once, and their kernel takes at least half as long as the slowest.
+    """
+    for miss in graph.missed:
+        _price(miss, graph.launches, steps)
+    times = [launch.microseconds or 0 for launch in graph.launches]
+    kernels = [_Kernel([at], time, time / 2) for at, time in enumerate(times)]
+    priced = (miss for miss in graph.missed if miss.fixable and miss.microseconds)
+    for miss in sorted(priced, key=lambda miss: -(miss.microseconds or 0)):
+        apart = {kernels[at] for at in miss.launches}
+        left, least = sum(x.microseconds for x in apart), max(x.least for x in apart)
+        saved = (miss.microseconds or 0) * (len(apart) - 1) / max(1, len(miss.launches) - 1)
+        miss.microseconds = round(max(0, min(saved, left - least)), 2)
+        joined = _Kernel([at for x in apart for at in x.launches], left - miss.microseconds, least)
+        for at in joined.launches:
+            kernels[at] = joined
+
+
+@dataclasses.dataclass(eq=False)
+class _Kernel:
+    launches: list[int]
+    microseconds: float
+    least: float
+
+
+def _price(miss: Missed, launches: Sequence[Launch], steps: Sequence[ScheduledLaunch]) -> None:
     """A miss whose repair would be slower is not fixable."""
     first, second = (launches[access.launch] for access in miss.accesses)
     if not (miss.fixable and first.work and second.work):

@@ -20,7 +20,7 @@ from ..scheduler.blocks.node import BlockNode, loops_of
 from .access import access_patterns, passes_in
 from .collectives import group_among, reduce_op_among
 from .conditions import guards_of
-from .costs import add_estimate, copy_rate, price
+from .costs import add_estimate, price_misses
 from .dtypes import dtype_names, dtypes_of
 from .memory.graphs import Buffers
 from .misses import RefusalLog, find_misses
@@ -39,6 +39,7 @@ class Described:
     buffers: Buffers
     outside_partitions: list[str]
     """The ops of the launches that Inductor keeps out of its CUDA graphs."""
+    input_bytes: list[int]
 
 
 def describe_graph(
@@ -86,11 +87,9 @@ def describe_graph(
     described = Graph(
         phase, launches, run.allocations, run.peak_bytes, code=code, dataflow=dataflow
     )
-    described.copy_rate = copy_rate() if any(x.microseconds for x in launches) else None
     described.at_peak = _alive_at_peak(run, provenance, graph)
     described.missed = find_misses(described, steps, sizes, refusals)
-    for miss in described.missed:
-        price(miss, launches, steps)
+    price_misses(described, steps)
     # These come last, since they may give letters to further sizes.
     for launch, step in zip(launches, steps, strict=True):
         with V.set_graph_handler(step.graph):
@@ -117,7 +116,9 @@ def describe_graph(
     )
     outside = [x.ops[0] for at, x in by_call.items() if not run.calls[at].is_in_partition]
     outside += (x.ops[0] for x in launches if x.ops == ["device_put"])  # Its call has another name.
-    return Described(described, buffers, outside)
+    return Described(
+        described, buffers, outside, [*map(sizes.bytes_of, graph.graph_inputs.values())]
+    )
 
 
 def _stored_dtypes(step: ScheduledLaunch) -> set[torch.dtype]:

@@ -147,6 +147,8 @@ class Recorder:
             if wants_cuda_graphs and "cuda" in compiled.device_types:
                 static = given["static_input_idxs"] or ()
                 add_cuda_graphs(graph, compiled, static, described.outside_partitions)
+                copied = (x for at, x in enumerate(described.input_bytes) if at not in static)
+                graph.copied_bytes = sum(copied) * bool(graph.cuda_graphs)
             # Only now, since code that Triton rejects may be generated again without some fix.
             self._positions[id(graph)] = len(self.graphs)
             self.graphs.append(graph)

@@ -1,6 +1,7 @@
 """show what changed between two plans, and exit with 1 on a regression"""
 
 import argparse
+import dataclasses
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from ..common.errors import FusecheckError, UsageError
 from ..common.files import write_atomically
 from ..common.text import printable
 from ..plan import Plan
-from ..report.diff import diff
+from ..report.diff import Diff, Inconclusive, diff
 from ..report.progress import progress
 from ..runner import Runner
 from ..workload.job import SCHEDULERS
@@ -63,20 +64,32 @@ def main(options: argparse.Namespace) -> int:
             options.after or options.before, options.after_python or options.python, second
         )
     with _as_wrong_usage():
-        changes = diff(before, after)
+        try:
+            changes = diff(before, after)
+        except Inconclusive as error:  # What did match is still worth reading.
+            if not options.json:
+                print(printable(str(error.diff)), flush=True)
+            raise
     if options.html:
         from ..report.html import diff_page
 
         write_atomically(options.html, diff_page(changes))
-    if options.json:
-        fields = ("verdict", "summary", "details", "ranks", "times")
-        listed = [{name: getattr(change, name) for name in fields} for change in changes.changes]
-        times = {"before": before.microseconds, "after": after.microseconds}
-        verdict = {"regressed": changes.regressed, "changes": listed, "microseconds": times}
-        print(json.dumps({"format": 1, **verdict}))
-    else:
-        print(printable(str(changes)))
+    print(json.dumps(_as_json(changes)) if options.json else printable(str(changes)))
     return int(changes.regressed)
+
+
+def _as_json(found: Diff) -> dict[str, Any]:
+    fields = ("verdict", "summary", "details", "ranks", "times", "rule", "microseconds")
+    sides = {"before": found.before, "after": found.after}
+    rows = found.profile.rows.items() if found.profile else ()
+    return {
+        "format": 1,
+        "regressed": found.regressed,
+        "changes": [{name: getattr(change, name) for name in fields} for change in found.changes],
+        "microseconds": {side: plan.microseconds for side, plan in sides.items()},
+        "step": {side: dataclasses.asdict(plan.step) for side, plan in sides.items()},
+        "launches": [{"rank": rank, **dataclasses.asdict(x)} for rank, own in rows for x in own],
+    }
 
 
 @contextmanager

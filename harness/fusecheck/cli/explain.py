@@ -1,4 +1,4 @@
-"""show what a workload compiles to, and why fusions were missed"""
+"""show what a step costs, what it compiles to, and why fusions were missed"""
 
 import argparse
 import dataclasses
@@ -10,6 +10,7 @@ from ..common.errors import UsageError
 from ..common.files import write_atomically
 from ..common.text import printable
 from ..plan import Plan
+from ..report.perfetto import trace_of
 from ..report.progress import progress
 from ..report.table import misses_as_csv
 from ..report.terminal import explanation
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the plan as one JSON object")
     add("--save", type=output_file, metavar="PATH", help="write the plan")
     add("--csv", type=output_file, metavar="PATH", help="write the table of misses")
+    add("--trace", type=output_file, metavar="PATH", help="write the timeline, for Perfetto")
     add("--html", type=output_file, metavar="PATH", help="write a self-contained page")
 
 
@@ -64,6 +66,8 @@ def _report(plan: Plan, found: list[Suggestion] | None, options: argparse.Namesp
         plan.save(options.save)
     if options.csv:
         write_atomically(options.csv, misses_as_csv(plan))
+    if options.trace:
+        write_atomically(options.trace, trace_of(plan))
     if options.html:
         from ..report.html import plan_page
 

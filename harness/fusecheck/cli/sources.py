@@ -8,19 +8,25 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..common import settings
 from ..common.errors import FusecheckError, UsageError
 from ..common.files import open_text
 from ..outputcode.importer import import_plan
 from ..outputcode.lines import read_lines
 from ..outputcode.logs import SIZE_LIMIT
 from ..plan import Plan
+from ..profiler.importer import begins_a_trace, import_folder, import_trace, pieces_of, traces_in
 from ..report.progress import progress
 from .options import SWITCHES
 
-SOURCE_HELP = "FILE:NAME of a workload, a saved plan, or a log, trace or debug folder of Inductor"
+SOURCE_HELP = (
+    "FILE:NAME of a workload, a saved plan, a profiler's trace, or a log or folder of Inductor"
+)
+_LINES_LOOKED_AT = 8
 _FIRST_FIELD = re.compile(r'\s*\{\s*(?:"(\w*)|\}|$)')
 _PLAN_FIELDS = {"format", "graphs", "ranks_agree", *(x.name for x in dataclasses.fields(Plan))}
 
@@ -33,19 +39,33 @@ def read_plan(source: str) -> Plan:
     path = Path(source)
     try:
         with progress(f"reading {source}"):
-            return import_plan(path) if path.is_dir() else _read_file(path)
+            plan = _read_folder(path) if path.is_dir() else _read_file(path)
     except FusecheckError as error:
         if path.suffix == ".py" and not isinstance(error, UsageError):
             raise UsageError(f"{source} is not output code; name a workload as FILE:NAME") from None
         raise
+    plan.prices |= settings.load(Path.cwd()).prices
+    return plan
+
+
+def _read_folder(path: Path) -> Plan:
+    """Where a run has left both, its output code counts before its profile."""
+    if not (traces := traces_in(path)):
+        return import_plan(path)
+    if any(path.rglob("output_code.py")) or any(path.rglob("*.log")):
+        with suppress(FusecheckError):
+            return import_plan(path)
+    return import_folder(path, traces)
 
 
 def _read_file(path: Path) -> Plan:
     """A pipe can be read only once, so the lines that tell what it holds are passed on."""
     with open_text(path) as text:
         lines = read_lines(text, path, SIZE_LIMIT)
-        start = list(itertools.islice(filter(str.strip, lines), 2))
-        read = Plan.read if _is_plan(start, path) else import_plan
+        start = list(itertools.islice(filter(str.strip, lines), _LINES_LOOKED_AT))
+        if begins_a_trace("".join(start)):
+            return import_trace(path, itertools.chain(start, pieces_of(text)))
+        read = Plan.read if _is_plan(start[:2], path) else import_plan
         return read(path, itertools.chain(start, lines))
 
 

@@ -2,8 +2,9 @@
 
 import argparse
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ class Settings(NamedTuple):
     all_ranks: bool = False
     unused: str = "report"
     allow_writes: tuple[Path, ...] = ()
+    prices: Mapping[str, str] = {}
+    """For an op, a formula for its microseconds."""
     has_timeout: bool = False
     """Whether the file sets `timeout`."""
 
@@ -39,6 +42,13 @@ _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "allow-writes": (
         "a list of paths",
         lambda value: isinstance(value, list) and all(map(_is_text, value)),
+    ),
+    "prices": (
+        "a table of ops, each with a number of microseconds or a formula",
+        lambda table: (
+            isinstance(table, dict)
+            and all(_is_text(x) or type(x) in (int, float) for x in table.values())
+        ),
     ),
     "unused": ('"report", "fail" or "ignore"', lambda value: value in ("report", "fail", "ignore")),
 }
@@ -111,4 +121,7 @@ def _settings(file: Path, table: Any) -> Settings:
         values["target"] = str(file.parent / target)
     paths = (file.parent / Path(path).expanduser() for path in values.get("allow_writes", ()))
     values |= {"allow_writes": tuple(paths), "has_timeout": "timeout" in values}
+    # A Plan calls an op by its own name alone, without its library's.
+    prices = values.get("prices", {}).items()
+    values["prices"] = {re.split(r"::|\.", op)[-1]: str(price) for op, price in prices}
     return Settings(file, **values)

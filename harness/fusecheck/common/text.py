@@ -21,6 +21,13 @@ def megabytes(size: int) -> str:
     return f"{size} B"
 
 
+def duration(microseconds: float) -> str:
+    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+        if abs(microseconds) >= scale:
+            return f"{microseconds / scale:.2f} {unit}"
+    return f"{microseconds:.1f} us"
+
+
 def short_path(path: str) -> str:
     return min(path, os.path.relpath(path), key=len) if os.path.isabs(path) else path
 

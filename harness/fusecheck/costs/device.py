@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 WARP = 32
 LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES = 128, 32, 16
 
@@ -24,7 +22,9 @@ class Device:
     cycles_per_microsecond: float
 
     @classmethod
-    def of(cls, device: torch.device) -> "Device":
+    def of(cls, device: Any) -> "Device":
+        import torch  # A Plan holds a Device, and works without torch.
+
         found = torch.cuda.get_device_properties(device)
         if hasattr(found, "memory_clock_rate"):
             return cls.with_properties(found)

@@ -64,3 +64,10 @@ def side_by_side(works: Sequence[Work]) -> Work:
         for op, elements in work.ops.items():
             total.count(op, elements)
     return total
+
+
+def scaled(work: Work, factor: float) -> Work:
+    """The same kernel on more rows, or on fewer."""
+    amounts = {name: getattr(work, name) * factor for name in (*_AMOUNTS, "straddling")}
+    amounts["rows"] = max(1, amounts["rows"])
+    return replace(work, ops={op: x * factor for op, x in work.ops.items()}, **amounts)

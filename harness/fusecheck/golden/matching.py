@@ -8,6 +8,8 @@ from ..plan.memory import NOISE
 from .format import format_of
 
 _ESTIMATE = re.compile(r"about (\d[\d,]*) (bytes|ops)")
+_INPUTS = re.compile(r", \d+ inputs? of [\d,]+ elements$")
+"""They only help to judge a change, and are none themselves."""
 _ORDERED_IN_GRAPH = re.compile(r"  collective ")
 _ORDERED_IN_STEP = re.compile(r"  (collective |sync |\w+ graph )")
 Line = tuple[str, list[tuple[int, str]]]
@@ -31,7 +33,7 @@ def _in_fixed_order(outline: str) -> Iterator[Line]:
         heading, *lines = block.split("\n")
         is_step, free = heading.startswith("step: "), list[Line]()
         ordered = _ORDERED_IN_STEP if is_step else _ORDERED_IN_GRAPH
-        yield _parsed(heading)
+        yield _parsed(_INPUTS.sub("", heading))
         for line in lines:
             if not ordered.match(line):
                 free.append(_parsed(line))

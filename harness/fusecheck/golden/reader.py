@@ -8,7 +8,7 @@ from itertools import islice
 from ..plan import Eager, Graph, Launch, RankPlan
 from ..plan.details import read_details
 from ..plan.outline import FURTHER
-from ..plan.step import Event, Memory, Step
+from ..plan.step import Event, Inputs, Memory, Step
 from .lines import Numbered, Unreadable
 
 GRAPH = re.compile(
@@ -19,7 +19,7 @@ _CUDA_GRAPHS = re.compile(r"in (\d{1,9}) CUDA graphs?")
 _LAUNCH = re.compile(r"  (\w+) +\[(.*)\] (.*) \((\d[\d,]*) bytes\)(?:: (.+))?")
 _STEP = re.compile(
     r"step: (\d{1,18}) launch(?:es)?(?:, peak about (\d[\d,]*) bytes in tensors(, does not fit)?)?"
-    r"(, partly unseen)?"
+    r"(, partly unseen)?(?:, (\d{1,9}) inputs? of (\d[\d,]*) elements)?"
 )
 _EVENT = re.compile(r"(.*?)(?:; stream (\d{1,9}))?(; overlapped)?")
 _EAGER = re.compile(r"eager: (?:nothing|(\d{1,18}) (call|op)s?)")
@@ -106,6 +106,7 @@ class _Rank:
         events = {text: self._event((at, text)) for text, at in {x: n for n, x in body}.items()}
         self.plan.step = Step.of(events[text] for _, text in body)
         self.plan.step.is_partial = bool(heading[4])
+        self.plan.step.inputs = Inputs(int(heading[5]), _number(heading[6])) if heading[5] else None
         if heading[2]:
             self.plan.step.memory = Memory(0, 0, _number(heading[2]), fits=not heading[3])
         _check_count("the step", sum(1 for _ in self.plan.launched()), int(heading[1]), number)

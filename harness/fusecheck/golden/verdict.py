@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..common.files import from_plain_data
-from ..common.text import count, megabytes
+from ..common.text import count, duration, megabytes
 from ..plan import Plan, RankPlan
 from ..plan.change import VERDICTS, Change
-from ..plan.changes import are_counted, changes_between, comparable_totals
+from ..plan.changes import comparable_totals
 from ..plan.details import lacking
-from ..plan.estimates import time_change
 from ..plan.outline import Ranks, as_one, in_format, outline, rank_groups
+from ..plan.price.launches import Pricer
 from ..plan.text_diff import short_diff
+from ..plan.verdict import SIZES_ALONE, Judgement, judge
 from .format import Golden, format_of, has_calls
 from .matching import holds
 from .reader import ranks_of
@@ -97,13 +98,17 @@ def judge_against(golden: Golden, release: str, after: Plan | str) -> Verdict:
 
 
 def judge_inline(before: str, after: str, is_plan: bool) -> Verdict:
-    """A plan's sketch tells only whether there are more launches or fewer."""
+    """A plan's sketch cannot be priced. More launches may be a split, and fewer prove nothing."""
     diff = short_diff(before, after)
     old, new = (sum(line[:1] != "#" for line in text.splitlines()) for text in (before, after))
     if not before or not is_plan or old == new:
         return Verdict("neutral", "the text changed" if before else "a new expectation", [], diff)
     summary = f"{count(old, 'launch', 'launches')} became {new}"
-    return Verdict("regression" if new > old else "improvement", summary, [], diff)
+    if new > old:
+        return Verdict("regression", summary, [], diff)
+    return Verdict(
+        "neutral", summary, ["cannot tell whether the step is faster: a sketch has no sizes"], diff
+    )
 
 
 def _judge(before: str | None, after: Plan | str) -> Verdict:
@@ -126,16 +131,27 @@ def _judge(before: str | None, after: Plan | str) -> Verdict:
         new = [as_one(new)]
     if len(new) == 1:  # It stands for all ranks.
         new = [dataclasses.replace(new[0], rank=rank.rank) for rank in old]
-    changes = changes_between(old, new) or [
-        Change("neutral", "sizes, allocations or a few bytes changed")
-    ]
+    pricer = after.pricer if isinstance(after, Plan) else Pricer()
+    judged = judge(old, new, (pricer, pricer))
+    changes = judged.changes or [Change("neutral", "sizes, allocations or a few bytes changed")]
     reasons = [line for change in changes[:_CHANGES_SHOWN] for line in _told(change, new)]
     if rest := changes[_CHANGES_SHOWN:]:
         reasons.append(f"and {count(len(rest), 'more change')}")
-    reasons += filter(None, [time_change(old[0], new[0], are_counted(old[0], new[0]))])
+    reasons.append(_time(judged, after.step.microseconds if isinstance(after, Plan) else None))
     first = changes[0]
     summary = first.summary + f" ({first.times} times)" * (first.times > 1)
     return Verdict(first.verdict, summary, reasons, short_diff(before, text), _totals(old, new))
+
+
+def _time(judged: Judgement, microseconds: float | None) -> str:
+    """It gives no amount, since the recorded launches are priced too roughly for one."""
+    now = f"; it now takes about {duration(microseconds or 0)}" * bool(microseconds)
+    if judged.sizes == SIZES_ALONE:
+        return f"{judged.sizes}, so the step's time is not judged{now}"
+    if judged.sign is None:
+        why = judged.sizes or "a golden file holds no times, and `fusecheck diff` prices both sides"
+        return f"cannot tell whether the step is slower: {why}"
+    return f"by its price the step is {('no slower', 'slower', 'faster')[judged.sign]}{now}"
 
 
 def _told(change: Change, ranks: Sequence[RankPlan]) -> list[str]:

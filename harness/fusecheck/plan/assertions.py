@@ -6,21 +6,23 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..common.errors import UsageError, suggest
 from ..common.files import write_atomically
-from ..common.text import count, name_ranks
+from ..common.text import count, duration, megabytes, name_ranks
 from . import filecheck, rules
 from .categories import CATEGORIES
 from .dataflow import Feed, answers_to, feeds
 from .eager import explained
-from .estimates import without_estimates
 from .launch import CALL_KINDS, KERNEL_KINDS, Launch
 from .memory import alive_at_peak, held_at_peak, peak_text
-from .model import Graph, RankPlan
+from .model import Graph, RankPlan, Totals
 from .outline import launch_line, rank_groups
+from .price.launches import Pricer
+from .step import fullest_memory
 from .text_diff import short_diff
+from .verdict import judge
 
 PHASES = ("inference", "forward", "backward")
 _LISTED = 12
@@ -28,6 +30,14 @@ _LISTED = 12
 
 class PlanAssertions:
     ranks: list[RankPlan]
+    if TYPE_CHECKING:
+
+        @property
+        def step(self) -> Totals: ...
+
+        @property
+        def pricer(self) -> Pricer: ...
+
     code_folder: Path | None
 
     def assert_kernel_count(
@@ -196,16 +206,43 @@ class PlanAssertions:
                 message = f"the step does not fit: it needs {peak_text(memory)}"
                 self._fail(rank, message, [], held_at_peak(memory))
 
+    def assert_step_within(
+        self, other: PlanAssertions, factor: float, *, peak: float | None = None
+    ) -> None:
+        """The whole step takes at most `factor` times the time of `other`, and as much memory.
+
+        `peak` is a factor of its own for the memory.
+        """
+        __tracebackhide__ = True
+        _check_limit(other, factor)
+        _check_limit(other, peak := factor if peak is None else peak)
+        ours, theirs = self.step, other.step
+        if ours.microseconds is None or theirs.microseconds is None:
+            raise UsageError("only a step that was captured for a GPU, such as h100, has a time")
+        for rank in (x for x in self.ranks if x.step and x.step.is_partial):
+            self._fail(
+                rank, f"the step's time is not known: it lacks {rank.step and rank.step.unseen[0]}"
+            )
+        if ours.microseconds > factor * theirs.microseconds:
+            message = f"the step takes an estimated {duration(ours.microseconds)}, "
+            message += f"over {factor:g} times the other plan's {duration(theirs.microseconds)}"
+            found = judge(other.ranks, self.ranks, (other.pricer, self.pricer)).changes
+            self._fail(self.ranks[0], message, [], [x.heading for x in found[:_LISTED]])
+        if ours.fits is False and theirs.fits:
+            self.assert_fits()
+        if ours.peak_bytes and theirs.peak_bytes and ours.peak_bytes > peak * theirs.peak_bytes:
+            message = f"the step's peak is {megabytes(ours.peak_bytes)}, "
+            message += f"over {peak:g} times the other plan's {megabytes(theirs.peak_bytes)}"
+            memory = fullest_memory(x.step for x in self.ranks if x.step)
+            self._fail(self.ranks[0], message, [], held_at_peak(memory) if memory else [])
+
     def assert_time_within(self, other: PlanAssertions, factor: float) -> None:
         """Its generated kernels take at most `factor` times as long as those of `other`.
 
-        The times are estimates. A call that `other` lacks fails, since calls have none.
+        The times are estimates. A call that `other` lacks fails, since work may have moved there.
         """
         __tracebackhide__ = True
-        if not isinstance(other, PlanAssertions):
-            raise UsageError(f"expected another Plan to compare with, not {other!r:.60}")
-        if not isinstance(factor, int | float) or not factor > 0:
-            raise UsageError(f"the factor must be a number above 0, such as 1.02, not {factor!r}")
+        _check_limit(other, factor)
         others = {rank.rank: rank for rank in other.ranks}
         for rank in self.ranks:
             theirs = others.get(rank.rank, other.ranks[0])
@@ -218,8 +255,8 @@ class PlanAssertions:
                 message = f"its kernels take an estimated {ours:.1f} microseconds a step, "
                 message += f"over {factor:g} times the other plan's {limit:.1f}"
                 self._fail(rank, message, [x for x in rank.launches() if launch_line(x) in lines])
-            if unknown := without_estimates(rank) - without_estimates(theirs):
-                message = "it has calls that the other plan lacks, and whose time is not known:"
+            if unknown := _calls(rank) - _calls(theirs):
+                message = "it has calls that the other plan lacks, whose time is not counted here:"
                 self._fail(
                     rank, message, [], [f"  {n}x {x}" for x, n in unknown.most_common(_LISTED)]
                 )
@@ -367,3 +404,22 @@ def _why_no_feed(rank: RankPlan, graphs: list[Graph], producer: str, consumer: s
             return f"no launch computes {name!r}{suggest(name, {op.names[0] for op in ops})}"
     breaks = "".join(f"\n  graph break: {reason}" for reason in rank.graph_breaks)
     return f"no {producer} feeds a {consumer} within one graph{breaks}"
+
+
+def _check_limit(other: object, factor: object) -> None:
+    if not isinstance(other, PlanAssertions):
+        raise UsageError(f"expected another Plan to compare with, not {other!r:.60}")
+    if not isinstance(factor, int | float) or not factor > 0:
+        raise UsageError(f"the factor must be a number above 0, such as 1.02, not {factor!r}")
+
+
+def _calls(rank: RankPlan) -> Counter[str]:
+    """All of a step but its generated kernels."""
+    found: Counter[str] = Counter()
+    for graph in rank.graphs:
+        for launch in graph.launches:
+            if launch.microseconds is None:
+                found[f"{launch} in {' '.join(launch.dtypes or ())}"] += graph.times
+    for work in rank.eager_between_graphs:
+        found[f"{work.op} in eager"] += work.times
+    return +found

@@ -1,17 +1,18 @@
-"""What changed between two plans' ranks, whatever was renamed."""
+"""What changed between two ranks, whatever was renamed. `verdict.py` then weighs it."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..common.sequences import align
 from ..common.text import count, megabytes
 from . import eager
-from .change import VERDICTS, Change, verdict_of
+from .change import Change, by_price, by_rule
 from .launch import Launch
 from .memory import NOISE, alive_at_peak
 from .model import Graph, RankPlan, Totals
-from .outline import format_for, in_format, rank_outline
+from .outline import beyond, format_for, in_format
 from .regroupings import detail_changes, regroupings, without
-from .step_changes import condition_changes, step_changes
+from .step_changes import condition_changes, peak_change, step_changes
 
 
 def comparable_totals(*ranks: RankPlan) -> list[Totals]:
@@ -29,101 +30,70 @@ def are_counted(*ranks: RankPlan) -> bool:
     return all(graph.calls is not None for rank in ranks for graph in rank.graphs)
 
 
-def changes_between(
-    before: Sequence[RankPlan], after: Sequence[RankPlan], exact: bool = True
-) -> list[Change]:
-    """The worst first. Unless `exact`, launches are told apart by their kinds alone."""
-    pairs: dict[tuple[str, str], tuple[RankPlan, RankPlan, list[int]]] = {}
-    for old, new in _paired_ranks(before, after):
-        pairs.setdefault((rank_outline(old), rank_outline(new)), (old, new, []))[2].append(new.rank)
-    changes: list[Change] = []
-    for old, new, ranks in pairs.values():
-        folded: dict[tuple[str, ...], Change] = {}
-        for change in _rank_changes(old, new, exact):
-            change.ranks = ranks if len(pairs) > 1 else []
-            first = folded.setdefault((change.summary, *change.details), change)
-            if first is not change:
-                first.times += change.times
-                first.before += change.before
-                first.after += change.after
-        changes += folded.values()
-    return sorted(changes, key=lambda x: (VERDICTS.index(x.verdict), not x.is_fatal))
-
-
-def _paired_ranks(
-    before: Sequence[RankPlan], after: Sequence[RankPlan]
-) -> Iterator[tuple[RankPlan, RankPlan]]:
-    old = {rank.rank: rank for rank in before}
-    for rank in after:
-        stand_in = before[-1] if rank is after[-1] and rank.rank else before[0]
-        yield old.get(rank.rank, stand_in), rank
-
-
-def _rank_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]:
-    old, new = comparable(old, new)
-    left_compiler = list(_eager_changes(old, new))
+def changes_between(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]:
+    """Of ranks that are `comparable`. Unless `exact`, launches are told apart by kind alone."""
     if old.graphs and not new.graphs:
-        left_compiler.insert(0, Change("regression", "nothing is compiled any more"))
-    has_left = any(change.verdict == "regression" for change in left_compiler)
-    others = [*_compiled_changes(old, new, exact)]
+        yield by_price("nothing is compiled any more", leaning=1)
+    yield from _eager_changes(old, new)
+    yield from _compiled_changes(old, new, exact)
     if old.step and new.step:
-        others += step_changes(old.step, new.step)
-    is_fatal = any(change.is_fatal for change in others)
-    # What the graphs lost, eager has gained. And a step that cannot run has gained nothing.
-    for change in (*left_compiler, *others) if has_left or is_fatal else ():
-        change.verdict = "neutral" if change.verdict == "improvement" else change.verdict
-    yield from (*left_compiler, *others)
+        yield from step_changes(old.step, new.step)
 
 
 def _eager_changes(old: RankPlan, new: RankPlan) -> Iterator[Change]:
     if old.step and new.step:
         was, now = eager.works_of(old.step), eager.works_of(new.step)
+        sides = [[*step.eager_launches(), *step.further] for step in (old.step, new.step)]
     elif old.eager is None:
         return
     elif new.eager is None:
-        yield Change("neutral", "eager work was not seen, so it is not compared")
+        yield by_price("eager work was not seen, so it is not compared")
         return
-    elif old.totals().launches > new.totals().launches and _has_outside(old):
-        was, now = old.eager, new.eager  # The work may have moved beyond the first or last graph.
     else:
-        was, now = old.eager_between_graphs, new.eager_between_graphs
+        was, now = old.eager, new.eager
+        sides = [[x.as_launch() for x in side for _ in range(x.times or 1)] for side in (was, now)]
     counted = all(work.times for work in (*was, *now))
     calls = " -> ".join(str(sum(work.times for work in side)) for side in (was, now))
     moved = " -> ".join(megabytes(sum(work.bytes for work in side)) for side in (was, now))
     totals = f": {calls} calls, moving {moved}" * counted
-    if more := eager.grown(was, now, counted, NOISE):
-        yield Change("regression", f"more work runs in eager{totals}", [*eager.explained(more)])
-    elif less := eager.grown(now, was, counted, NOISE):
-        yield Change("improvement", f"less work runs in eager{totals}", [*eager.explained(less)])
-
-
-def _has_outside(rank: RankPlan) -> bool:
-    """A golden file has only what ran between the graphs."""
-    return any(graph.code for graph in rank.graphs)
+    more, less = eager.grown(was, now, counted, NOISE), eager.grown(now, was, counted, NOISE)
+    if more or less:
+        amounts = [(len(side), sum(x.bytes for x in side)) for side in sides]
+        way = "less" if not more else "more" if amounts[1] > amounts[0] or not less else "other"
+        gone, come = beyond(sides[1], sides[:1]), beyond(sides[0], sides[1:])
+        yield by_price(
+            f"{way} work runs in eager{totals}", [*eager.explained(more or less)], gone, come
+        )
 
 
 def _compiled_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]:
     if exact and (more := len(new.graph_breaks) - len(old.graph_breaks)):
         reasons = [r for r in dict.fromkeys(new.graph_breaks) if r not in old.graph_breaks]
         summary = f"graph breaks: {len(old.graph_breaks)} -> {len(new.graph_breaks)}"
-        yield Change(verdict_of(more), summary, reasons)
+        yield (
+            by_rule("graph break", summary, reasons) if more > 0 else by_price(summary, leaning=-1)
+        )
     for phase in dict.fromkeys(graph.phase for graph in (*old.graphs, *new.graphs)):
         olds, news = (
             [g for g in rank.graphs if g.phase == phase and not g.is_outside_steps]
             for rank in (old, new)
         )
         if len(olds) != len(news):
-            yield Change(
-                verdict_of(len(news) - len(olds)), f"{phase} graphs: {len(olds)} -> {len(news)}"
-            )
+            summary = f"{phase} graphs: {len(olds)} -> {len(news)}"
+            again = [sum(graph.recompiled for graph in side) for side in (olds, news)]
+            if again[1] > again[0]:
+                yield by_rule("recompile", summary, [*new.recompiles][:3])
+            else:
+                yield by_price(summary, leaning=len(news) - len(olds))
             groups = [(olds, news)]
         else:
             groups = [([a], [b]) for a, b in zip(olds, news, strict=True)]
         for before, after in groups:
             paired = len(before) == len(after) == 1 and are_counted(old, new)
             has_steps = all(rank.steps or rank.step for rank in (old, new))
-            if paired and has_steps and before[0].times != after[0].times:
-                yield _calls_change(before[0], after[0])
+            if paired and has_steps and (more := after[0].times - before[0].times):
+                often = f"{count(after[0].times, 'time')} a step, not {before[0].times}"
+                yield by_price(f"a {phase} graph runs {often}", leaning=more)
             if exact and before and after:
                 yield from condition_changes(before, after)
                 if not all(rank.step and rank.step.memory for rank in (old, new)):
@@ -131,12 +101,6 @@ def _compiled_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Cha
             for change in _graph_changes(before, after, exact):
                 change.times = max(after[0].times, 1) if paired and change.after else 1
                 yield change
-
-
-def _calls_change(old: Graph, new: Graph) -> Change:
-    """Fewer calls are no improvement in themselves: the work may have left the compiler."""
-    summary = f"a {new.phase} graph runs {count(new.times, 'time')} a step, not {old.times}"
-    return Change("regression" if new.times > old.times else "neutral", summary)
 
 
 def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) -> Iterator[Change]:
@@ -151,14 +115,19 @@ def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) ->
         for at, launch in enumerate(graph.launches)
         if launch.kind == "collective"
     }
+    was, now = (
+        Counter(_collective(x) for x in side if x.kind == "collective") for side in (old, new)
+    )
+    for op in (op for op in now if was[op] and was[op] != now[op]):
+        yield by_price(f"{was[op]} {op} became {now[op]}", leaning=now[op] - was[op])
     gone: list[Launch] = []
     come: list[Launch] = []
-    for same, was, now in align([*map(key, old)], [*map(key, new)]):
+    for same, these, those in align([*map(key, old)], [*map(key, new)]):
         if not same:
-            gone += old[was]
-            come += new[now]
+            gone += old[these]
+            come += new[those]
         elif exact:
-            for a, b in zip(old[was], new[now], strict=True):
+            for a, b in zip(old[these], new[those], strict=True):
                 yield from _launch_changes(a, b, overlaps)
     # What is in both lists has only moved.
     unmatched: dict[tuple[str, ...], list[Launch]] = {}
@@ -166,26 +135,34 @@ def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) ->
         unmatched.setdefault(key(launch), []).append(launch)
     moved = [(a, unmatched[key(a)].pop()) for a in gone if unmatched.get(key(a))]
     if moved:
-        yield Change("neutral", f"the order of {count(len(moved), 'launch', 'launches')} changed")
+        yield by_price(f"the order of {count(len(moved), 'launch', 'launches')} changed")
     for a, b in moved if exact else ():
         yield from _launch_changes(a, b, overlaps)
     taken = [launch for pair in moved for launch in pair]
     yield from regroupings(without(gone, taken), without(come, taken), olds, news)
 
 
+def _collective(launch: Launch) -> str:
+    return "".join(launch.ops[:1]).rstrip("_").removesuffix("_coalesced")
+
+
 def _peak_change(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[Change]:
     """For plans that do not tell the whole step's peak."""
     peaks = [max(graph.peak_bytes for graph in graphs) for graphs in (olds, news)]
-    if abs(peaks[1] - peaks[0]) > NOISE * peaks[0]:
-        summary = "peak memory: {} -> {}".format(*map(megabytes, peaks))
-        alive = alive_at_peak(max(news, key=lambda graph: graph.peak_bytes))
-        yield Change(verdict_of(peaks[1] - peaks[0]), summary, alive * (peaks[1] > peaks[0]))
+    alive = alive_at_peak(max(news, key=lambda graph: graph.peak_bytes))
+    yield from peak_change(*peaks, "peak memory: {} -> {}".format(*map(megabytes, peaks)), alive)
 
 
 def _launch_changes(
     old: Launch, new: Launch, overlaps: dict[int, list[Launch]]
 ) -> Iterator[Change]:
-    yield from _traffic_change(old, new)
+    if abs(new.bytes - old.bytes) > NOISE * old.bytes:
+        summary = f"this launch moves {megabytes(new.bytes)}, not {megabytes(old.bytes)}"
+        yield by_price(summary, [str(new)], [old], [new])
+    elif old.size != new.size and old.is_kernel:
+        yield by_price(
+            f"this launch has the size {new.size}, not {old.size}", [str(new)], [old], [new]
+        )
     yield from detail_changes(old, new)
     was, now = (overlaps.get(id(launch), []) for launch in (old, new))
     hidden = [(sum(x.is_matmul for x in side), bool(side)) for side in (was, now)]
@@ -193,14 +170,4 @@ def _launch_changes(
         what = ", ".join(dict.fromkeys(op for x in max(was, now, key=len) for op in x.ops))[:200]
         is_lost = hidden[1] < hidden[0]
         summary = f"this collective {'lost' if is_lost else 'gained'} overlap with {what}"
-        yield Change(
-            verdict_of(1 if is_lost else -1), summary, [str(new)], before=[old], after=[new]
-        )
-
-
-def _traffic_change(old: Launch, new: Launch) -> Iterator[Change]:
-    if abs(more := new.bytes - old.bytes) > NOISE * old.bytes:
-        # At other sizes, other traffic says nothing about the compiler.
-        verdict = verdict_of(more) if old.size == new.size else "neutral"
-        summary = f"this launch moves {megabytes(new.bytes)}, not {megabytes(old.bytes)}"
-        yield Change(verdict, summary, [str(new)], before=[old], after=[new])
+        yield by_price(summary, [str(new)], [old], [new], 1 if is_lost else -1)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ..common.text import count
-from .launch import NO_KERNEL, REPLAYED, TRAITS, Launch, Operand
+from .launch import ATOMICS, TRAITS, UNALIGNED, Launch, Operand
 from .model import Eager, Graph
+from .price.launches import is_custom
 
 DETAILED, WHOLE_STEP = 4, 5
 _ADDED_IN = {
@@ -13,9 +14,14 @@ _ADDED_IN = {
     WHOLE_STEP: "the whole step, its memory, and the arguments of each launch",
 }
 """By the golden format that first held it."""
+_PRICED = (
+    *("is_causal", "dropout_p", "use_fast_accum", "allow_tf32", "dim", "stride", "padding"),
+    *("groups", "transposed", "output_mask", "training", "compute_log_sumexp"),
+)
+"""The arguments of torch's own ops that their price follows."""
 _FASTER = ("is_causal", "causal", "use_fast_accum", "custom_mask_type", "benchmark")
-_SLOWER = ("allow_tf32", "deterministic", "dropout_p", "reduced_precision", "cudnn")
-"""Arguments whose presence is known to make a launch faster, or slower."""
+_SLOWER = ("deterministic", "dropout_p", "reduced_precision", "cudnn")
+"""Of the others, those whose presence is known to make a launch faster, or slower."""
 _ARITHMETIC = re.compile(r"about (\d{1,9}) ops an element")
 _ARGUMENTS = re.compile(r"\w+=\S+( \w+=\S+)*")
 _OPERAND = re.compile(r"(.*?)(?: (transposed|channels_last|strided))?")
@@ -109,58 +115,53 @@ def is_like_arithmetic(one: int, other: int) -> bool:
     return max(one, other) <= 1.5 * min(one, other) + 8
 
 
-def differences(old: Launch | Eager, new: Launch | Eager) -> Iterator[tuple[int, str]]:
-    """Each with its sign: above 0 if it is for the worse."""
+def differences(old: Launch, new: Launch) -> Iterator[tuple[str, str]]:
+    """Each with the rule that makes it a regression, or with none if the price is to judge it."""
     if old.group and new.group and group_text(old.group) != group_text(new.group):
-        # Whether other ranks are further away is not in the plan, so only fewer count as harmless.
-        worse = int(len(new.group) >= len(old.group))
-        yield worse, f"runs among {group_text(new.group)}, not {group_text(old.group)}"
+        rule = "other collective" * (len(new.group) == len(old.group))
+        yield rule, f"runs among {group_text(new.group)}, not {group_text(old.group)}"
     if old.dtypes is None or new.dtypes is None:
         return
     if old.reduce_op != new.reduce_op:
-        yield 1, f"reduces with {new.reduce_op}, not {old.reduce_op}"
+        yield "other collective", f"reduces with {new.reduce_op}, not {old.reduce_op}"
     if old.dtypes != new.dtypes:
-        worse = _precision(new) - _precision(old)
-        yield worse, f"works in {' '.join(new.dtypes)}, not {' '.join(old.dtypes)}"
-    if not (isinstance(old, Launch) and isinstance(new, Launch)):
-        return
+        rule = "wider float" * (_precision(new) > _precision(old))
+        yield rule, f"works in {' '.join(new.dtypes)}, not {' '.join(old.dtypes)}"
     if old.passes != new.passes:
-        passes = count(new.passes, "pass", "passes")
-        yield new.passes - old.passes, f"makes {passes} over its rows, not {old.passes}"
-    yield from ((1, f"now has {x} accesses") for x in new.access if x not in old.access)
-    yield from ((-1, f"no longer has {x} accesses") for x in old.access if x not in new.access)
+        yield "", f"makes {count(new.passes, 'pass', 'passes')} over its rows, not {old.passes}"
+    yield from (("", f"now has {x} accesses") for x in new.access if x not in old.access)
+    yield from (("", f"no longer has {x} accesses") for x in old.access if x not in new.access)
+    unpriced = [UNALIGNED] * (not new.is_matmul) + [ATOMICS] * is_custom(new)
     for trait in (x for x in TRAITS if (x in old.traits) != (x in new.traits)):
-        is_gained, is_good = trait in new.traits, trait in (REPLAYED, NO_KERNEL)
-        yield (
-            (-1 if is_gained == is_good else 1),
-            f"has {'gained' if is_gained else 'lost'} '{trait}'",
-        )
+        is_gained = trait in new.traits
+        rule = "unpriced setting" * (is_gained and trait in unpriced)
+        yield rule, f"has {'gained' if is_gained else 'lost'} '{trait}'"
     if old.arithmetic and new.arithmetic and not is_like_arithmetic(old.arithmetic, new.arithmetic):
-        work = f"about {new.arithmetic} ops an element, not {old.arithmetic}"
-        yield new.arithmetic - old.arithmetic, f"does {work}"
+        yield "", f"does about {new.arithmetic} ops an element, not {old.arithmetic}"
     yield from _argument_differences(old, new)
 
 
-def _argument_differences(old: Launch, new: Launch) -> Iterator[tuple[int, str]]:
-    """At the same sizes, another kernel counts as a worse one unless it is known to be better."""
+def _argument_differences(old: Launch, new: Launch) -> Iterator[tuple[str, str]]:
+    """At the same sizes, a kernel that no price tells apart counts as a worse one."""
     was, now = (" | ".join(map(str, launch.operands)) for launch in (old, new))
     is_resized = old.size != new.size or old.bytes != new.bytes
     if was != now and not is_resized:
-        strided = [text.count("strided") for text in (was, now)]
-        yield strided[1] - strided[0], f"takes {now}, not {was}"
+        rule = "unpriced setting" * (now.count("strided") > was.count("strided"))
+        yield rule, f"takes {now}, not {was}"
     for name in dict.fromkeys([*old.arguments, *new.arguments]):
         before, after = old.arguments.get(name), new.arguments.get(name)
         if before != after:
-            is_known = name in (*_FASTER, *_SLOWER)
+            is_priced = name in _PRICED and not is_custom(new)
             is_better = (name in _FASTER and before is None) or (name in _SLOWER and after is None)
-            worse = -1 if is_better else int(is_known or not is_resized)
-            yield worse, f"has {name}={after or 'its default'}, not {before or 'its default'}"
+            counts = name in (*_FASTER, *_SLOWER) or not is_resized
+            rule = "unpriced setting" * (counts and not is_priced and not is_better)
+            yield rule, f"has {name}={after or 'its default'}, not {before or 'its default'}"
 
 
-def _precision(work: Launch | Eager) -> int:
+def _precision(launch: Launch) -> int:
     """A kernel computes narrower floats in float32 anyway. A library's speed follows the dtype."""
-    found = ((name, _FLOAT_BITS.match(name)) for name in work.dtypes or ())
+    found = ((name, _FLOAT_BITS.match(name)) for name in launch.dtypes or ())
     widths = [19 if name == "tf32" else int(bits[1]) for name, bits in found if bits]
-    if isinstance(work, Launch) and work.is_kernel and not work.is_matmul:
+    if launch.is_kernel and not launch.is_matmul:
         return max([32, *widths])
     return min(widths, default=0) + max(widths, default=0)

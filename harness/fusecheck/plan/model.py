@@ -79,6 +79,11 @@ class Eager:
     after: int = -1
     """The graph that had last run before the first of them, as a position in `RankPlan.graphs`."""
 
+    def as_launch(self) -> Launch:
+        """One of its calls, at their mean size."""
+        moved = self.bytes // max(1, self.times)
+        return Launch(self.kind, [self.op], moved, group=self.group, dtypes=self.dtypes)
+
 
 @dataclass
 class Collective:
@@ -114,8 +119,6 @@ class Graph:
     """How often it ran in a step. None where that is not known, as in a log."""
     at_peak: list[LiveBuffers] = field(default_factory=list, repr=False)
     """The largest first."""
-    copy_rate: float | None = field(default=None, repr=False)
-    """The bytes that a plain kernel moves in a microsecond, by the cost model."""
     cuda_graphs: int = 0
     """In how many pieces CUDA graphs take it."""
     not_in_cuda_graphs: str = ""
@@ -130,6 +133,8 @@ class Graph:
     """The value of each dynamic size's letter, as the graph was compiled."""
     arguments: int = 0
     """How many it takes. The host checks each before every run."""
+    copied_bytes: int = 0
+    """Of the inputs that CUDA graphs copy before a replay, since their addresses may change."""
 
     def __post_init__(self) -> None:
         if self.times < 0:
@@ -152,7 +157,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class Totals:
-    """The launches of a step's graphs, and the memory of the whole step where that is known."""
+    """The launches of a step's graphs, and the whole step's time and memory where known."""
 
     launches: int
     kernels: int
@@ -161,6 +166,10 @@ class Totals:
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
     fits: bool | None = None
+    microseconds: float | None = None
+    """From the step's start to its end, on the slowest rank."""
+    busy_microseconds: float | None = None
+    """The sum of that rank's launches, which is what a profiler adds up."""
 
 
 @dataclass

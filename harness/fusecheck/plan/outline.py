@@ -78,6 +78,8 @@ def _step_lines(rank: RankPlan, step: Step, names: dict[int, str]) -> Iterator[s
         facts.append(f"peak about {step.memory.tensor_bytes:,} bytes in tensors")
         facts += ["does not fit"] * (not step.memory.fits)
     facts += ["partly unseen"] * step.is_partial
+    if step.inputs:
+        facts.append(f"{count(step.inputs.tensors, 'input')} of {step.inputs.elements:,} elements")
     yield f"step: {', '.join(facts)}"
     yield from map([_event_line(x, names) for x in step.events].__getitem__, step.order)
     yield from [FURTHER, *map(launch_line, step.further)] if step.further else ()

@@ -15,14 +15,18 @@ from typing import Any
 from ..common.errors import FusecheckError, UsageError
 from ..common.files import from_plain_data, open_text, write_atomically
 from ..common.releases import release_name
+from ..costs.machine import H100, Machine, ranks_per_node
 from .assertions import PlanAssertions
 from .launch import Launch
 from .memory import memories_of
 from .model import Graph, Missed, RankPlan, Totals
 from .outline import outline, rank_groups
+from .price.launches import Pricer
+from .price.steps import slowest, timelines
+from .price.timeline import Timeline
 
 FORMAT = 3
-"""2 adds eager work, launches' details and estimated times. 3 adds the whole step."""
+"""2 adds eager work, launches' details and estimated times. 3 adds the step and its price."""
 SIZE_LIMIT = 512 << 20
 EXCERPT = "parts of the code were cut out, so launches may be missing"
 FAILED = "the program failed"
@@ -44,6 +48,10 @@ class Plan(PlanAssertions):
     config: dict[str, str] = field(default_factory=dict)
     matches_eager: bool | None = None
     notes: list[str] = field(default_factory=list)
+    machine: Machine | None = None
+    """The GPU that the step is priced for. None on the CPU, in a log and in an older plan."""
+    prices: dict[str, str] = field(default_factory=dict)
+    """The user's own, as formulas by op."""
     code_folder: Path | None = field(default=None, compare=False)
     """Where a failed check writes the output code."""
 
@@ -65,8 +73,14 @@ class Plan(PlanAssertions):
 
     @property
     def step(self) -> Totals:
-        """The first rank's totals for one step, and the memory of the fullest rank."""
+        """The first rank's totals, the time of the slowest rank and the memory of the fullest."""
         totals = self.ranks[0].totals()
+        if timeline := self.timeline:
+            totals = dataclasses.replace(
+                totals,
+                microseconds=round(timeline.microseconds, 2),
+                busy_microseconds=round(timeline.busy_microseconds, 2),
+            )
         if not (memories := memories_of(self.ranks).values()):
             return totals
         return dataclasses.replace(
@@ -75,6 +89,20 @@ class Plan(PlanAssertions):
             reserved_bytes=max(memory.reserved_bytes for memory in memories),
             fits=all(memory.fits for memory in memories),
         )
+
+    @property
+    def pricer(self) -> Pricer:
+        return Pricer(self.machine or H100, ranks_per_node(max(1, self.world_size)), self.prices)
+
+    def timelines(self) -> list[Timeline]:
+        """One for each captured rank. There are none where no GPU's step is known."""
+        is_priced = self.machine or self.is_profiled
+        return timelines(self.ranks, self.pricer, self.world_size) if is_priced else []
+
+    @property
+    def timeline(self) -> Timeline | None:
+        """That of the slowest rank. Of ranks that wait for each other, that of the busiest."""
+        return slowest(self.timelines())
 
     @property
     def microseconds(self) -> float | None:
@@ -97,6 +125,11 @@ class Plan(PlanAssertions):
     def is_imported(self) -> bool:
         """Whether it was read from output code, which tells less than a capture does."""
         return self.target == "imported"
+
+    @property
+    def is_profiled(self) -> bool:
+        """Whether it was read from a profiler's trace, so that its times are measured."""
+        return self.target == "profile"
 
     @property
     def code(self) -> str:

@@ -4,18 +4,17 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from ..common.text import count, megabytes, short_source
-from .change import Change, verdict_of
+from .change import Change, by_price, by_rule
 from .details import differences
-from .launch import Launch
-from .memory import NOISE
+from .launch import SYNCS, Launch
 from .model import Graph, Missed
 
 
 def detail_changes(old: Launch, new: Launch) -> Iterator[Change]:
-    for worse, what in differences(old, new):
-        yield Change(
-            verdict_of(worse), f"this launch {what}", [str(new)], before=[old], after=[new]
-        )
+    for rule, what in differences(old, new):
+        told = f"this launch {what}", [str(new)], [old], [new]
+        blocks = (SYNCS in new.traits) - (SYNCS in old.traits)
+        yield by_rule(rule, *told) if rule else by_price(*told, leaning=blocks)
 
 
 def regroupings(
@@ -26,7 +25,7 @@ def regroupings(
         cost = _bytes(parts) - whole.bytes
         summary = f"this kernel split into {len(parts)}, costing {megabytes(cost)}"
         details = [str(whole), *(f"into {part}" for part in parts), *are_apart.between(parts)]
-        yield Change("regression", summary, details, before=[whole], after=parts)
+        yield by_rule("split", summary, details, [whole], parts)
     told = [launch for whole, parts in splits for launch in (whole, *parts)]
     gone, come = without(gone, told), without(come, told)
     for whole, parts in (fusions := _covered(come, gone)):
@@ -34,51 +33,23 @@ def regroupings(
         summary = f"{len(parts)} kernels fused into one, " + (
             f"saving {megabytes(saving)}" if saving >= 0 else f"costing {megabytes(-saving)}"
         )
-        details = [
-            *map(str, parts),
-            f"into {whole}",
-            *were_apart.between(parts, "they were apart "),
-        ]
-        verdict = "improvement" if saving >= -NOISE * whole.bytes else "regression"
-        yield Change(verdict, summary, details, before=parts, after=[whole])
+        apart = were_apart.between(parts, "they were apart ")
+        yield by_price(summary, [*map(str, parts), f"into {whole}", *apart], parts, [whole])
     told = [launch for whole, parts in fusions for launch in (whole, *parts)]
     gone, come = without(gone, told), without(come, told)
+    if len(gone) == len(come):
+        for old, new in zip(gone, come, strict=True):
+            yield from detail_changes(old, new) if old.kind == new.kind else ()
+    elif (wide := _in_fp64(come)) and not _in_fp64(gone):
+        yield by_rule("wider float", "this launch works in fp64", [str(wide[0])])
     if gone or come:
-        more = _bytes(come) - _bytes(gone)
-        verdict = verdict_of(len(come) - len(gone))
-        if verdict == "neutral" and abs(more) > NOISE * _bytes(gone) and not _resized(gone, come):
-            verdict = verdict_of(more)
-        if verdict == "neutral" and _is_slower(gone, come):
-            verdict = "regression"
-        if len(gone) == len(come):
-            for old, new in zip(gone, come, strict=True):
-                yield from detail_changes(old, new) if old.kind == new.kind else ()
-                if (old.kind, new.kind) == ("pointwise", "reduction") and new.dtypes is not None:
-                    yield Change("regression", "a pointwise kernel now reduces", [str(new)])
-        elif _in_fp64(come) and not _in_fp64(gone):
-            yield Change("regression", "this launch works in fp64", [str(_in_fp64(come)[0])])
         summary = f"{count(len(gone), 'launch', 'launches')} became {len(come)}"
-        details = [*(f"- {launch}" for launch in gone), *(f"+ {launch}" for launch in come)]
-        details = list(dict.fromkeys(details))
-        yield Change(
-            verdict, summary, [*details, *are_apart.between(come)], before=gone, after=come
-        )
-
-
-def _is_slower(gone: list[Launch], come: list[Launch]) -> bool:
-    """Well beyond the estimates' error, and not for another size."""
-    if _resized(gone, come) or not all(x.microseconds for x in (*gone, *come)):
-        return False
-    before, after = (sum(x.microseconds or 0 for x in side) for side in (gone, come))
-    return after > 1.2 * before + 1
+        lines = dict.fromkeys([*(f"- {x}" for x in gone), *(f"+ {x}" for x in come)])
+        yield by_price(summary, [*lines, *are_apart.between(come)], gone, come)
 
 
 def _in_fp64(launches: list[Launch]) -> list[Launch]:
     return [launch for launch in launches if "fp64" in (launch.dtypes or ())]
-
-
-def _resized(gone: list[Launch], come: list[Launch]) -> bool:
-    return any(a.size != b.size for a, b in zip(gone, come, strict=True))
 
 
 def _covered(wholes: list[Launch], parts: list[Launch]) -> list[tuple[Launch, list[Launch]]]:

@@ -56,6 +56,25 @@ class Memory:
 
 
 @dataclass
+class Timing:
+    """One kernel of a profile. Its times are microseconds from the step's start."""
+
+    issued: float
+    start: float
+    end: float
+    part: str
+    callers: list[tuple[str, int]]
+    """The ops around its launch, each with a number of its own. The outermost is first."""
+
+
+@dataclass
+class Profile:
+    microseconds: float
+    kernels: list[Timing] = field(repr=False)
+    """One for each position of the step's order."""
+
+
+@dataclass
 class Step:
     events: list[Event] = field(repr=False)
     """Each distinct one once."""
@@ -78,10 +97,18 @@ class Step:
     inputs: Inputs | None = None
     host_ops: int = 0
     """The ops that launch nothing, such as views. They take the host's time."""
+    profile: Profile | None = None
+    """Set where the step is read from a profiler's trace."""
 
     def __post_init__(self) -> None:
         if self.order and not 0 <= min(self.order) <= max(self.order) < len(self.events):
             raise ValueError("a step's order names an event that it lacks")
+        if any((x.launch is None) == (x.graph is None) for x in self.events):
+            raise ValueError("an event of a step must be either a launch or a graph")
+        if any(len(pair) != 2 for pair in self.waits):
+            raise ValueError("a step's waits must be pairs")
+        if self.profile and len(self.profile.kernels) != len(self.order):
+            raise ValueError("a step's profile must time each of its launches")
 
     @classmethod
     def of(cls, events: Iterable[Event]) -> "Step":

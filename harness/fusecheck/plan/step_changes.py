@@ -1,16 +1,19 @@
 """What changed in a step beside its graphs' launches and the amount of its eager work."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..common.text import count, megabytes, short_source
-from .change import Change, verdict_of
+from .change import Change, by_price, by_rule, verdict_of
 from .launch import Launch
 from .memory import NOISE, held_at_peak, peak_text
 from .model import Graph
 from .outline import beyond
 from .regroupings import detail_changes
 from .step import Memory, Step
+
+_LETTER = re.compile(r"\b(?!x\b)([a-z])\1*\b")
 
 
 def step_changes(old: Step, new: Step) -> Iterator[Change]:
@@ -22,17 +25,21 @@ def step_changes(old: Step, new: Step) -> Iterator[Change]:
 
 def _memory_changes(old: Memory, new: Memory) -> Iterator[Change]:
     """Tensors decide, since a golden file holds no more, and rounding is no program's fault."""
-    more = new.tensor_bytes - old.tensor_bytes
     is_measured = old.peak_bytes and new.peak_bytes
     peaks = (x.peak_bytes if is_measured else x.tensor_bytes for x in (old, new))
     amounts = "peak memory: {} -> {}".format(*map(megabytes, peaks))
     if old.fits and not new.fits:
         details = [*[f"it needs {peak_text(new)}"] * bool(new.capacity), *held_at_peak(new)]
-        yield Change("regression", f"the step does not fit; {amounts}", details, is_fatal=True)
+        yield by_rule("fit", f"the step does not fit; {amounts}", details)
     elif new.fits and not old.fits:
-        yield Change("improvement", f"the step now fits; {amounts}")
-    elif abs(more) > NOISE * old.tensor_bytes:
-        yield Change(verdict_of(more), amounts, held_at_peak(new) * (more > 0))
+        yield Change("improvement", f"the step now fits; {amounts}", rule="fit")
+    else:
+        yield from peak_change(old.tensor_bytes, new.tensor_bytes, amounts, held_at_peak(new))
+
+
+def peak_change(was: int, now: int, summary: str, alive: list[str]) -> Iterator[Change]:
+    if abs(now - was) > NOISE * was:
+        yield Change(verdict_of(now - was), summary, alive * (now > was), rule="peak")
 
 
 def _launch_changes(old: Sequence[Launch], new: Sequence[Launch]) -> Iterator[Change]:
@@ -59,7 +66,8 @@ def _overlap_changes(old: Step, new: Step) -> Iterator[Change]:
             what = f"{count(times, 'call')} of {op} {'lost' if lost > 0 else 'gained'} overlap"
             exposed = (x.launch for x in new.events if x.launch and not x.overlapped and lost > 0)
             lines = dict.fromkeys(x.source for x in exposed if x.ops[0] == op)
-            yield Change(verdict_of(lost), what, [*map(short_source, filter(None, lines))][:3])
+            sources = [*map(short_source, filter(None, lines))][:3]
+            yield by_price(what, sources, leaning=1 if lost > 0 else -1)
 
 
 def condition_changes(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[Change]:
@@ -70,19 +78,33 @@ def condition_changes(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[
     ]
     if was[0] != now[0]:
         summary = f"CUDA graphs {'now' if now[0] else 'no longer'} take a {news[0].phase} graph"
-        yield Change(verdict_of(was[0] - now[0]), summary, reasons)
+        yield by_price(summary, reasons, leaning=was[0] - now[0])
     elif was[0] and was != now and len(olds) == len(news):
         pieces = f"{count(now[1], 'piece')}, not {was[1]}"
         summary = f"CUDA graphs take {'part of ' * now[2]}a {news[0].phase} graph, in {pieces}"
-        yield Change(verdict_of(1 if now > was else -1), summary, reasons)
+        yield by_price(summary, reasons, leaning=1 if now > was else -1)
     before, after = ({x for graph in graphs for x in graph.guards} for graphs in (olds, news))
     if added := sorted(after - before):
         # Bounds that keep an index within 32 bits move with every size.
         is_narrower = {*map(_without_bound, after)} - {*map(_without_bound, before)}
         summary = f"a {news[0].phase} graph now serves only sizes with {' and '.join(added)}"
-        yield Change("regression" if is_narrower else "neutral", summary)
+        yield by_rule("static size", summary) if is_narrower else by_price(summary)
     elif dropped := sorted(before - after):
-        yield Change("neutral", f"a {news[0].phase} graph no longer needs {' and '.join(dropped)}")
+        yield by_price(f"a {news[0].phase} graph no longer needs {' and '.join(dropped)}")
+    (letters, ops), (kept, new_ops) = map(_letters_and_ops, (olds, news))
+    # A size may also go with the op whose data it followed, or be split among several graphs.
+    if len(kept) < len(letters) and ops <= new_ops and len(olds) <= len(news):
+        summary = (
+            f"a {news[0].phase} graph has {count(len(kept), 'dynamic size')}, not {len(letters)}"
+        )
+        yield by_rule("static size", summary, ["each new size now compiles it again"])
+
+
+def _letters_and_ops(graphs: Sequence[Graph]) -> tuple[set[str], set[str]]:
+    launches = [launch for graph in graphs for launch in graph.launches]
+    sizes = " ".join({x.size for launch in launches for x in (launch, *launch.operands)})
+    calls = {op for launch in launches if not launch.is_kernel for op in launch.ops}
+    return set(_LETTER.findall(sizes)), calls
 
 
 def _cuda_graphs(graphs: Sequence[Graph]) -> tuple[bool, int, bool]:

@@ -14,6 +14,8 @@ from ..common.text import count
 from ..plan import Plan
 from ..plan.plan import FAILED
 from ..ranks.assembly import assemble
+from ..targets.description import machine_of
+from ..targets.gpus import find_gpus
 from .endings import ENDINGS, handling, kill_processes_of
 from .journal import answers
 from .request import Program
@@ -45,8 +47,9 @@ def record(program: Program) -> tuple[int, Plan | None]:
     steps = count(done[0].plan.steps, "step")
     notes = [f"{FAILED} after {steps}, with status {status}"] if status and not received else []
     target = "cpu" if done[0].device == "cpu" else "cuda"
+    machine = machine_of(find_gpus()) if target == "cuda" else None
     return status, assemble(
-        program.subject, done, target=target, world_size=world_size, notes=notes
+        program.subject, done, target=target, world_size=world_size, machine=machine, notes=notes
     )
 
 

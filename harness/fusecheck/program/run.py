@@ -10,6 +10,7 @@ from pathlib import Path
 from ..common import secrets
 from ..common.errors import FusecheckError, RankError, UsageError
 from ..common.text import count, short_path
+from ..costs.machine import ranks_per_node
 from ..plan import Plan, RankPlan, collectives
 from ..plan.plan import FAILED
 from ..plan.step import Step
@@ -18,7 +19,6 @@ from ..ranks.assembly import INVENTED, NOT_COMPARED, assemble
 from ..runner import Runner
 from ..sandbox import HeldBack, call_sandboxed
 from ..targets.described import nvidia_smi
-from ..targets.description import ranks_per_node
 from ..targets.gpus import for_sharing_a_gpu
 from ..targets.outcome import nothing_to_guard
 from ..workload.job import check_world_size
@@ -127,6 +127,7 @@ def _plan(runner: Runner, program: Program, outcome: Outcome, held: list[str], g
         done,
         target=gpu.model if gpu else runner.target,
         world_size=world_size,
+        machine=runner.machine,
         ranks_and_gpus=(world_size, gpus),
         notes=notes,
     )

@@ -37,6 +37,8 @@ class SteadyStep:
             )
             self.step = latest
             return
+        if self.step and self.step.found_by != ending.found_by:
+            self._kinds.clear()
         kind = hash(tuple(x.launch.ops[0] if x.launch else "" for x in latest.in_order()))
         self._kinds[kind] = self._kinds.pop(kind, (0, latest))[0] + 1, latest
         ranked = sorted(self._kinds.items(), key=lambda x: (x[1][0], -len(x[1][1].order)))

@@ -57,8 +57,12 @@ class Steps:
     @torch._disable_dynamo
     def mark(self) -> None:
         """From the program's first word on, its optimisers no longer end a step."""
-        self._is_marked = True
-        self._end(list(self.calls), self._tape.position, "marker")
+        was_marked, self._is_marked = self._is_marked, True
+        if was_marked or not self._number:
+            self._end(list(self.calls), self._tape.position, "marker")
+        else:  # An optimiser has ended this step already, and what followed it is no whole step.
+            self._at_start = list(self.calls)
+            self._tape.drop_until(self._tape.position)
 
     def _register(
         self, stock: Callable[..., None], optimiser: Any, *args: Any, **kwargs: Any

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from ..common import secrets
+from ..common import secrets, settings
 from ..common.releases import warn_if_unsupported
 from ..common.text import count, name_ranks, short_source
+from ..costs.machine import Machine
 from ..plan import Plan
 from ..targets.outcome import Done
 from ..workload.reference import is_plain
@@ -39,6 +41,7 @@ def assemble(
     *,
     target: str,
     world_size: int,
+    machine: Machine | None,
     ranks_and_gpus: tuple[int, int] = (0, 0),
     notes: Sequence[str] = (),
 ) -> Plan:
@@ -58,6 +61,8 @@ def assemble(
         params=dict(subject.params),
         config=_as_text(subject.config),
         matches_eager=None if not_compared and not is_wrong else not is_wrong,
+        machine=None if first.device == "cpu" else machine,
+        prices=dict(settings.load(Path.cwd()).prices),
     )
     ranks, gpus = ranks_and_gpus
     idle = [rank.rank for rank in plan.ranks if not rank.graphs]

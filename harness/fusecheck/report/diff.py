@@ -1,17 +1,24 @@
 """Two Plans side by side, as `fusecheck diff` prints them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..common.errors import FusecheckError
-from ..common.text import megabytes
+from ..common.text import duration, megabytes
 from ..plan import Plan, RankPlan
 from ..plan.change import Change
-from ..plan.changes import are_counted, changes_between, comparable_totals
+from ..plan.changes import are_counted, comparable_totals
 from ..plan.details import WHOLE_STEP, lacking
-from ..plan.estimates import time_change
 from ..plan.outline import format_for
 from ..plan.plan import EXCERPT
+from ..plan.verdict import SIZES_ALONE, judge
 from .phrases import misfits, title
+from .profiles import Comparison, beside_plan, beside_profile
+
+
+class Inconclusive(FusecheckError):
+    """No regression was found, but one may have gone unseen. `diff` has what was found."""
+
+    diff: "Diff"
 
 
 @dataclass
@@ -19,25 +26,37 @@ class Diff:
     before: Plan
     after: Plan
     changes: list[Change]
+    remarks: list[str] = field(default_factory=list)
+    profile: Comparison | None = None
+    """Set if a side is a profiler's trace."""
 
     @property
     def regressed(self) -> bool:
         return any(change.verdict == "regression" for change in self.changes)
 
     def totals(self) -> str:
+        verdict = "a regression" if self.regressed else "no regression"
+        if self.profile:
+            return "inconclusive" if self.profile.doubts and not self.regressed else verdict
         ranks = self.before.ranks[0], self.after.ranks[0]
         old, new = comparable_totals(*ranks)
         repeats = are_counted(*ranks) and any(g.calls != 1 for r in ranks for g in r.graphs)
         moved = f"moving {megabytes(old.bytes)} -> {megabytes(new.bytes)}"
-        verdict = "a regression" if self.regressed else "no regression"
         peaks = [x for x in (self.before.step.peak_bytes, self.after.step.peak_bytes) if x]
         moved += f", peak {' -> '.join(map(megabytes, peaks))}" * (len(peaks) == 2)
         return f"{old.kernels} -> {new.kernels} kernels{' a step' * repeats}, {moved}: {verdict}"
 
     @property
     def time(self) -> str | None:
-        ranks = self.before.ranks[0], self.after.ranks[0]
-        return None if self.before.is_imported else time_change(*ranks, are_counted(*ranks))
+        was, now = self.before.step, self.after.step
+        if self.before.is_profiled != self.after.is_profiled:
+            return None
+        if not (was.microseconds and now.microseconds and was.busy_microseconds):
+            return None
+        step = _from_to(was.microseconds, now.microseconds)
+        busy = _from_to(was.busy_microseconds, now.busy_microseconds or 0)
+        how = "measured" if self.after.is_profiled else "estimated"
+        return f"the step takes {step}, and its launches {busy} ({how})"
 
     def heading(self, change: Change) -> str:
         return change.heading
@@ -47,23 +66,36 @@ class Diff:
         lines[:0] = misfits(self.after)
         for change in self.changes:
             lines += [self.heading(change), *(f"  {detail}" for detail in change.details)]
-        lines += [] if self.changes else ["no change"]
-        notes = (
-            note for plan in (self.before, self.after) if plan.is_imported for note in plan.notes
-        )
+        lines += [] if self.changes or self.profile else ["no change"]
+        plans = self.before, self.after
+        notes = (note for x in plans if x.is_imported or x.is_profiled for note in x.notes)
         older = (
             f"a plan is of an older format: capturing it again would add {added}"
-            for plan in (self.before, self.after)
+            for plan in plans
             if not plan.is_imported and (added := lacking(format_for(plan.ranks[0]), WHOLE_STEP))
         )
-        lines += ["", *filter(None, [self.time]), self.totals()]
+        lines += [""] * bool(lines[-1])
+        lines += [*self.remarks, *filter(None, [self.time]), self.totals()]
         return "\n".join([*lines, *dict.fromkeys([*notes, *older])])
+
+
+def _from_to(was: float, now: float) -> str:
+    return f"{duration(was)} -> {duration(now)} ({now / was - 1:+.1%})"
 
 
 def diff(before: Plan, after: Plan) -> Diff:
     """Raises FusecheckError if it finds no regression, but could not have seen every one."""
+    if before.is_profiled or after.is_profiled:
+        return _with_profile(before, after)
     exact = before.is_imported == after.is_imported
-    found = Diff(before, after, changes_between(before.ranks, after.ranks, exact))
+    pricers = before.pricer, after.pricer
+    judged = judge(before.ranks, after.ranks, pricers, after.world_size, exact)
+    found = Diff(before, after, judged.changes)
+    if judged.sizes == SIZES_ALONE:
+        found.remarks.append(f"{judged.sizes}, so the step's time is not judged")
+    elif judged.sign is None and judged.changes:
+        why = judged.sizes or "one of the plans tells too little to be priced"
+        found.remarks.append(f"cannot tell whether the step is slower: {why}")
     if not found.regressed:
         for plan in (before, after):
             if EXCERPT in plan.notes:
@@ -74,6 +106,18 @@ def diff(before: Plan, after: Plan) -> Diff:
             after.is_imported or before.ranks[0].eager is not None
         ):
             _check_that_no_work_is_missing(before, after)
+    return found
+
+
+def _with_profile(before: Plan, after: Plan) -> Diff:
+    """A Plan is the baseline of a profile, on whichever side it is given."""
+    before, after = sorted((before, after), key=lambda plan: plan.is_profiled)
+    compared = (beside_profile if before.is_profiled else beside_plan)(before, after)
+    found = Diff(before, after, compared.changes, compared.lines, compared)
+    if compared.doubts and not found.regressed:
+        error = Inconclusive(f"cannot rule out a regression: {compared.doubts[0]}")
+        error.diff = found
+        raise error
     return found
 
 

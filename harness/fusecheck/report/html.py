@@ -18,7 +18,8 @@ from ..plan import Graph, Launch, Plan
 from . import phrases
 from .diagram import lay_out
 from .diff import Diff, diff
-from .misses import fixable_misses
+from .misses import cost_of, fixable_misses
+from .step import measured_kernels, opening
 
 
 @dataclass
@@ -60,12 +61,23 @@ def _render(heading: str, **content: Any) -> str:
         phrases=phrases,
         lay_out=lay_out,
         fixable_misses=fixable_misses,
+        cost_of=cost_of,
+        step_lines=_step_lines,
         source_lines=_source_lines,
         highlighted=_highlighted,
         new_number=itertools.count().__next__,
         changed_launches=lambda d: {id(x) for c in d.changes for x in (*c.before, *c.after)},
     )
     return templates.get_template("page.html.jinja").render(heading=heading, **content)
+
+
+def _step_lines(plan: Plan) -> list[str]:
+    if not (timeline := plan.timeline):
+        return []
+    return [
+        *opening(plan, timeline),
+        *(measured_kernels(timeline, False) if plan.is_profiled else ()),
+    ]
 
 
 def _source_lines(graph: Graph, launch: Launch) -> Iterator[tuple[str, str]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..common.text import megabytes
 from ..plan import Graph, Launch, Missed
+from .step import share
 
 
 @dataclass
@@ -22,14 +23,12 @@ class Entry:
     def times(self) -> int:
         return sum(self.pairs.values())
 
-    @property
-    def cost(self) -> str:
-        return cost_of([self])
 
-
-def cost_of(entries: Sequence[Entry]) -> str:
+def cost_of(entries: Sequence[Entry], step: float | None = None) -> str:
+    """`step` is the microseconds of the whole step."""
     moved, time = sum(x.bytes for x in entries), sum(x.microseconds for x in entries)
-    return megabytes(moved) + f", about {time:.1f} microseconds" * (time > 0)
+    cost = megabytes(moved) + f", about {time:.1f} microseconds" * (time > 0)
+    return f"{cost}, {share(time, step)} of the step" if step and time > 0 else cost
 
 
 def fixable_misses(graphs: Sequence[Graph]) -> list[Entry]:

@@ -18,6 +18,8 @@ def case_name(plan: Plan) -> str:
 def title(plan: Plan) -> str:
     if plan.is_imported:
         return f"{plan.workload}: output code of {count(len(plan.ranks), 'rank')}"
+    if plan.is_profiled:
+        return f"{plan.workload}: a profile of {count(len(plan.ranks), 'rank')}"
     facts = f"target {plan.target}, torch {plan.torch}, world size {plan.world_size}"
     return f"{case_name(plan)}: {facts}, {plan.scheduler} scheduler"
 
@@ -97,6 +99,9 @@ def _memory(plan: Plan, everything: bool) -> Iterator[str]:
 
 
 def remarks(plan: Plan, everything: bool = False) -> Iterator[str]:
+    if plan.is_profiled:
+        yield from plan.notes
+        return
     groups = list(rank_groups(plan.ranks).values())
     for ranks in groups:
         rank = next(rank for rank in plan.ranks if rank.rank == ranks[0])

@@ -2,12 +2,14 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from ..common.sequences import runs
 from ..common.text import count, megabytes, name_ranks, printable, short_source
 from ..plan import Graph, Launch, Plan, RankPlan
 from ..plan.details import group_text
+from ..plan.price.launches import Pricer
+from ..plan.price.steps import slowest
 from .misses import Entry, cost_of, fixable_misses
 from .phrases import (
     access_text,
@@ -18,22 +20,43 @@ from .phrases import (
     title,
     unavoidable,
 )
+from .step import measured_kernels, opening
 
 _LAUNCHES_SHOWN, _MISSES_SHOWN, _NAME_WIDTH = 40, 6, 100
 
 
 def explanation(plan: Plan, everything: bool = False) -> str:
     """With `everything`, nothing is folded or left out."""
-    lines, groups = [*misfits(plan), title(plan)], distinct_ranks(plan)
+    timelines = plan.timelines()
+    lines, timeline = [*misfits(plan)], slowest(timelines)
+    lines += [*opening(plan, timeline), ""] if timeline else []
+    lines.append(title(plan))
+    if plan.is_profiled and timeline:
+        return printable("\n".join([*lines, *measured_kernels(timeline, everything), *plan.notes]))
+    groups, steps = distinct_ranks(plan), {x.rank: x.microseconds for x in timelines}
+    pricer = plan.pricer if timeline else None
     for ranks, graphs in groups:
         lines += ["", f"{name_ranks(ranks)}:"] if len(groups) > 1 else [""]
         for graph in graphs:
-            lines += [graph_heading(graph), *_launches(graph, everything)]
+            lines += [graph_heading(graph), *_launches(_with_prices(graph, pricer), everything)]
         if everything:
-            lines += _step(next(rank for rank in plan.ranks if rank.rank == ranks[0]))
+            lines += _step(next(rank for rank in plan.ranks if rank.rank == ranks[0]), pricer)
         if graphs and not plan.is_imported:
-            lines += ["", *_misses(graphs, everything)]
+            lines += ["", *_misses(graphs, everything, steps.get(ranks[0]))]
     return printable("\n".join([*lines, "", *remarks(plan, everything)]).rstrip())
+
+
+def _with_prices(graph: Graph, pricer: Pricer | None) -> Graph:
+    return dataclasses.replace(
+        graph, launches=[_with_price(x, pricer, graph.examples) for x in graph.launches]
+    )
+
+
+def _with_price(launch: Launch, pricer: Pricer | None, examples: Mapping[str, int]) -> Launch:
+    """A Plan itself holds a time only for a generated kernel."""
+    if pricer is None or launch.microseconds:
+        return launch
+    return dataclasses.replace(launch, microseconds=pricer.price(launch, examples).microseconds)
 
 
 def _launch(launch: Launch) -> str:
@@ -66,14 +89,16 @@ def _launches(graph: Graph, everything: bool) -> Iterator[str]:
             yield f"{run.start + 1:>5} {lines[run.start]}{often}"
 
 
-def _step(rank: RankPlan) -> Iterator[str]:
+def _step(rank: RankPlan, pricer: Pricer | None) -> Iterator[str]:
     """Nothing where it only runs the graphs."""
     if rank.step and rank.step.eager_launches():
         yield "the step:"
         for number, x in enumerate(rank.step.in_order(), 1):
             graph = x.graph or 0
             what = (
-                _launch(x.launch) if x.launch else f"{rank.graphs[graph].phase} graph {graph + 1}"
+                _launch(_with_price(x.launch, pricer, {}))
+                if x.launch
+                else f"{rank.graphs[graph].phase} graph {graph + 1}"
             )
             where = f", on stream {x.stream}" * bool(x.stream) + ", overlapped" * x.overlapped
             yield f"{number:>5} {what}{where}"
@@ -95,23 +120,23 @@ def _distinct_launches(graph: Graph) -> Iterator[str]:
         yield f"{first + 1:>5} {line}" + f", {1 + len(others)} times" * bool(others)
 
 
-def _misses(graphs: list[Graph], everything: bool) -> Iterator[str]:
+def _misses(graphs: list[Graph], everything: bool, step: float | None) -> Iterator[str]:
     entries = fixable_misses(graphs)
     shown = entries if everything else entries[:_MISSES_SHOWN]
-    total = cost_of(entries)
+    total = cost_of(entries, step)
     yield f"fixable misses, costing {total}:" if entries else "no fixable misses"
     for entry in shown:
-        yield from _miss(entry, len(graphs) > 1)
+        yield from _miss(entry, len(graphs) > 1, step)
     if rest := entries[len(shown) :]:
-        cost = cost_of(rest)
+        cost = cost_of(rest, step)
         yield f"  and {len(rest)} more, costing {cost} (--all shows them)"
     yield from filter(None, [unavoidable(graphs)])
 
 
-def _miss(entry: Entry, name_phase: bool) -> Iterator[str]:
+def _miss(entry: Entry, name_phase: bool, step: float | None) -> Iterator[str]:
     miss = entry.miss
     where = f", {entry.graph.phase}" * name_phase + f", {entry.times} times" * (entry.times > 1)
-    yield f"  {entry.cost}  {miss.category} on {miss.buffer}{where}: {miss.reason}"
+    yield f"  {cost_of([entry], step)}  {miss.category} on {miss.buffer}{where}: {miss.reason}"
     for access in miss.accesses:
         yield f"      launch {access.launch + 1} {access_text(access)}"
         if access.source:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..common.errors import UsageError, suggest
-from .gpus import PROPERTIES, device_model
+from ..costs.machine import LINKS, TERAFLOPS, Machine
+from .gpus import PROPERTIES, Found, device_model
 
-FORMAT = 1
+FORMAT = 2
+"""2 adds the rates and the links. In format 1 they follow from the GPU's generation."""
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("models").glob("*.json"))}
 
 _VARIABLE = "FUSECHECK_DESCRIBED_GPU"
@@ -27,13 +29,21 @@ class Description:
     """Where the figures come from."""
     properties: Mapping[str, int]
     """Named as in `torch.cuda.get_device_properties`."""
+    teraflops: Mapping[str, float] = field(default_factory=dict)
+    links: Mapping[str, float] = field(default_factory=dict)
+    """As in `Machine`. Each that is left out follows from the GPU's generation."""
+
+    @property
+    def machine(self) -> Machine:
+        return Machine.of(self.properties, self.teraflops, self.links)
 
     @property
     def model(self) -> str:
         return device_model(self.name)
 
     def __str__(self) -> str:
-        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=2) + "\n"
+        rates = {"teraflops": self.machine.teraflops, "links": self.machine.links}
+        return json.dumps({"format": FORMAT, **dataclasses.asdict(self), **rates}, indent=2) + "\n"
 
     def variables(self) -> dict[str, str]:
         """Passed by value, so that editing the file does not change the GPU during a run."""
@@ -59,17 +69,31 @@ class Description:
         match json.loads(content):
             case {"format": int(newer)} if newer > FORMAT:
                 raise ValueError(f"its format {newer} is newer than {FORMAT}: upgrade fusecheck")
-            case {"format": 1, "name": str(name), "properties": dict(properties), **rest}:
+            case {"format": 1 | 2, "name": str(name), "properties": dict(properties), **rest}:
                 if not device_model(name):
                     raise ValueError(f"the name {name!r} does not tell the model")
                 _check(properties)
-                return cls(name, str(rest.get("source", "")), properties)
+                teraflops, links = (
+                    _rates(rest, "teraflops", TERAFLOPS),
+                    _rates(rest, "links", LINKS),
+                )
+                return cls(name, str(rest.get("source", "")), properties, teraflops, links)
         raise ValueError("it needs format, name and properties, as `fusecheck describe` writes")
 
 
-def ranks_per_node(world_size: int) -> int:
-    """Described nodes are alike, and have up to eight GPUs."""
-    return max(size for size in range(1, 9) if world_size % size == 0)
+def machine_of(found: Found) -> Machine | None:
+    return next((Machine.of(gpu.properties) for gpu in found.gpus if not gpu.problem), None)
+
+
+def _rates(given: Mapping[str, object], table: str, known: Sequence[str]) -> dict[str, float]:
+    if not isinstance(rates := given.get(table, {}), dict):
+        raise ValueError(f"{table} must be an object with any of {', '.join(known)}")
+    for name, value in rates.items():
+        if name not in known:
+            raise ValueError(f"{table} has no {name!r}{suggest(name, known)}")
+        if type(value) not in (int, float) or not 1e-3 <= value <= 1e9:
+            raise ValueError(f"{table}: {name} must be a positive number, not {value!r:.60}")
+    return rates
 
 
 def _check(properties: Mapping[str, object]) -> None:

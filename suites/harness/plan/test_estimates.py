@@ -3,12 +3,10 @@
 import pytest
 
 from fusecheck import Launch, Plan, UsageError
-from fusecheck.plan.estimates import time_change
 from suites.harness.plans import fused, split
 
 
 def timed(plan, *microseconds):
-    plan.graphs[0].copy_rate = 100.0
     for launch, time in zip(plan.launches, microseconds, strict=True):
         launch.microseconds, launch.dtypes, launch.passes, launch.access = time, ["bfloat16"], 1, []
     return plan
@@ -30,7 +28,7 @@ def test_a_limit_on_time():
 def test_work_that_moves_into_a_call_is_not_free():
     moved = timed(fused(), 1)
     moved.graphs[0].launches.append(Launch("extern", ["topk"], 10, "8", dtypes=["float32"]))
-    with pytest.raises(AssertionError, match="whose time is not known"):
+    with pytest.raises(AssertionError, match="whose time is not counted"):
         moved.assert_time_within(timed(fused(), 40), 1.02)
 
 
@@ -45,12 +43,6 @@ def test_work_that_moves_into_a_call_is_not_free():
 def test_a_check_that_cannot_look_does_not_pass(other, factor, message):
     with pytest.raises(UsageError, match=message):
         timed(fused(), 40).assert_time_within(other, factor)
-
-
-def test_a_change_is_told_in_microseconds_and_labelled():
-    said = time_change(timed(fused(), 40).ranks[0], timed(split(), 30, 20).ranks[0], True)
-    assert said.startswith("about 10 microseconds more a step, 25%")
-    assert said.endswith("(estimated)")
 
 
 def test_estimates_are_saved_but_stay_out_of_golden_files():

@@ -17,6 +17,7 @@ from ..unbacked import number_for
 
 PINNED = "fusecheck_pinned"
 """Marks a storage that a program has pinned for a described GPU."""
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _NO_LAUNCH = {
     *("_unsafe_view", "lift_fresh", "resize_", "resize_storage_bytes_", "set_", "record_stream"),
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"),
@@ -45,6 +46,22 @@ def launches(func: Any, args: Any, result: Any) -> bool:
         )
         return bool(is_dense and not torch._C._is_alias_of(result, args[0]))
     return torch.Tag.inplace_view not in func.tags
+
+
+def is_composite(func: Any, args: Any) -> bool:
+    """In inference mode an op such as `linear` arrives whole, and not as the ops that it calls."""
+    first = next(leaves(args), None) if _has_only_parts(func) else None
+    return isinstance(first, torch.Tensor) and first.is_cuda and is_dense(first)
+
+
+@functools.cache
+def _has_only_parts(func: Any) -> bool:
+    if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten" or func.is_view:
+        return False
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    is_known = torch._C._dispatch_has_kernel(func.name())
+    gives_tensors = any("Tensor" in str(x.type) for x in func._schema.returns)
+    return is_known and gives_tensors and has(COMPOSITE) and not has("CUDA")
 
 
 @functools.cache

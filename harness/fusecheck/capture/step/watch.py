@@ -43,7 +43,7 @@ class EagerWatch(TorchDispatchMode):
     def __init__(self, tape: Tape, totals: Totals) -> None:
         super().__init__()
         self.tape, self.totals = tape, totals
-        self._uses_gpu = self.is_setting_up = False
+        self._uses_gpu = self.is_setting_up = self._is_in_composite = False
         self._works: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._latest_work: Any = None
         """Kept until the caller has it too, so that the two are one object."""
@@ -179,12 +179,30 @@ class EagerWatch(TorchDispatchMode):
             return func(*args, **kwargs)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # Such as DTensor, whose local ops and collectives come next.
+        if ops.is_composite(func, args):
+            return self._in_parts(func, args, kwargs)
         result = func(*args, **kwargs)
         launches = ops.launches(func, args, result)
         self.tape.host_ops += not launches and func.namespace != "prim"
         is_view = not launches and (func.is_view or func.namespace in ("prim", "profiler"))
         if not is_view or ops.name_of(func) == "lift_fresh":
             self._report(func, args, kwargs, [*ops.leaves(result)], launches)
+        return result
+
+    def _in_parts(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """The step gets the ops that it consists of. The totals of older formats have it whole."""
+        was_within, self._is_in_composite = self._is_in_composite, True
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            result = func._op_dk(ops.COMPOSITE, *args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+            self._is_in_composite = was_within
+        if not (was_within or self.is_setting_up) and ops.launches(func, args, result):
+            arguments, results = [*ops.leaves((args, kwargs))], [*ops.leaves(result)]
+            tensors = [x for x in (*arguments, *results) if isinstance(x, torch.Tensor)]
+            whole = ops.plain_launch("eager", ops.name_of(func), tensors)
+            self._add_to_totals(whole, func, arguments, results, self.origin(), on_gpu=True)
         return result
 
     def _report(
@@ -198,7 +216,7 @@ class EagerWatch(TorchDispatchMode):
         ops.describe_collective(launch, func, arguments)
         origin, launches = self.origin(), launches and not self.is_setting_up
         launch.source, launch.reason = origin.source, origin.reason
-        if launches and not origin.is_gradient_hook:
+        if launches and not (origin.is_gradient_hook or self._is_in_composite):
             self._add_to_totals(launch, func, arguments, results, origin, on_gpu)
         if not (on_gpu or launch.group or not self._uses_gpu):
             self.tape.host_ops += launches

@@ -17,11 +17,12 @@ from triton.runtime.jit import JITFunction
 
 from ...common.errors import UsageError
 from ...common.patches import Patches, returns
+from ...costs.machine import ranks_per_node
 from ...workload import Env
 from ...workload.job import Job
 from ..base import Target
 from ..checks.dry_run import Meter, MeteredMode
-from ..description import Description, ranks_per_node
+from ..description import Description
 from ..interpreter import CannotInterpret
 from ..interpreter.host import no_collectives
 from ..interpreter.tensors import BackedMode, data_of

@@ -1,0 +1,33 @@
+"""The host's time to start a launch or a graph. It is fitted to steps that the host holds up."""
+
+from collections.abc import Mapping
+
+from ..launch import Launch
+from ..model import Graph
+from .launches import ATTENTION, COMMUNICATION, CONVOLUTIONS, GENERATED, MATMULS, Price
+
+Constants = Mapping[str, float]
+_KINDS = {
+    GENERATED: "kernel",
+    MATMULS: "matmul",
+    ATTENTION: "attention",
+    CONVOLUTIONS: "convolution",
+    COMMUNICATION: "collective",
+}
+
+
+def for_launch(launch: Launch, price: Price, constants: Constants) -> float:
+    kind = "kernel" if launch.is_kernel else _KINDS.get(price.part, "op")
+    if price.communication:  # Async TP's ops are Python, and start each chunk on its own.
+        return len(launch.group or (0,)) * (constants["matmul"] + constants["collective"])
+    tensors, is_list, _ = launch.size.partition(" tensors of ")
+    listed = int(tensors) if is_list and tensors.isdecimal() else 0
+    return constants[kind] + listed * constants["listed tensor"]
+
+
+def for_graph(graph: Graph, constants: Constants) -> float:
+    """Its guards and wrappers, and then either its allocations or its replays."""
+    checks = constants["graph"] + graph.arguments * constants["argument"]
+    if graph.cuda_graphs:
+        return checks + graph.cuda_graphs * constants["replay"]
+    return checks + graph.allocations * constants["allocation"]

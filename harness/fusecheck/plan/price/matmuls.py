@@ -1,0 +1,82 @@
+"""The demand of a matmul."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from ...costs.machine import Machine
+from ..launch import UNALIGNED
+from .demand import Demand, cached, idle_in_last_wave, named, shortfall
+from .sizes import Shape, Sized
+
+_TAKES_BIAS_FIRST = "addmm", "baddbmm", "addbmm", "_addmm_activation"
+
+
+def demands_of(call: Sized, machine: Machine) -> list[Demand]:
+    """None if its operands do not tell the product, as with packed weights."""
+    if (at := _first_factor(call)) is None:
+        return []
+    left, right = call.operands[at : at + 2]
+    batch, m, k = math.prod(left[:-2]), left[-2], left[-1]
+    n = right[-1] if right[-2] == k else right[-2]
+    width, launch = min(call.widths), call.launch
+    is_grouped = any("grouped" in op for op in launch.ops)
+    is_shared = call.bytes < width * (math.prod(left) + math.prod(right)) and not is_grouped
+    if len(right) == 2 or (is_shared and launch.operands[at + 1].layout == "transposed"):
+        batch, m = 1, batch * m  # One weight serves the whole batch.
+    forms = ["batched"] * (batch > 1) + ["grouped"] * is_grouped
+    forms += ["template"] * (launch.kind == "template") + ["bias"] * (at > 0)
+    forms += ["transposed"] * (launch.operands[at].layout == "transposed")
+    if call.precision == "fp8":
+        forms += ["row scales"] * any(math.prod(x) > 1 for x in call.operands[at + 2 :])
+        forms += ["fast sums"] * ("use_fast_accum" in launch.arguments)
+    if UNALIGNED in launch.traits:
+        forms += ["unaligned", *["odd"] * any(x % 2 for x in _row_lengths(call, at, n))]
+    return [demand(call.precision, (batch, m, n, k), call.bytes, machine, forms)]
+
+
+def demand(
+    precision: str, sizes: Sequence[int], moved: float, machine: Machine, forms: Sequence[str] = ()
+) -> Demand:
+    batch, m, n, k = sizes
+    tiles = batch * math.ceil(m / 128) * math.ceil(n / 128)
+    padded = batch * math.prod(math.ceil(x / 16) * 16 for x in (m, n, k))
+    compute = 2 * padded / machine.flops_per_microsecond(precision)
+    features = named("matmul", f"matmul {precision}")
+    features |= named(*(f"matmul {x}" for x in forms), *(f"matmul {precision} {x}" for x in forms))
+    shape = {
+        "few tiles": shortfall(tiles, machine.device.sm_count),
+        "last wave": idle_in_last_wave(math.ceil(tiles / 2), machine),
+        "narrow": shortfall(min(m, n), 64),
+        "short": shortfall(k, 512),
+        "cached": cached(moved, machine),
+        # The clock falls as a long matmul draws more power.
+        "long": compute / (compute + 300),
+    }
+    slow_paths = [x for x in forms if x in ("unaligned", "grouped", "batched", "row scales")]
+    for kind in ("matmul", *(f"matmul {x}" for x in (precision, *slow_paths))):
+        features |= {f"{kind}: {name}": power for name, power in shape.items()}
+    serial = min(k, 4096 + k / 16) / machine.device.cycles_per_microsecond
+    return Demand(features, moved / machine.device.bytes_per_microsecond, compute, serial)
+
+
+def _first_factor(call: Sized) -> int | None:
+    """A library's own op may take its result first, and its weight as a linear layer holds it."""
+    first = int(any(op.rstrip("_") in _TAKES_BIAS_FIRST for op in call.launch.ops))
+    pairs = [*enumerate(itertools.pairwise(call.operands))][first * (len(call.operands) > 2) :]
+
+    def rank(at: int, left: Shape, right: Shape) -> tuple[bool, bool, int]:
+        dtypes = {x.dtype for x in call.launch.operands[at : at + 2]}
+        return len(dtypes) == 1 and min(right[-2:]) > 1, left[-1] == right[-2], -at
+
+    fitting = [
+        (rank(at, left, right), at)
+        for at, (left, right) in pairs
+        if min(len(left), len(right)) > 1 and left[-1] in right[-2:]
+    ]
+    return max(fitting)[1] if fitting else None
+
+
+def _row_lengths(call: Sized, at: int, n: int) -> list[int]:
+    factors = zip(call.launch.operands[at : at + 2], call.operands[at : at + 2], strict=True)
+    return [n, *(shape[-2 if x.layout == "transposed" else -1] for x, shape in factors)]

@@ -1,0 +1,70 @@
+"""When each launch of a step runs, and what the step's time consists of."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from ..launch import Launch
+from .launches import COMMUNICATION, COPIES, Price
+
+EXPOSED, IDLE = "exposed communication", "idle"
+
+
+@dataclass(slots=True)
+class Span:
+    launch: Launch
+    price: Price
+    stream: Hashable
+    issued: float
+    """When the host had handed it over."""
+    start: float
+    end: float
+    graph: int | None = None
+
+
+@dataclass
+class Timeline:
+    rank: int
+    spans: list[Span]
+    microseconds: float
+    """From the start of one step to that of the next."""
+    host_microseconds: float = 0
+
+    @property
+    def busy_microseconds(self) -> float:
+        return sum(span.price.microseconds for span in self.spans)
+
+    def parts(self) -> dict[str, float]:
+        """They add up to the step. Where launches overlap, one that computes takes the time."""
+        computing = [x for x in self.spans if x.price.part not in (COMMUNICATION, COPIES)]
+        copying = [x for x in self.spans if x.price.part == COPIES]
+        parts: dict[str, float] = Counter()  # type: ignore[assignment]
+        for span, time in _without_overlap(computing):
+            parts[span.price.part] += max(0, time - span.price.communication)
+        with_copies = _covered([*computing, *copying])
+        parts[COPIES] = with_copies - _covered(computing)
+        parts[EXPOSED] = _covered(self.spans) - sum(parts.values())
+        total = sum(parts.values())
+        # The end of a step may run beside the start of the next.
+        parts = {
+            name: x * min(1, self.microseconds / total) for name, x in parts.items() if x > 1e-6
+        }
+        return parts | {IDLE: max(0, self.microseconds - total)}
+
+    def guesses(self) -> dict[str, float]:
+        """The microseconds that are only a rough guess, for each reason. The largest first."""
+        found: dict[str, float] = {}
+        for price in (span.price for span in self.spans if span.price.guess):
+            found[price.guess] = found.get(price.guess, 0) + price.microseconds
+        return dict(sorted(found.items(), key=lambda x: -x[1]))
+
+
+def _without_overlap(spans: Iterable[Span]) -> Iterable[tuple[Span, float]]:
+    reached = float("-inf")
+    for span in sorted(spans, key=lambda x: x.start):
+        yield span, max(0, span.end - max(span.start, reached))
+        reached = max(reached, span.end)
+
+
+def _covered(spans: Iterable[Span]) -> float:
+    return sum(time for _, time in _without_overlap(spans))

@@ -1,0 +1,158 @@
+"""One verdict on two plans, for golden checks, `diff` and `review`.
+
+The step's price judges time, and the peak judges memory. `change.RULES` has the rest.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from .change import VERDICTS, Change, by_rule, verdict_of
+from .changes import are_counted, changes_between, comparable
+from .model import RankPlan
+from .outline import rank_groups, rank_outline
+from .price.launches import Pricer
+from .weighing import Pair, Scales
+
+SIZES_ALONE, OTHER_SIZES = "only the sizes of the inputs changed", "the inputs have other sizes"
+
+
+@dataclass
+class Judgement:
+    changes: list[Change]
+    """The worst first."""
+    sign: int | None
+    """Of the change in the step's time. None if the plans cannot tell it."""
+    sizes: str = ""
+    """`SIZES_ALONE` or `OTHER_SIZES`, if the inputs differ."""
+    is_exact: bool = True
+    """Whether both sides have all that a price needs."""
+
+
+def judge(
+    before: Sequence[RankPlan],
+    after: Sequence[RankPlan],
+    pricers: tuple[Pricer, Pricer],
+    world_size: int = 0,
+    exact: bool = True,
+) -> Judgement:
+    """Unless `exact`, launches are told apart by their kinds alone."""
+    pairs = [_comparable(*pair) for pair in _paired_ranks(before, after)]
+    scales = Scales(pairs, pricers, world_size, exact)
+    sizes = max((_sizes(*pair) for pair in pairs), key=["", SIZES_ALONE, OTHER_SIZES].index)
+    changes = _folded(pairs, exact)
+    is_same = not changes and all(rank_outline(old) == rank_outline(new) for old, new in pairs)
+    sign = 0 if sizes == SIZES_ALONE or (is_same and not scales.is_full) else scales.of_step()
+    if sign is not None and ((sizes == OTHER_SIZES and sign < 1) or not (sign or scales.is_full)):
+        sign = 0 if is_same or sizes == SIZES_ALONE else None
+    costs = {id(change): _weigh(change, scales, sign, sizes) for change in changes}
+    if sign and not any(x.verdict == verdict_of(sign) and x.rule != "peak" for x in changes):
+        changes.append(
+            Change(verdict_of(sign), f"the step is {'slower' if sign > 0 else 'faster'}")
+        )
+    have_parted = exact and len(rank_groups(before)) == 1 < len(rank_groups(after))
+    if have_parted and not any(x.verdict == "regression" for x in changes):
+        changes.append(by_rule("ranks", "the ranks no longer agree"))
+    # A step that cannot run has gained nothing, and neither may one whose time is not known.
+    if sign is None or any(x.rule == "fit" and x.verdict == "regression" for x in changes):
+        for change in (x for x in changes if x.verdict == "improvement"):
+            change.verdict = "neutral"
+    changes.sort(
+        key=lambda x: (VERDICTS.index(x.verdict), x.rule != "fit", -abs(costs.get(id(x), 0)))
+    )
+    return Judgement(changes, sign, sizes, scales.is_full)
+
+
+def _weigh(change: Change, scales: Scales, step: int | None, sizes: str) -> float:
+    """Settle its verdict, and return what its launches cost."""
+    own, cost = scales.of_launches(change.before, change.after)
+    change.microseconds = (
+        round(cost, 2) if scales.is_full and (change.before or change.after) else None
+    )
+    if change.rule == "peak" and (
+        sizes == SIZES_ALONE or (sizes and change.verdict != "regression")
+    ):
+        change.verdict = "neutral"
+    if change.rule == "graph break" and step == -1:
+        change.verdict = "neutral"
+    # Inductor splits a long reduction into stages to make it faster, at some sizes.
+    is_staged = sizes == SIZES_ALONE and sum(x.kind == "reduction" for x in change.after) > 1
+    if change.rule == "split" and (
+        own == -1 or is_staged or (own is None and step != 1 and cost < 0)
+    ):
+        change.verdict, change.rule = "neutral", ""
+    if not change.rule and step and (change.leaning or cost) * step > 0:
+        change.verdict = verdict_of(step)
+    return cost
+
+
+def _paired_ranks(before: Sequence[RankPlan], after: Sequence[RankPlan]) -> Iterator[Pair]:
+    old = {rank.rank: rank for rank in before}
+    for rank in after:
+        stand_in = before[-1] if rank is after[-1] and rank.rank else before[0]
+        yield old.get(rank.rank, stand_in), rank
+
+
+def _comparable(old: RankPlan, new: RankPlan) -> Pair:
+    """Without a step, only what both have seen of their eager work and their calls counts."""
+    old, new = comparable(old, new)
+    if old.step and new.step:
+        return old, new
+    # Work may have moved beyond the first or last graph. A golden file lacks what ran there.
+    has_outside = old.totals().launches > new.totals().launches and any(x.code for x in old.graphs)
+    is_seen, has_counts = None not in (old.eager, new.eager), are_counted(old, new)
+    whole_run = old.counts_whole_run or new.counts_whole_run
+
+    def told(rank: RankPlan) -> RankPlan:
+        works = rank.eager if has_outside or not is_seen else rank.eager_between_graphs
+        if is_seen and whole_run:  # The counts follow the length of the run.
+            works = [replace(x, times=0, bytes=0) for x in {x.op: x for x in works or ()}.values()]
+        graphs = rank.graphs if has_counts else [replace(x, calls=None) for x in rank.graphs]
+        return replace(rank, graphs=graphs, eager=works if is_seen else works and [])
+
+    return told(old), told(new)
+
+
+def _folded(pairs: Sequence[Pair], exact: bool) -> list[Change]:
+    """Ranks that changed alike are told once, and so are the layers of one."""
+    groups: dict[tuple[str, str], tuple[Pair, list[int]]] = {}
+    for pair in pairs:
+        groups.setdefault((rank_outline(pair[0]), rank_outline(pair[1])), (pair, []))[1].append(
+            pair[1].rank
+        )
+    changes: list[Change] = []
+    for pair, ranks in groups.values():
+        folded: dict[tuple[str, ...], Change] = {}
+        for change in changes_between(*pair, exact):
+            change.ranks = ranks if len(groups) > 1 else []
+            change.before, change.after = change.before * change.times, change.after * change.times
+            first = folded.setdefault((change.summary, *change.details), change)
+            if first is not change:
+                first.times += change.times
+                first.before += change.before
+                first.after += change.after
+        changes += folded.values()
+    return changes
+
+
+def _sizes(old: RankPlan, new: RankPlan) -> str:
+    """Whether the inputs have other sizes, and whether that is all."""
+    was, now = (rank.step and rank.step.inputs for rank in (old, new))
+    launches = [[*rank.launched()] if rank.step else [*rank.launches()] for rank in (old, new)]
+    if not (was and now):  # An older plan tells only that the same launches have other sizes.
+        ops, sizes = (
+            [[(x.kind, x.ops, with_size and x.size) for x in side] for side in launches]
+            for with_size in (False, True)
+        )
+        return SIZES_ALONE if ops[0] == ops[1] and sizes[0] != sizes[1] else ""
+    if was.elements == now.elements or was.tensors != now.tensors:
+        return ""
+    calls = [
+        Counter((*x.ops, *(x.dtypes or ())) for x in side if not x.is_kernel and x.ops != ["sum"])
+        for side in launches
+    ]
+    fused = [
+        {name for x in side if x.is_kernel for name in (*x.ops, *(x.dtypes or ()))}
+        for side in launches
+    ]
+    return SIZES_ALONE if calls[0] == calls[1] and fused[0] == fused[1] else OTHER_SIZES

@@ -1,0 +1,202 @@
+"""Whether a step has become slower, by its price and beyond that price's error."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from .launch import Launch
+from .memory import NOISE
+from .model import Graph, RankPlan
+from .outline import launch_line
+from .price.demand import fitted
+from .price.launches import EAGER, NO_SIZES, Price, Pricer
+from .price.playout import play
+from .price.queue import PriceOf, Queued, queue_of
+from .step import Event, Step
+
+Pair = tuple[RankPlan, RankPlan]
+_HOST_ERROR, _NOTICED, _CLEARLY_SLOWER = 0.3, 0.005, 0.05
+"""The last two are shares of the step."""
+_ANY_LAUNCH = Price(2, EAGER)
+
+
+@dataclass(frozen=True)
+class _Difference:
+    microseconds: float
+    error: float
+
+    @property
+    def sign(self) -> int:
+        """A gate leans to caution: a loss needs only half the margin of a gain."""
+        return int(self.microseconds > self.error / 2) - int(self.microseconds < -self.error)
+
+
+class Scales:
+    """Weighs two sides. If one tells less than a capture does, they are weighed in two ways.
+
+    One way prices both by their lines alone, so that its errors cancel. The other takes the full
+    price wherever there is one. A sign is None unless both ways give it.
+    """
+
+    def __init__(
+        self, pairs: Sequence[Pair], pricers: tuple[Pricer, Pricer], world_size: int, exact: bool
+    ) -> None:
+        """Unless `exact`, the sides count bytes in different ways, and all launches cost alike."""
+        self.is_full = exact and not any(_lacks_work(*pair) for pair in pairs)
+        self._pairs = pairs if self.is_full else [_filled_in(*pair) for pair in pairs]
+        self._world_size = world_size
+        graphs = [graph for pair in self._pairs for rank in pair for graph in rank.graphs]
+        self._examples = {id(x): graph.examples for graph in graphs for x in graph.launches}
+        self._ways: list[tuple[PriceOf, PriceOf]] = [(pricers[0].price, pricers[1].price)]
+        if not exact:
+            self._ways = [(lambda *_: _ANY_LAUNCH,) * 2]
+        elif not self.is_full:
+            by_lines, borrowing = _by_lines(pricers[1]), _borrowing(pricers[1], self._pairs)
+            self._ways = [(by_lines, by_lines), (borrowing, borrowing)]
+
+    def of_launches(self, old: Sequence[Launch], new: Sequence[Launch]) -> tuple[int | None, float]:
+        """The sign of replacing `old` by `new`, and the microseconds that it costs."""
+        found = [
+            _difference(self._priced(old, before), self._priced(new, after))
+            for before, after in self._ways
+        ]
+        return _agreed(x.sign for x in found), found[0].microseconds
+
+    def of_step(self) -> int | None:
+        """1 if the step is slower, -1 if it is faster, and 0 if it is within the error."""
+        sign = _agreed(self._step_sign(*way) for way in self._ways)
+        launches = (x for rank in self._pairs[0] for x in rank.launched())
+        # A golden file does not tell which ranks wait for each other.
+        is_pipelined = not self.is_full and any(
+            x.ops[:1] in (["send"], ["recv_"]) for x in launches
+        )
+        return None if is_pipelined and (sign != 1 or len(self._pairs) > 1) else sign
+
+    def _priced(self, launches: Sequence[Launch], price_of: PriceOf) -> list[tuple[Launch, Price]]:
+        return [(x, price_of(x, self._examples.get(id(x), NO_SIZES), NO_SIZES)) for x in launches]
+
+    def _step_sign(self, *price_of: PriceOf) -> int:
+        """The step's time decides. Where that is level, the GPU's does, and then the host's."""
+        host = fitted()["host"]
+        # A respelling can add a view, which must not decide anything.
+        host_ops = [min(x.step.host_ops if x.step else 0 for x in pair) for pair in self._pairs]
+        olds, news = (
+            [
+                queue_of(pair[side], _all_of(pair[side], ops, self.is_full), price_of[side], host)
+                for pair, ops in zip(self._pairs, host_ops, strict=True)
+            ]
+            for side in (0, 1)
+        )
+        errors = [
+            _difference(*([(x.launch, x.price) for x in queue] for queue in pair)).error
+            for pair in zip(olds, news, strict=True)
+        ]
+        on_host = sum(x.host for q in news for x in q) - sum(x.host for q in olds for x in q)
+        was, now = (max(self._times(queues, host)) for queues in (olds, news))
+        host_error = _HOST_ERROR * min(abs(on_host), abs(now - was))
+        wall = _Difference(now - was, math.hypot(max(errors), host_error, _NOTICED * was))
+        was_alone, now_alone = (self._times([*map(_at_once, x)], host) for x in (olds, news))
+        gpu = _Difference(sum(now_alone) - sum(was_alone), sum(errors) + NOISE)
+        outweighs = abs(gpu.microseconds) > abs(wall.microseconds) * len(olds)
+        if gpu.sign == -wall.sign and outweighs and wall.microseconds < _CLEARLY_SLOWER * was:
+            return max(0, gpu.sign)  # The host hides it here, but would not in a larger step.
+        is_gpu_level = abs(gpu.microseconds) <= host["gap"] or gpu.microseconds * on_host > 0
+        by_host = _Difference(on_host, host["kernel"] / 2).sign * is_gpu_level
+        return wall.sign or gpu.sign or by_host
+
+    def _times(self, queues: Sequence[list[Queued]], host: Mapping[str, float]) -> list[float]:
+        ranks = {new.rank: queue for (_, new), queue in zip(self._pairs, queues, strict=True)}
+        return [x.microseconds for x in play(ranks, host, self._world_size)]
+
+
+def _agreed(signs: Iterable[int]) -> int | None:
+    return found.pop() if len(found := set(signs)) == 1 else None
+
+
+def _difference(
+    old: Iterable[tuple[Launch, Price]], new: Iterable[tuple[Launch, Price]]
+) -> _Difference:
+    """The errors of launches with the same ops and size cancel. The others are independent."""
+    totals: dict[Hashable, list[float]] = {}
+    for side, priced in enumerate((old, new)):
+        for launch, price in priced:
+            total = totals.setdefault((launch.kind, launch.size, *launch.ops), [0, 0, 0])
+            total[side] += price.microseconds
+            total[2] = max(total[2], price.error)
+    changed = [x for x in totals.values() if not math.isclose(x[0], x[1])]
+    errors = (error * abs(now - was) + NOISE * min(was, now) for was, now, error in changed)
+    return _Difference(sum(now - was for was, now, _ in changed), math.hypot(*errors))
+
+
+def _at_once(queue: Sequence[Queued]) -> list[Queued]:
+    """As a host would issue it that takes no time."""
+    return [Queued(x.launch, x.price, x.stream, 0, x.is_replayed, x.waits) for x in queue]
+
+
+def _lacks_work(*ranks: RankPlan) -> bool:
+    """Whether one is from a golden file, or has no estimates where the other has."""
+    has_work = {any(x.work for x in rank.launches()) for rank in ranks if any(rank.launches())}
+    is_generated = all(any(x.is_kernel for x in rank.launches()) for rank in ranks)
+    return any(x.step and not x.step.found_by for x in ranks) or (
+        is_generated and len(has_work) > 1
+    )
+
+
+def _filled_in(old: RankPlan, new: RankPlan) -> Pair:
+    """`old` takes from `new` what no golden file holds."""
+    examples = {letter: size for graph in new.graphs for letter, size in graph.examples.items()}
+    news = [graph for graph in new.graphs if not graph.is_outside_steps]
+
+    def filled(at: int, graph: Graph) -> Graph:
+        if len(news) != len(old.graphs):
+            arguments = sum(x.arguments for x in news) // len(old.graphs)
+            return replace(graph, examples=graph.examples or examples, arguments=arguments)
+        copied = news[at].copied_bytes * bool(graph.cuda_graphs)
+        like = {"arguments": news[at].arguments, "copied_bytes": copied}
+        return replace(graph, examples=graph.examples or news[at].examples or examples, **like)
+
+    step = old.step and new.step and replace(old.step, host_ops=new.step.host_ops)
+    return replace(old, graphs=[filled(*x) for x in enumerate(old.graphs)], step=step), new
+
+
+def _by_lines(pricer: Pricer) -> PriceOf:
+    def price_of(launch: Launch, examples: Mapping[str, int], _: Mapping[str, int]) -> Price:
+        untold = {"work": None, "microseconds": None, "computes_addresses": False, "computes": []}
+        return pricer.price(replace(launch, code="", name="", **untold), examples)  # type: ignore[arg-type]
+
+    return price_of
+
+
+def _borrowing(pricer: Pricer, pairs: Sequence[Pair]) -> PriceOf:
+    """A launch gets the price of one with the same line that tells more."""
+    fullest: dict[str, Launch] = {}
+    for rank in (rank for pair in pairs for rank in pair):
+        for launch in (*rank.launches(), *(rank.step.eager_launches() if rank.step else ())):
+            if launch.work or launch.code or launch.source:
+                fullest[launch_line(launch)] = launch
+    return lambda x, examples, _: pricer.price(fullest.get(launch_line(x), x), examples)
+
+
+def _all_of(rank: RankPlan, host_ops: int, has_waits: bool) -> Step:
+    """The step, followed by what only other calls run. An older plan's graphs count as one."""
+    events = [*_events(rank, has_waits)]
+    ran = {event.graph for event in events}
+    graphs = (at for at, x in enumerate(rank.graphs) if at not in ran and not x.is_outside_steps)
+    events += (Event(graph=at) for at in graphs if rank.step)
+    events += map(Event, rank.step.further if rank.step else ())
+    step = Step.of(events)
+    step.host_ops, step.waits = host_ops, rank.step.waits if rank.step and has_waits else []
+    return step
+
+
+def _events(rank: RankPlan, has_waits: bool) -> Iterator[Event]:
+    if rank.step and has_waits:
+        yield from rank.step.in_order()
+    elif rank.step:  # What nothing runs beside might as well be on the default stream.
+        for x in rank.step.in_order():
+            yield Event(x.launch, x.graph, x.stream * x.overlapped)
+    else:
+        for at, graph in enumerate(rank.graphs):
+            yield from [Event(graph=at)] * min(graph.times, 1 << 12)
+        for work in rank.eager or ():
+            yield from [Event(work.as_launch())] * min(max(1, work.times), 1 << 12)

@@ -1,0 +1,1 @@
+"""Reading `torch.profiler`'s traces, and setting them beside a Plan."""
