@@ -1,12 +1,11 @@
 """Fit the prices of library calls, eager ops, collectives and the host. See docs/costs.md."""
 
 import argparse
-import csv
 import json
 import statistics
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,56 +14,48 @@ from scipy import optimize, sparse
 from scipy.sparse.linalg import lsmr
 
 from fixtures.timed.names import FITTED
-from fusecheck.costs.machine import H100
-from fusecheck.plan.price import eager_ops
-from fusecheck.plan.price.demand import CONSTANTS_FILE, SHARPNESS, Demand, fitted
-from fusecheck.plan.price.launches import EAGER, GENERATED, demands_of
+from fusecheck.plan.price.demand import CONSTANTS_FILE, SHARPNESS, fitted
 from fusecheck.plan.price.playout import play
 from fusecheck.plan.price.queue import queue_of
-from fusecheck.plan.price.sizes import Sized
-from fusecheck.plan.price.timeline import Span
-from fusecheck.profiler.matching import Measured, match
+from scripts import published_timings
+from scripts.price_samples import NOT_OF_THE_KERNEL, Sample, samples_of
 from scripts.timed_steps import Timed, read
 
-_START = [0.7, -3.0, 0.1, 0.3, -0.5]
-"""The logarithms of a family's factors, for the terms of a Demand."""
-_PULL, _ROUNDS, _OUTLYING, _LEAST_FACTOR = 0.06, 24, 0.1, 0.015
+_ANY_FAMILY = [0.7, -3.0, 0.1, 0.3, -0.5]
+_ASSUMED = {
+    "eager": [0.5, -4.0, 0.1, -0.3, -0.5],
+    "eager: addresses": [0.2, 0, 0.1, 2.1, 0],
+    "eager: addresses and casts": [0.3, 0, 0.1, 2.5, 0],
+    "eager: vectors and casts": [0, 0, 0.1, 1.0, 0],
+    "eager: transposed": [0.3, 0, 0.6, 2.5, 0],
+    "eager: strided": [0.3, 0, 0.6, 2.5, 0],
+    "eager: lists": [0.6, 0, 0.15, 0, 0],
+    **{f"eager: {x}": [0.7, 0, 0.3, 2.0, 0] for x in ("rows", "columns", "whole", "indices")},
+    **{f"eager: channels {x}": [1.0, 0, 0.6, 2.3, 0] for x in ("first", "last")},
+    "eager: sorted indices": [3.2, 0, 0.8, 2.5, 0],
+    "eager: tensors": [0.7, 0, 0.3, 2.3, 0],
+    published_timings.WRITE: [0.9, -4.0, 0.3, 0.3, 0],
+    "transfer": [0.7, -3.0, 0.2, 0, 0],
+    "convolution": [1.6, -1.5, 0.2, 0.7, -0.5],
+    "convolution: channels first": [0.6, 2.0, 0, 0, 0],
+    "convolution depthwise": [0, 0, 0.5, 0.8, 0],
+    "convolution few channels": [0, 0, 0.5, 2.0, 0],
+    "matmul unaligned": [0.3, 0, 0.7, 1.5, 0.7],
+    "attention backward": [0.3, 0.3, 0, 0.15, 0.15],
+    # The published rows pay for a paged cache, which torch's backends do not have.
+    **{
+        f"attention {backend}": [-0.8, -0.6, 0, slower, slower]
+        for backend, slower in {"cudnn": 0.05, "flex": 0.4, "flash": 0.6, "efficient": 1.4}.items()
+    },
+    **{f"attention {x}": [0, 0, 0, 0.4, 0.4] for x in ("mask", "dropout")},
+    "attention fp32": [0, 0, 0, 1.2, 1.2],
+}
+"""Where the fit starts: the logarithms of a feature's factors, for the terms of a Demand.
+
+They are not measured. A kind of kernel that no sample has keeps them, and counts as a rough guess.
+"""
+_PULL, _ROUNDS, _OUTLYING, _LEAST_FACTOR = 0.15, 24, 0.1, 0.015
 _NOT_MEASURED = ("collective",)
-
-
-@dataclass
-class Sample:
-    demands: list[Demand]
-    microseconds: float
-    weight: float
-    step: str
-
-    @property
-    def family(self) -> str:
-        return next(iter(self.demands[0].features))
-
-
-def pairs_of(timed: Timed) -> list[tuple[Span, Measured]]:
-    timeline, step = timed.plan.timeline, timed.profile.ranks[0].step
-    assert timeline and step
-    return [pair for pair in match(timeline.spans, step).pairs if pair[1].has_op]
-
-
-def samples_of(timed: Timed) -> Iterator[Sample]:
-    """A launch counts for more the longer it takes, and in a model for more than in a sweep."""
-    times: dict[int, tuple[Span, list[float]]] = {}
-    for span, measured in pairs_of(timed):
-        if span.price.part != GENERATED:
-            times.setdefault(id(span.price), (span, []))[1].append(measured.microseconds)
-    for span, found in times.values():
-        call = Sized.of(span.launch, {}, {})
-        part, demands, guess = demands_of(call, H100)
-        if part == EAGER:  # It may have no constants yet.
-            demands, guess = eager_ops.demands_of(call, H100), ""
-        if "bytes" not in guess:
-            time = statistics.median(found)
-            weight = (min(time * len(found), 1000) / 100) ** 0.3 * (1 + ("seed" not in timed.name))
-            yield Sample(demands, time, weight, timed.name)
 
 
 def fit_features(samples: Sequence[Sample]) -> dict[str, list[float]]:
@@ -87,7 +78,10 @@ def fit_features(samples: Sequence[Sample]) -> dict[str, list[float]]:
     )
     is_family = np.array([" " not in name for name in names])[:, None]
     is_kind = np.array([":" not in name for name in names])[:, None]
-    factors = is_family * np.array(_START)
+    usual = [_ASSUMED.get(x, [0] * 5 if " " in x else _ANY_FAMILY) for x in names]
+    # No fit can tell the launch of the cache's write from that of the attention after it.
+    is_known = np.outer([name == published_timings.WRITE for name in names], [1, 0, 0, 0, 0])
+    factors = start = np.array(usual, dtype=float)
     for done in range(_ROUNDS):
         parts = terms * np.exp(np.clip(powers @ factors, -20, 20))
         norm = (parts[:, 2:] ** SHARPNESS).sum(1, keepdims=True) ** (1 / SHARPNESS) + 1e-9
@@ -97,33 +91,34 @@ def fit_features(samples: Sequence[Sample]) -> dict[str, list[float]]:
         trust = np.sqrt(weights / np.hypot(1, errors / _OUTLYING))
         jacobian = sparse.diags(trust / times) @ sums
         jacobian = sparse.hstack([jacobian @ sparse.diags(x) @ powers for x in slopes.T])
-        sizes = np.linalg.norm(factors, axis=1, keepdims=True) + max(0.005, 0.6**done)
+        sizes = np.linalg.norm(factors - start, axis=1, keepdims=True) + max(0.005, 0.6**done)
         pull = _PULL * np.where(is_family, 0.1, np.where(is_kind, 0.7, 1) * (1 + 1 / sizes) ** 0.5)
-        pull = np.broadcast_to(pull, factors.shape).T.ravel()
-        away = (factors - is_family * np.array(_START)).T.ravel()
+        pull = np.broadcast_to(pull + 100 * is_known, factors.shape).T.ravel()
+        away = (factors - start).T.ravel()
         system = sparse.vstack([jacobian, sparse.diags(pull), 0.1 * sparse.identity(len(pull))])
         scales = 1 / np.sqrt(np.asarray(system.power(2).sum(0)).ravel())
         goal = np.concatenate([trust * errors, -pull * away, 0 * pull])
         change = scales * lsmr(system.tocsr() @ sparse.diags(scales), goal, maxiter=150)[0]
         factors = factors + 0.8 * np.clip(change.reshape(5, -1).T, -0.6, 0.6)
-    return {
+    return _ASSUMED | {
         name: [round(float(x), 2) + 0 for x in row]
         for name, row, kept in zip(names, factors, is_kind[:, 0], strict=True)
-        if kept or abs(row).max() > _LEAST_FACTOR
+        if kept or name in _ASSUMED or abs(row).max() > _LEAST_FACTOR
     }
 
 
 def errors_outside(samples: Sequence[Sample]) -> dict[str, float]:
     """For each family, the error that two thirds of the launches stay within, when left out."""
-    is_out = {x.step: zlib.crc32(x.step.encode()) % 4 == 0 for x in samples}
-    fitted()["features"] = fit_features([x for x in samples if not is_out[x.step]])
-    errors: dict[str, list[float]] = {}
-    for x in (x for x in samples if is_out[x.step] and x.microseconds > 10):
-        time = sum(demand.microseconds() for demand in x.demands)
-        errors.setdefault(x.family, []).append(abs(time / x.microseconds - 1))
-    for family, found in errors.items():
-        print(f"{family}: {len(found)} left out, median error {statistics.median(found):.1%}")
-    return {family: round(float(np.quantile(found, 2 / 3)), 2) for family, found in errors.items()}
+    is_out = {x.group: zlib.crc32(x.group.encode()) % 4 == 0 for x in samples}
+    fitted()["features"] = fit_features([x for x in samples if not is_out[x.group]])
+    by_family, by_source = dict[str, list[float]](), dict[str, list[float]]()
+    for x in (x for x in samples if is_out[x.group] and x.microseconds > 10):
+        error = abs(sum(demand.microseconds() for demand in x.demands) / x.microseconds - 1)
+        by_family.setdefault(x.demands[0].family, []).append(error)
+        by_source.setdefault(x.source, []).append(error)
+    for source, found in by_source.items():
+        print(f"{source}: {len(found)} left out, median error {statistics.median(found):.1%}")
+    return {name: round(float(np.quantile(x, 2 / 3)), 2) for name, x in by_family.items()}
 
 
 def fit_host(steps: Sequence[Timed]) -> dict[str, float]:
@@ -153,7 +148,7 @@ def fit_host(steps: Sequence[Timed]) -> dict[str, float]:
 def fit_collectives(folder: Path) -> dict[str, dict[str, list[float]]]:
     """a + b sqrt(bytes) + c bytes, on every other size. The rest gives the error."""
     points: dict[tuple[str, str], dict[float, list[float]]] = {}
-    for kind, ranks, size, time in _published(folder):
+    for kind, ranks, size, time in published_timings.collectives(folder):
         points.setdefault((kind, ranks), {}).setdefault(size, []).append(time)
     tables: dict[str, dict[str, list[float]]] = {}
     errors = []
@@ -169,17 +164,6 @@ def fit_collectives(folder: Path) -> dict[str, dict[str, list[float]]]:
     return tables
 
 
-def _published(folder: Path) -> Iterator[tuple[str, str, float, float]]:
-    for name in ("nccl.csv", "vllm_all_reduce.csv"):
-        with open(folder / name, newline="") as file:
-            for row in (x for x in csv.DictReader(file) if x.get("backend") != "vllm_eager"):
-                kind = "vllm_" * ("backend" in row) + row["op_name"].replace(
-                    "alltoall", "all_to_all"
-                )
-                size = int(row["message_size"]) * (1 if row.get("nccl_dtype") == "int8" else 2)
-                yield kind, row["num_gpus"], size, 1000 * float(row["latency"])
-
-
 def as_text(constants: dict[str, dict[str, Any]]) -> str:
     """A line for each entry."""
     sections = (
@@ -191,20 +175,27 @@ def as_text(constants: dict[str, dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("published", type=Path, help="a folder with the published tables")
     parser.add_argument("--steps", type=Path, help="the folder that time_steps.py has filled")
-    parser.add_argument("--collectives", type=Path, help="a folder with the published tables")
     options, constants = parser.parse_args(), fitted()
-    if options.collectives:
-        constants["collectives"] = fit_collectives(options.collectives)
-    if options.steps:
-        steps = [*read(options.steps, FITTED)]
-        samples = [sample for timed in steps for sample in samples_of(timed)]
-        constants["errors"] |= errors_outside(samples)
-        constants["features"] = fit_features(samples)
-        constants["host"] = fit_host(
-            [x for x in steps if "+" not in x.name and "seed" not in x.name]
-        )
-    order = "errors", "host", "collectives", "features"
+    steps = [*read(options.steps, FITTED)] if options.steps else []
+    samples = [sample for timed in steps for sample in samples_of(timed)]
+    samples += published_timings.kernels(options.published)
+    constants["collectives"] = fit_collectives(options.published)
+    constants["errors"] = errors_outside(samples)
+    features = fit_features(samples)
+    print(
+        "beside the kernels:", {x: features[x] for x in features if x.startswith(NOT_OF_THE_KERNEL)}
+    )
+    constants["features"] = {
+        x: features[x] for x in features if not x.startswith(NOT_OF_THE_KERNEL)
+    }
+    seen = Counter(name for x in samples for demand in x.demands for name in demand.features)
+    kinds = (x for x in constants["features"] if ":" not in x and seen[x])
+    constants["kernels in the fit"] = {name: seen[name] for name in kinds}
+    if whole := [x for x in steps if "+" not in x.name and "seed" not in x.name]:
+        constants["host"] = fit_host(whole)
+    order = "errors", "host", "collectives", "kernels in the fit", "features"
     CONSTANTS_FILE.write_text(as_text({name: constants[name] for name in order}))
 
 

@@ -38,7 +38,7 @@ class Change:
 RULES = {
     "fit": "the step no longer fits the GPU",
     "peak": "the peak of memory has grown by more than 1%",
-    "split": "a kernel has split, and its parts are not clearly faster",
+    "split": "a kernel or a collective has split, and its parts are not clearly faster",
     "wider float": "a launch works in a wider float",
     "other collective": "a collective reduces in another way, or among other ranks",
     "static size": "a dynamic size has become static, or a graph serves fewer sizes",

@@ -119,7 +119,15 @@ def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) ->
         Counter(_collective(x) for x in side if x.kind == "collective") for side in (old, new)
     )
     for op in (op for op in now if was[op] and was[op] != now[op]):
-        yield by_price(f"{was[op]} {op} became {now[op]}", leaning=now[op] - was[op])
+        summary = f"{was[op]} {op} became {now[op]}"
+        sides = [[x for x in side if _collective(x) == op] for side in (old, new)]
+        moved_before, moved_after = (sum(x.bytes for x in side) for side in sides)
+        if now[op] > was[op] and moved_after <= (1 + NOISE) * moved_before:
+            yield by_rule("split", summary, [], *sides)
+        else:
+            yield by_price(summary, [], *sides, leaning=now[op] - was[op])
+        yield from detail_changes(sides[0][0], sides[1][0])
+        old, new = without(old, sides[0]), without(new, sides[1])
     gone: list[Launch] = []
     come: list[Launch] = []
     for same, these, those in align([*map(key, old)], [*map(key, new)]):
@@ -148,9 +156,9 @@ def _collective(launch: Launch) -> str:
 
 def _peak_change(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[Change]:
     """For plans that do not tell the whole step's peak."""
-    peaks = [max(graph.peak_bytes for graph in graphs) for graphs in (olds, news)]
+    was, now = (max(graph.peak_bytes for graph in graphs) for graphs in (olds, news))
     alive = alive_at_peak(max(news, key=lambda graph: graph.peak_bytes))
-    yield from peak_change(*peaks, "peak memory: {} -> {}".format(*map(megabytes, peaks)), alive)
+    yield from peak_change(was, now, f"peak memory: {megabytes(was)} -> {megabytes(now)}", alive)
 
 
 def _launch_changes(

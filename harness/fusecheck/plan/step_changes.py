@@ -102,7 +102,8 @@ def condition_changes(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[
 
 def _letters_and_ops(graphs: Sequence[Graph]) -> tuple[set[str], set[str]]:
     launches = [launch for graph in graphs for launch in graph.launches]
-    sizes = " ".join({x.size for launch in launches for x in (launch, *launch.operands)})
+    operands = (x.size for launch in launches for x in launch.operands)
+    sizes = " ".join({*operands, *(launch.size for launch in launches)})
     calls = {op for launch in launches if not launch.is_kernel for op in launch.ops}
     return set(_LETTER.findall(sizes)), calls
 

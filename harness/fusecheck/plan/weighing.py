@@ -152,8 +152,8 @@ def _filled_in(old: RankPlan, new: RankPlan) -> Pair:
             arguments = sum(x.arguments for x in news) // len(old.graphs)
             return replace(graph, examples=graph.examples or examples, arguments=arguments)
         copied = news[at].copied_bytes * bool(graph.cuda_graphs)
-        like = {"arguments": news[at].arguments, "copied_bytes": copied}
-        return replace(graph, examples=graph.examples or news[at].examples or examples, **like)
+        sizes = graph.examples or news[at].examples or examples
+        return replace(graph, examples=sizes, arguments=news[at].arguments, copied_bytes=copied)
 
     step = old.step and new.step and replace(old.step, host_ops=new.step.host_ops)
     return replace(old, graphs=[filled(*x) for x in enumerate(old.graphs)], step=step), new
@@ -161,8 +161,9 @@ def _filled_in(old: RankPlan, new: RankPlan) -> Pair:
 
 def _by_lines(pricer: Pricer) -> PriceOf:
     def price_of(launch: Launch, examples: Mapping[str, int], _: Mapping[str, int]) -> Price:
-        untold = {"work": None, "microseconds": None, "computes_addresses": False, "computes": []}
-        return pricer.price(replace(launch, code="", name="", **untold), examples)  # type: ignore[arg-type]
+        line = replace(launch, code="", name="", work=None, microseconds=None, computes=[])
+        line.computes_addresses = False
+        return pricer.price(line, examples)
 
     return price_of
 

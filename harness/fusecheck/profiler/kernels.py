@@ -31,6 +31,7 @@ HELPS = re.compile(
     r"^Memset|splitK|n(chw|hwc)(To|Add)|cudnn::fusion|_combine_|_dot_do_o|convert_dq"
 )
 """The kernels that a library launches before or after its main one."""
+FOLLOWS = re.compile(r"splitK|nhwcToNchw|_combine_|convert_dq")
 
 
 def part_of(name: str, ops: list[str]) -> str:
@@ -48,13 +49,18 @@ def kind_of(name: str, part: str) -> str:
     return {GENERATED: "reduction", COMMUNICATION: "collective", COPIES: "copy"}.get(part, "eager")
 
 
+def is_op(name: str) -> bool:
+    """The profiler also names regions, such as autograd's nodes."""
+    return "::" in name and "autograd::" not in name
+
+
 def op_of(name: str, part: str, ops: list[str]) -> str:
     """The innermost op of torch's around its launch, or else its own name without arguments."""
     if part == COMMUNICATION:
         return collectives.kind_of(name)
     if part == COPIES:
         return "to_gpu" if "HtoD" in name else "to_host"
-    if not name.startswith("triton_") and (own := [op for op in ops if "::" in op]):
+    if not name.startswith("triton_") and (own := [*filter(is_op, ops)]):
         return own[-1].rpartition("::")[2]
     function = re.split(r"[<(]", name.replace("(anonymous namespace)::", ""))[0]
     return function.rpartition("::")[2].removeprefix("void ").strip() or "kernel"

@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections import Counter, deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..common.sequences import align
@@ -13,11 +13,11 @@ from ..plan.price.launches import COMMUNICATION, COPIES, CUSTOM, EAGER
 from ..plan.price.timeline import Span
 from ..plan.step import Step, Timing
 from .importer import UNMARKED
-from .kernels import HELPS
+from .kernels import FOLLOWS, HELPS, is_op
 
 _WITH_RANDOM_STATE = re.compile(r"graphsafe_run_with_rng_state\(torch.ops.aten.(\w+)")
-_ALIASES = {"indexputimpl": "indexput"}
-"""Autograd takes another op where no dispatch mode is active."""
+_ALIASES = {"indexputimpl": "indexput", "inductorseeds": "random", "randint": "random"}
+"""Ops that a Plan and a profiler know by different names."""
 
 
 @dataclass
@@ -87,7 +87,25 @@ def _by_op(step: Step, known: Container[str]) -> list[Measured]:
         if timing.end - timing.start > measured.microseconds:  # Its main kernel stands for it.
             measured.launch, measured.part = event.launch, timing.part
         measured.microseconds += timing.end - timing.start
-    return list(found.values())
+    return [*_with_helpers(found.values())]
+
+
+def _with_helpers(found: Iterable[Measured]) -> Iterator[Measured]:
+    """Where no op holds them together, a main kernel takes in those that serve it."""
+    last, early = None, 0.0
+    for x in found:
+        is_chunk = last and "multi_tensor_apply" in x.launch.name and last.launch is x.launch
+        # An op over elements may consist of a memset. A library's op has lost its kernel then.
+        is_whole = x.has_op and (x.part == EAGER or not x.launch.name.startswith("Memset"))
+        if is_whole or not (is_chunk or HELPS.search(x.launch.name)):
+            x.microseconds, early = x.microseconds + early, 0
+            yield (last := x)
+        elif last and (is_chunk or FOLLOWS.search(x.launch.name)):
+            last.microseconds += x.microseconds
+        else:
+            early += x.microseconds
+    if last:
+        last.microseconds += early
 
 
 def _owner(launch: Launch, timing: Timing, known: Container[str]) -> tuple[str, int | None]:
@@ -100,7 +118,7 @@ def _owner(launch: Launch, timing: Timing, known: Container[str]) -> tuple[str, 
             return _plain(launch.ops[0]), number
         if name in known:
             return name, number
-    own = [number for op, number in timing.callers if "::" in op and "autograd::" not in op]
+    own = [number for op, number in timing.callers if is_op(op)]
     if timing.part == COMMUNICATION:
         return launch.ops[0], None
     return _plain(launch.ops[0]), own[-1] if own else None
@@ -115,7 +133,7 @@ def _part(x: Span | Measured) -> str:
 def _steps_in(ours: Sequence[Span], theirs: Sequence[Measured]) -> int:
     """By the kinds of launch that are one main kernel each, if the Plan has any."""
     planned = Counter(map(_part, ours))
-    seen = Counter(_part(x) for x in theirs if x.has_op or not HELPS.search(x.launch.name))
+    seen = Counter(map(_part, theirs))
     ratios = [seen[part] / times for part, times in planned.items() if part != EAGER]
     return max(1, round(statistics.median_low(ratios or [len(theirs) / max(1, len(ours))])))
 
@@ -133,8 +151,8 @@ def _pair_in_any_order(found: Match, key: Callable[[Span | Measured], str]) -> N
 
 def _pair_by_kind(found: Match) -> None:
     """For the kernels of a CUDA graph or of a trace without the host, and for `bmm` as `mm`."""
-    main = [x for x in found.only_measured if x.has_op or not HELPS.search(x.launch.name)]
-    main = [x for x in main if not x.launch.is_kernel and not (x.has_op and x.part == EAGER)]
+    main = [x for x in found.only_measured if not x.launch.is_kernel]
+    main = [x for x in main if not (x.has_op and x.part == EAGER)]
     calls = [span for span in found.only_planned if not span.launch.is_kernel]
     for part in dict.fromkeys(map(_part, calls)):
         ours, theirs = ([x for x in side if _part(x) == part] for side in (calls, main))

@@ -34,6 +34,7 @@ def cost_of(entries: Sequence[Entry], step: float | None = None) -> str:
 def fixable_misses(graphs: Sequence[Graph]) -> list[Entry]:
     """The costliest in a step first."""
     entries: dict[Hashable, Entry] = {}
+    savings: dict[Hashable, float] = {}
     for number, graph in enumerate(graphs):
         places = [_place(graph, launch) for launch in graph.launches]
         for miss in sorted(graph.missed, key=lambda miss: (miss.shared, -miss.bytes)):
@@ -43,8 +44,9 @@ def fixable_misses(graphs: Sequence[Graph]) -> list[Entry]:
                 entry = entries.setdefault(cause, Entry(miss, graph))
                 entry.bytes += miss.bytes * graph.times
                 # Two launches become one only once, however many buffers they share.
-                if (number, *pair) not in entry.pairs:
-                    entry.microseconds += (miss.microseconds or 0) * graph.times
+                counted = savings.get((cause, number, *pair), 0)
+                savings[(cause, number, *pair)] = saved = max(counted, miss.microseconds or 0)
+                entry.microseconds += (saved - counted) * graph.times
                 entry.pairs[(number, *pair)] = graph.times
     return sorted(entries.values(), key=lambda entry: (-entry.microseconds, -entry.bytes))
 

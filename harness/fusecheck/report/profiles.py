@@ -122,7 +122,9 @@ def _rows(matched: Match) -> list[Row]:
     entries += ((x, None) for x in matched.only_planned)
     entries += ((None, x) for x in matched.only_measured)
     for planned, seen in entries:
-        label = _label(next(filter(None, (planned, seen))))
+        either = planned or seen
+        assert either
+        label = _label(either)
         row = rows.setdefault((label, not planned, not seen), Row(label, 0, None, None))
         row.times += 1 / matched.steps
         row.estimated = (row.estimated or 0) + _time(planned) / matched.steps if planned else None
@@ -164,7 +166,10 @@ def beside_profile(before: Plan, after: Plan) -> Comparison:
             "the traces seem to hold different numbers of steps, and do not mark them"
         )
         return found
-    parts = [{span.price.part for span in side.spans} for side in (was, now)]
+    parts = [
+        {span.price.part for span in side.spans if not span.launch.name.startswith("Memset")}
+        for side in (was, now)
+    ]
     lacks = [f"all {x}" for x in (MATMULS, CONVOLUTIONS) if x in parts[0] - parts[1]]
     lacks += ["all kernels"] * (not shared or parts[1] == {COPIES} != parts[0])
     if lacks := lacks + ["some ranks"] * (len(after.ranks) < len(before.ranks)):

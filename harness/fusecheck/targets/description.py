@@ -85,7 +85,7 @@ def machine_of(found: Found) -> Machine | None:
     return next((Machine.of(gpu.properties) for gpu in found.gpus if not gpu.problem), None)
 
 
-def _rates(given: Mapping[str, object], table: str, known: Sequence[str]) -> dict[str, float]:
+def _rates(given: dict[object, object], table: str, known: Sequence[str]) -> dict[str, float]:
     if not isinstance(rates := given.get(table, {}), dict):
         raise ValueError(f"{table} must be an object with any of {', '.join(known)}")
     for name, value in rates.items():

@@ -1,7 +1,11 @@
-"""Traces of `samples/programs/profiled.py` from an H100 with torch 2.11, alone and beside a Plan."""
+"""Traces of `samples/programs/profiled.py` from an H100 with torch 2.11, alone or beside a Plan.
+
+The programs shared the GPU. In all traces but `clip`, another process holds up one matmul.
+"""
 
 import gzip
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +18,7 @@ from suites.harness.plans import INSTALLED, fused
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 PLAIN = SAMPLES / "profiles" / "plain.json.gz"
+CLIP = SAMPLES / "profiles" / "clip.json.gz"
 TEXT = gzip.decompress(PLAIN.read_bytes()).decode()
 
 
@@ -27,7 +32,7 @@ def run(capsys):
 
 
 def edited(folder, edit, name="edited.json"):
-    trace = json.loads(TEXT)
+    trace = json.loads(gzip.decompress(CLIP.read_bytes()))
     trace["traceEvents"] = [x for event in trace["traceEvents"] for x in edit(event)]
     (folder / name).write_text(json.dumps(trace))
     return folder / name
@@ -40,7 +45,7 @@ def is_matmul(event):
 def test_explain_gives_one_measured_step(run):
     status, said = run("explain", PLAIN)
     assert status == 0 and "(measured)" in said.splitlines()[0]
-    assert "3x mm (matmuls)" in said and "a typical one of the 3 steps" in said
+    assert "6x mm (matmuls)" in said and "a typical one of the 3 steps" in said
 
 
 SAVED_AS = {
@@ -88,7 +93,7 @@ def test_a_profile_is_saved_as_a_plan(run, tmp_path):
         (PLAIN.read_bytes()[:-2000], "cut short"),
         (b'{"traceEvents": []}', "has no GPU kernel"),
         (b'{"traceEvents": 7}', "is not a trace of torch.profiler"),
-        (TEXT.replace('"cat": "kernel"', '"cat": "other"').encode(), "lacks all kernels"),
+        (re.sub(r'"cat": ?"kernel"', '"cat": "other"', TEXT).encode(), "lacks all kernels"),
     ],
     ids=["cut", "cut gzip", "empty", "no list", "copies alone"],
 )
@@ -106,8 +111,8 @@ def test_a_trace_past_the_limit_is_refused(run, monkeypatch):
 
 def test_two_profiles_are_judged_by_their_times(run):
     assert run("diff", PLAIN, PLAIN)[0] == 0
-    status, said = run("diff", PLAIN, SAMPLES / "profiles" / "clip.json.gz")
-    assert "_foreach_mul_: 0 ->" in said and status == ("a regression" in said)
+    status, said = run("diff", CLIP, PLAIN)
+    assert status == 1 and "the step took 1.69 times as long\n  mm: 6 -> 6 kernels" in said
 
 
 def test_a_plan_without_a_step_gives_no_verdict(run, tmp_path):
@@ -132,20 +137,22 @@ def captured(h100, tmp_path_factory):
 
 
 @pytest.mark.starts_ranks
-@pytest.mark.parametrize("trace", ["plain", "kernels_only", "cuda_graphs"])
-def test_a_plan_matches_its_real_run(run, captured, trace):
-    plan = captured(trace if trace == "cuda_graphs" else "plain")
+@pytest.mark.parametrize("trace", ["plain", "kernels_only", "cuda_graphs", "clip"])
+def test_a_plan_matches_its_real_run_launch_by_launch(run, captured, trace):
+    plan = captured("plain" if trace == "kernels_only" else trace)
     status, said = run("diff", plan, SAMPLES / "profiles" / f"{trace}.json.gz", "--json")
-    rows = [row for row in json.loads(said)["launches"] if " mm" in row["launch"]]
-    assert status == 0 and sum(row["times"] for row in rows) == pytest.approx(3)
-    assert all(row["estimated"] == pytest.approx(row["measured"], rel=0.2) for row in rows)
+    rows = json.loads(said)["launches"]
+    assert len(rows) > 15 and all(row["estimated"] and row["measured"] for row in rows)
+    matmuls = [row for row in rows if row["launch"].endswith("mm")]
+    close = [row["estimated"] == pytest.approx(row["measured"], rel=0.05) for row in matmuls]
+    assert (status, sum(close), len(close)) == ((0, 5, 5) if trace == "clip" else (1, 4, 5))
 
 
 @pytest.mark.starts_ranks
 def test_what_the_real_run_adds_or_lacks_is_told(run, captured, tmp_path):
-    plan = captured("plain")
-    status, said = run("diff", plan, SAMPLES / "profiles" / "clip.json.gz")
+    status, said = run("diff", captured("plain"), CLIP)
     assert status == 1 and "that the plan lacks" in said and "_foreach_mul_" in said
+    plan = captured("clip")
     slower = edited(tmp_path, lambda x: [x | {"dur": 2 * x["dur"]} if is_matmul(x) else x])
     status, said = run("diff", slower, plan)
     assert status == 1 and "times as long as estimated" in said

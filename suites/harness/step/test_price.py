@@ -156,11 +156,11 @@ def in_a_mode(env, mode):
     layer = torch.nn.Linear(1024, 1024, device=env.device).requires_grad_(False)
 
     @torch.compiler.disable
-    def fn(x):
+    def run(x):
         with getattr(torch, mode)():
             return layer(x).softmax(-1)
 
-    return fn, (empty(env, 4, 512, 1024, dtype=torch.float32),)
+    return lambda x: run(x), (empty(env, 4, 512, 1024, dtype=torch.float32),)
 
 
 def test_inference_mode_has_the_launches_of_no_grad(h100):

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ...costs.machine import Machine
 from ..launch import Launch
@@ -20,6 +22,24 @@ def backend_of(launch: Launch) -> str | None:
     return next((found[1] for found in map(_BACKEND.match, launch.ops) if found), None)
 
 
+@dataclass(frozen=True)
+class Attention:
+    batch: int
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    head: int
+    is_causal: bool
+    backend: str = ""
+    """One of torch's. Without one it is FlashAttention 3, whose timings are published."""
+    is_backward: bool = False
+
+    @property
+    def way(self) -> str:
+        return "backward" if self.is_backward else "decode" if self.queries <= 16 else "forward"
+
+
 def demands_of(call: Sized, machine: Machine) -> list[Demand]:
     launch, backend = call.launch, backend_of(call.launch)
     is_backward = any("backward" in op for op in launch.ops)
@@ -30,39 +50,47 @@ def demands_of(call: Sized, machine: Machine) -> list[Demand]:
     is_causal = "is_causal" in launch.arguments
     if backend == "flex":  # The mask is data. Most masks leave out about half of the blocks.
         is_causal = "HAS_FULL_BLOCKS : tl.constexpr = True" in launch.code
-    rows, columns = math.ceil(queries / _TILE), math.ceil(keys / _TILE)
-    diagonal = min(rows, columns)
-    tiles = (
-        diagonal * (diagonal + 1) / 2 + (rows - diagonal) * columns if is_causal else rows * columns
-    )
-    padded = math.ceil(head / 32) * 32
-    flops = 4 * batch * heads * tiles * _TILE**2 * padded * (2.5 if is_backward else 1)
-    way = "backward" if is_backward else "decode" if queries <= 16 else "forward"
-    kind = f"attention {backend} {way}"
-    features = named("attention", f"attention {way}", f"attention {backend}", kind)
+    sizes = batch, heads, key_heads, queries, keys, head
+    attention = Attention(*sizes, is_causal, backend or "", is_backward)
     dense = min(call.widths) * sum(map(math.prod, (operands[0], *operands[:3])))
-    rest = (
-        call.bytes
-        - dense * (1 + is_backward)
-        - 4 * batch * heads * (queries + 32) * (way != "decode")
-    )
+    beyond_dense = call.bytes - 2 * dense - 4 * batch * heads * (queries + 32)
     forms = {
-        "causal": is_causal,
-        "mask": len(operands) > 3 if not is_backward else rest >= queries * keys,
+        "mask": beyond_dense >= queries * keys if is_backward else len(operands) > 3,
         "dropout": "dropout_p" in launch.arguments,
-        "shared keys": math.log(heads / key_heads),
         "fp32": min(call.widths) > 2,
+    }
+    return [demand(attention, call.bytes, machine, [x for x in forms if forms[x]])]
+
+
+def demand(x: Attention, moved: float, machine: Machine, forms: Sequence[str] = ()) -> Demand:
+    heads, queries = x.heads, x.queries
+    if x.way == "decode":  # The queries that share their keys go into one tile.
+        heads, queries = x.key_heads, queries * max(1, x.heads // x.key_heads)
+    rows, columns = math.ceil(queries / _TILE), math.ceil(x.keys / _TILE)
+    diagonal = min(rows, columns) * (x.is_causal and x.way != "decode")
+    tiles = diagonal * (diagonal + 1) / 2 + (rows - diagonal) * columns
+    padded, blocks = math.ceil(x.head / 32) * 32, x.batch * heads * rows
+    flops = 4 * x.batch * heads * tiles * _TILE**2 * padded * (2.5 if x.is_backward else 1)
+    shape = {
+        "whole rows": not x.is_causal and x.way != "decode",
+        "shared keys": math.log(x.heads / x.key_heads),
         "small heads": max(0, math.log(128 / padded)),
         "large heads": max(0, math.log(padded / 128)),
-        "uneven heads": head.bit_count() > 1,
-        "short": shortfall(keys, 512),
-        "few blocks": shortfall(batch * heads * rows, machine.device.sm_count),
-        "last wave": idle_in_last_wave(batch * heads * rows, machine),
-        "cached": cached(call.bytes, machine),
+        "uneven heads": x.head.bit_count() > 1,
+        "short": shortfall(x.keys, 512),
+        "few blocks": shortfall(blocks, machine.device.sm_count),
+        "last wave": idle_in_last_wave(blocks, machine),
+        "cached": cached(moved, machine),
     }
-    for prefix in (f"attention {backend}", kind):
-        features |= {f"{prefix}: {name}": float(power) for name, power in forms.items() if power}
-    rate = machine.flops_per_microsecond("bf16")
-    serial = flops / (batch * heads * rows) / rate * machine.device.sm_count
-    compute = flops / rate / (4 if way == "decode" else 1)
-    return [Demand(features, call.bytes / machine.device.bytes_per_microsecond, compute, serial)]
+    kinds = ["attention decode" if x.way == "decode" else "attention"]
+    kinds += [f"attention {x.backend}", f"attention {x.backend} {x.way}"] * bool(x.backend)
+    features = named("attention", *kinds, *["attention backward"] * x.is_backward)
+    features |= named(*(f"attention {form}" for form in forms))
+    for kind in kinds:
+        features |= named(*(f"{kind}: {form}" for form in forms))
+        features |= {f"{kind}: {name}": float(power) for name, power in shape.items() if power}
+    compute = flops / machine.flops_per_microsecond("bf16")
+    serial = compute / blocks * machine.device.sm_count
+    if x.way == "decode":  # The keys of one row of tiles are split among the SMs that are free.
+        compute, serial = compute / 2, serial / max(1, machine.device.sm_count // blocks) / 2
+    return Demand(features, moved / machine.device.bytes_per_microsecond, compute, serial)

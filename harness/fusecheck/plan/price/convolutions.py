@@ -60,6 +60,7 @@ def _demand(
     columns = ins if way == _WAYS[0] else outs
     forms = {
         precision: 1,
+        layout: 1,
         "strides": math.log(max(1, *call.numbers("stride"))),
         "window": math.log(window / 9) * (window > 1),
         "few inputs": shortfall(ins, 64) * (ins > 4),

@@ -20,7 +20,10 @@ class Demand:
     """Its terms are microseconds at the machine's peak rates."""
 
     features: Mapping[str, float]
-    """Each has a fitted factor for every term, raised to this power. The first is its family."""
+    """Each has a fitted factor for every term, raised to this power.
+
+    The first is its family. One without a colon names a kind of kernel.
+    """
     memory: float
     compute: float
     serial: float = 0
@@ -30,6 +33,16 @@ class Demand:
     def terms(self) -> tuple[float, ...]:
         """The launch and the passes that precede the main one add to it. The rest overlap."""
         return 1, self.memory, self.memory, self.compute, self.serial
+
+    @property
+    def family(self) -> str:
+        return next(iter(self.features))
+
+    @property
+    def unmeasured(self) -> str:
+        """The first of its kinds of which the fit has seen no kernel."""
+        kinds = (name for name in self.features if ":" not in name)
+        return next((name for name in kinds if name not in _measured()), "")
 
     def microseconds(self) -> float:
         factors, exponents = fitted()["features"], [0.0] * 5
@@ -46,6 +59,11 @@ class Demand:
 def fitted() -> dict[str, Any]:
     constants: dict[str, Any] = json.loads(CONSTANTS_FILE.read_bytes())
     return constants
+
+
+@functools.cache
+def _measured() -> frozenset[str]:
+    return frozenset(fitted()["kernels in the fit"])
 
 
 def named(*names: str) -> dict[str, float]:

@@ -5,7 +5,7 @@ import re
 
 from ...costs.machine import Machine
 from ..launch import PAGEABLE, UNALIGNED
-from .demand import Demand, cached, fitted, named, shortfall
+from .demand import Demand, cached, named, shortfall
 from .sizes import Sized
 
 _GATHERS = "embedding", "index", "index_select", "gather", "take", "_unsafe_index"
@@ -13,6 +13,10 @@ _SCATTERS = re.compile(r"_?(index_(put|put_impl|copy|add|fill|reduce)|scatter\w*
 _FILLS = re.compile(r"(new_)?(zeros|ones|full)(_like)?|fill|zero|arange|scalar_tensor")
 _REDUCES_ALL = re.compile(r"sum|mean|a?max|a?min|any|all|var|std|arg(max|min)|\w+_(norm|loss)")
 _COPIES = "copy", "_to_copy", "clone", "contiguous", "to", "reshape", "flatten"
+_LISTS_WRITTEN = {
+    **{"_fused_adam": 3, "_fused_adamw": 3, "_fused_sgd": 2, "_fused_adagrad": 2},
+    **{"_foreach_copy": 0, "_foreach_zero": 0},  # These two do not read what they write.
+}
 _ELEMENTS_A_CYCLE = 16
 """What one SM gets through of a plain op, before the fit."""
 
@@ -20,11 +24,6 @@ _ELEMENTS_A_CYCLE = 16
 def name_of(call: Sized) -> str:
     name = (call.launch.ops or ["copy"])[0].rstrip("_")
     return "fill" if _FILLS.fullmatch(name) else "copy" if name in _COPIES else name
-
-
-def is_known(call: Sized) -> bool:
-    """An op over elements is much like any other. One with operands may do anything."""
-    return f"eager {name_of(call)}" in fitted()["features"] or not call.operands
 
 
 def plain_demand(name: str, form: str, moved: float, elements: float, machine: Machine) -> Demand:
@@ -73,6 +72,8 @@ def _bytes_moved(call: Sized, name: str) -> float:
         return 32 * call.operands[0][0]
     if name == "fill":
         return min(call.bytes, width * call.elements)
+    if op.startswith(("_foreach_", "_fused_")) and op.endswith("_"):  # They return nothing.
+        return call.bytes + _LISTS_WRITTEN.get(name, 1) * width * call.elements
     return call.bytes * (2 / 3 if op == "copy_" else 1)
 
 
@@ -100,6 +101,8 @@ def _rows(call: Sized, name: str) -> tuple[str, int]:
         return "rows", max(1, elements // (shape[0] * max(1, call.numbers("group")[0])))
     if "layer_norm" in name or "rms_norm" in name:
         return "rows", shape[-1]
+    if {"accumulate", "deterministic"} & {*call.launch.arguments} or "dense_backward" in name:
+        return "sorted indices", 0
     if name in _GATHERS or name.startswith(("index", "scatter", "embedding", "select", "slice")):
         return "indices", 0
     dims = {dim % len(shape) for dim in call.numbers("dim", -1)}

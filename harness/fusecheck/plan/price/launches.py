@@ -76,7 +76,7 @@ class Pricer:
         if launch.is_kernel and launch.kind != "template":
             return Price(kernels.from_line(call, machine), GENERATED, _LINE_ERROR)
         part, demands, guess = demands_of(call, machine)
-        error = _ROUGH_ERROR if guess else fitted()["errors"][next(iter(demands[0].features))]
+        error = _ROUGH_ERROR if guess else fitted()["errors"].get(demands[0].family, _LINE_ERROR)
         return Price(sum(x.microseconds() for x in demands), part, error, guess)
 
     def _collective(self, call: Sized) -> Price:
@@ -119,9 +119,14 @@ def demands_of(call: Sized, machine: Machine) -> tuple[str, list[Demand], str]:
         part, demands = CUSTOM, []
     else:
         part = COPIES if launch.kind == "copy" else ATTENTION if "attention" in op else EAGER
-        demands = eager_ops.demands_of(call, machine) if eager_ops.is_known(call) else []
+        demands = eager_ops.demands_of(call, machine)
+    if backend == "flex" and demands:
+        return part, demands, "flex attention, whose mask is data"
+    if part == EAGER and not launch.operands:  # An op over elements is much like any other.
+        return part, demands, ""
     if demands:
-        return part, demands, "flex attention, whose mask is data" * (backend == "flex")
+        kind = next(filter(None, (x.unmeasured for x in demands)), "")
+        return part, demands, kind and f"{op}, which was not measured"
     by_bytes = eager_ops.plain_demand("", "vectors", call.bytes, 0, machine)
     return part, [by_bytes], f"{op}, priced by its bytes"
 

@@ -10,6 +10,7 @@ from .demand import Demand, cached, idle_in_last_wave, named, shortfall
 from .sizes import Shape, Sized
 
 _TAKES_BIAS_FIRST = "addmm", "baddbmm", "addbmm", "_addmm_activation"
+_OTHER_KERNELS = "unaligned", "grouped", "batched", "template"
 
 
 def demands_of(call: Sized, machine: Machine) -> list[Demand]:
@@ -43,7 +44,9 @@ def demand(
     padded = batch * math.prod(math.ceil(x / 16) * 16 for x in (m, n, k))
     compute = 2 * padded / machine.flops_per_microsecond(precision)
     features = named("matmul", f"matmul {precision}")
-    features |= named(*(f"matmul {x}" for x in forms), *(f"matmul {precision} {x}" for x in forms))
+    for form in forms:
+        joint = " " if form in _OTHER_KERNELS else ": "
+        features |= named(f"matmul{joint}{form}", f"matmul {precision}: {form}")
     shape = {
         "few tiles": shortfall(tiles, machine.device.sm_count),
         "last wave": idle_in_last_wave(math.ceil(tiles / 2), machine),
@@ -53,8 +56,8 @@ def demand(
         # The clock falls as a long matmul draws more power.
         "long": compute / (compute + 300),
     }
-    slow_paths = [x for x in forms if x in ("unaligned", "grouped", "batched", "row scales")]
-    for kind in ("matmul", *(f"matmul {x}" for x in (precision, *slow_paths))):
+    others = [x for x in forms if x in _OTHER_KERNELS]
+    for kind in ("matmul", *(f"matmul {x}" for x in (precision, *others))):
         features |= {f"{kind}: {name}": power for name, power in shape.items()}
     serial = min(k, 4096 + k / 16) / machine.device.cycles_per_microsecond
     return Demand(features, moved / machine.device.bytes_per_microsecond, compute, serial)

@@ -16,6 +16,11 @@ from .timeline import Span, Timeline
 
 _SMS_OF_A_COLLECTIVE = 0.12
 """NCCL's usual 16 channels each hold an SM. What that costs other kernels is not measured."""
+_TWO_WAVES, _SHARE_HELD = 100.0, 0.9
+"""Little runs beside a collective's first microseconds. This is not measured either.
+
+Its blocks wait for one wave of a matmul to leave their SMs, and that matmul needs one wave more.
+"""
 _STAGED_BYTES = 1 << 17
 """The driver takes a smaller pageable copy into a buffer of its own, and returns at once."""
 Sent = dict[tuple[int, int], list[float]]
@@ -38,6 +43,14 @@ class _Stream:
     def busy_until(self, time: float) -> float:
         begun = bisect.bisect(self.starts, time)
         return self.busy[begun] - (max(0, self.ends[begun - 1] - time) if begun else 0)
+
+    def end_of(self, start: float, time: float) -> float:
+        """Of work that runs only in the gaps between these launches."""
+        for at in range(bisect.bisect(self.ends, start), len(self.ends)):
+            if self.starts[at] >= start + time:
+                break
+            start, time = self.ends[at], time - max(0, self.starts[at] - start)
+        return start + time
 
 
 class _Rank:
@@ -100,13 +113,22 @@ class _Rank:
         resource = part if part in (COMMUNICATION, COPIES) else "SMs"
         if queued.launch.peer is not None or part == COPIES:
             return start + time
-        if not (own := self._streams.get((queued.stream, resource))):
-            own = self._streams[queued.stream, resource] = _Stream(resource)
+        if part == COMMUNICATION:
+            held = _SHARE_HELD * min(time, _TWO_WAVES)
+            start, time = self._share(queued.stream, "SMs", start, held), time - held
+        return self._share(queued.stream, resource, start, time)
+
+    def _share(self, stream: Hashable, resource: str, start: float, time: float) -> float:
+        if not (own := self._streams.get((stream, resource))):
+            own = self._streams[stream, resource] = _Stream(resource)
         end = start + time
         for other in self._streams.values():
-            if other is not own and other.ends and other.ends[-1] > start:
-                shared = other.busy_until(start + time) - other.busy_until(start)
-                end += shared * (1 if other.resource == resource else _SMS_OF_A_COLLECTIVE)
+            if other is own or not other.ends or other.ends[-1] <= start:
+                continue
+            if other.resource == resource:
+                end = other.end_of(start, end - start)
+            else:
+                end += _SMS_OF_A_COLLECTIVE * (other.busy_until(end) - other.busy_until(start))
         own.add(start, end)
         return end
 

@@ -29,8 +29,8 @@ def queue_of(
     rank: RankPlan, step: Step, price_of: PriceOf, constants: host.Constants
 ) -> list[Queued]:
     waits: dict[int, list[int]] = {}
-    for waiting, awaited in step.waits:
-        waits.setdefault(waiting, []).append(awaited)
+    for later, earlier in step.waits:
+        waits.setdefault(later, []).append(earlier)
     expanded = [_expand(rank, event, price_of, constants) for event in step.events]
     queue, ends = list[Queued](), list[list[int]]()
     # What an event leaves unfinished, the next launch of its stream waits for.
@@ -80,7 +80,9 @@ def _run(
     due: dict[int, list[int]] = {}
     awaited, latest, is_replayed = list[int](), list[int](), bool(graph.cuda_graphs)
     if graph.copied_bytes:
-        copy = Launch("eager", ["clone"], 2 * graph.copied_bytes, str(graph.copied_bytes // 2))
+        copy = Launch(
+            "eager", ["_foreach_copy_"], 2 * graph.copied_bytes, str(graph.copied_bytes // 2)
+        )
         copy.reason = "CUDA graphs copy the inputs whose addresses may change"
         price, latest = price_of(copy, NO_SIZES, NO_SIZES), [0]
         launches.append(Queued(copy, price, event.stream, 0, False, graph=event.graph))

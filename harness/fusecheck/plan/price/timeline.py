@@ -41,15 +41,15 @@ class Timeline:
         parts: dict[str, float] = Counter()  # type: ignore[assignment]
         for span, time in _without_overlap(computing):
             parts[span.price.part] += max(0, time - span.price.communication)
-        with_copies = _covered([*computing, *copying])
+        computed, with_copies = sum(parts.values()), _covered([*computing, *copying])
         parts[COPIES] = with_copies - _covered(computing)
-        parts[EXPOSED] = _covered(self.spans) - sum(parts.values())
-        total = sum(parts.values())
-        # The end of a step may run beside the start of the next.
-        parts = {
-            name: x * min(1, self.microseconds / total) for name, x in parts.items() if x > 1e-6
-        }
-        return parts | {IDLE: max(0, self.microseconds - total)}
+        parts[EXPOSED] = _covered(self.spans) - computed - parts[COPIES]
+        # The end of a step may run beside the start of the next, which hides transfers first.
+        left = self.microseconds
+        for name, time in parts.items():
+            parts[name] = min(time, left)
+            left -= parts[name]
+        return {name: x for name, x in parts.items() if x > 1e-6} | {IDLE: left}
 
     def guesses(self) -> dict[str, float]:
         """The microseconds that are only a rough guess, for each reason. The largest first."""
