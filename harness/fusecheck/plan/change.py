@@ -7,6 +7,7 @@ from ..common.text import duration, name_ranks
 from .launch import Launch
 
 VERDICTS = ("regression", "improvement", "neutral")
+SETBACK = "setback"
 
 
 @dataclass
@@ -22,7 +23,10 @@ class Change:
     rule: str = ""
     """The one of `RULES` that gives its verdict. Without one, the step's price does."""
     leaning: int = field(default=0, repr=False)
-    """Above 0 if it costs time other than that of its launches, and below 0 if it saves some."""
+    """Above 0 if it costs time other than that of its launches, and below 0 if it saves some.
+
+    Such a change is a setback, even where the host or the cache hides it at these sizes.
+    """
     microseconds: float | None = None
     """How much longer its launches take in a step, where both sides have exact prices."""
 
@@ -43,7 +47,8 @@ RULES = {
     "other collective": "a collective reduces in another way, or among other ranks",
     "static size": "a dynamic size has become static, or a graph serves fewer sizes",
     "recompile": "more graphs are compiled again",
-    "graph break": "there are more graph breaks, and the step is no faster",
+    "eager": "a rank compiles nothing any more, or CUDA graphs no longer take a graph",
+    SETBACK: "a change that costs time in a larger step has not made this one faster",
     "unpriced setting": "a kernel has other tiles, another switch or unaligned pointers",
     "ranks": "ranks that agreed no longer do",
 }

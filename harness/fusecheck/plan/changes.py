@@ -33,7 +33,7 @@ def are_counted(*ranks: RankPlan) -> bool:
 def changes_between(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]:
     """Of ranks that are `comparable`. Unless `exact`, launches are told apart by kind alone."""
     if old.graphs and not new.graphs:
-        yield by_price("nothing is compiled any more", leaning=1)
+        yield by_rule("eager", "nothing is compiled any more")
     yield from _eager_changes(old, new)
     yield from _compiled_changes(old, new, exact)
     if old.step and new.step:
@@ -70,9 +70,7 @@ def _compiled_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Cha
     if exact and (more := len(new.graph_breaks) - len(old.graph_breaks)):
         reasons = [r for r in dict.fromkeys(new.graph_breaks) if r not in old.graph_breaks]
         summary = f"graph breaks: {len(old.graph_breaks)} -> {len(new.graph_breaks)}"
-        yield (
-            by_rule("graph break", summary, reasons) if more > 0 else by_price(summary, leaning=-1)
-        )
+        yield by_price(summary, reasons * (more > 0), leaning=more)
     for phase in dict.fromkeys(graph.phase for graph in (*old.graphs, *new.graphs)):
         olds, news = (
             [g for g in rank.graphs if g.phase == phase and not g.is_outside_steps]

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ..common.text import count
-from .launch import ATOMICS, TRAITS, UNALIGNED, Launch, Operand
+from .change import SETBACK
+from .launch import ATOMICS, PAGEABLE, SYNCS, TRAITS, UNALIGNED, Launch, Operand
 from .model import Eager, Graph
 from .price.launches import is_custom
 
@@ -22,6 +23,7 @@ _PRICED = (
 _FASTER = ("is_causal", "causal", "use_fast_accum", "custom_mask_type", "benchmark")
 _SLOWER = ("deterministic", "dropout_p", "reduced_precision", "cudnn")
 """Of the others, those whose presence is known to make a launch faster, or slower."""
+_SLOWING = ATOMICS, PAGEABLE, SYNCS, UNALIGNED
 _ARITHMETIC = re.compile(r"about (\d{1,9}) ops an element")
 _ARGUMENTS = re.compile(r"\w+=\S+( \w+=\S+)*")
 _OPERAND = re.compile(r"(.*?)(?: (transposed|channels_last|strided))?")
@@ -128,16 +130,19 @@ def differences(old: Launch, new: Launch) -> Iterator[tuple[str, str]]:
         rule = "wider float" * (_precision(new) > _precision(old))
         yield rule, f"works in {' '.join(new.dtypes)}, not {' '.join(old.dtypes)}"
     if old.passes != new.passes:
-        yield "", f"makes {count(new.passes, 'pass', 'passes')} over its rows, not {old.passes}"
-    yield from (("", f"now has {x} accesses") for x in new.access if x not in old.access)
+        passes = f"makes {count(new.passes, 'pass', 'passes')} over its rows, not {old.passes}"
+        yield SETBACK * (new.passes > old.passes), passes
+    yield from ((SETBACK, f"now has {x} accesses") for x in new.access if x not in old.access)
     yield from (("", f"no longer has {x} accesses") for x in old.access if x not in new.access)
     unpriced = [UNALIGNED] * (not new.is_matmul) + [ATOMICS] * is_custom(new)
     for trait in (x for x in TRAITS if (x in old.traits) != (x in new.traits)):
         is_gained = trait in new.traits
-        rule = "unpriced setting" * (is_gained and trait in unpriced)
+        rule = "unpriced setting" if trait in unpriced else SETBACK * (trait in _SLOWING)
+        rule *= is_gained
         yield rule, f"has {'gained' if is_gained else 'lost'} '{trait}'"
     if old.arithmetic and new.arithmetic and not is_like_arithmetic(old.arithmetic, new.arithmetic):
-        yield "", f"does about {new.arithmetic} ops an element, not {old.arithmetic}"
+        amounts = f"does about {new.arithmetic} ops an element, not {old.arithmetic}"
+        yield SETBACK * (new.arithmetic > old.arithmetic), amounts
     yield from _argument_differences(old, new)
 
 
@@ -154,7 +159,9 @@ def _argument_differences(old: Launch, new: Launch) -> Iterator[tuple[str, str]]
             is_priced = name in _PRICED and not is_custom(new)
             is_better = (name in _FASTER and before is None) or (name in _SLOWER and after is None)
             counts = name in (*_FASTER, *_SLOWER) or not is_resized
-            rule = "unpriced setting" * (counts and not is_priced and not is_better)
+            is_known = name in (*_FASTER, *_SLOWER)
+            rule = SETBACK * is_known if is_priced else "unpriced setting" * counts
+            rule *= not is_better
             yield rule, f"has {name}={after or 'its default'}, not {before or 'its default'}"
 
 

@@ -4,17 +4,17 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from ..common.text import count, megabytes, short_source
-from .change import Change, by_price, by_rule
+from .change import SETBACK, Change, by_price, by_rule
 from .details import differences
-from .launch import SYNCS, Launch
+from .launch import Launch
 from .model import Graph, Missed
 
 
 def detail_changes(old: Launch, new: Launch) -> Iterator[Change]:
     for rule, what in differences(old, new):
         told = f"this launch {what}", [str(new)], [old], [new]
-        blocks = (SYNCS in new.traits) - (SYNCS in old.traits)
-        yield by_rule(rule, *told) if rule else by_price(*told, leaning=blocks)
+        is_priced = rule in ("", SETBACK)
+        yield by_price(*told, leaning=bool(rule)) if is_priced else by_rule(rule, *told)
 
 
 def regroupings(

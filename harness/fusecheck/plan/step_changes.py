@@ -77,8 +77,8 @@ def condition_changes(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[
         *dict.fromkeys(f"because: {x.not_in_cuda_graphs}" for x in news if x.not_in_cuda_graphs)
     ]
     if was[0] != now[0]:
-        summary = f"CUDA graphs {'now' if now[0] else 'no longer'} take a {news[0].phase} graph"
-        yield by_price(summary, reasons, leaning=was[0] - now[0])
+        summary = f"CUDA graphs {'now' if now[0] else 'no longer'} take the {news[0].phase} graph"
+        yield by_price(summary, leaning=-1) if now[0] else by_rule("eager", summary, reasons)
     elif was[0] and was != now and len(olds) == len(news):
         pieces = f"{count(now[1], 'piece')}, not {was[1]}"
         summary = f"CUDA graphs take {'part of ' * now[2]}a {news[0].phase} graph, in {pieces}"

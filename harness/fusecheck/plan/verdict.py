@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from .change import VERDICTS, Change, by_rule, verdict_of
+from .change import SETBACK, VERDICTS, Change, by_rule, verdict_of
 from .changes import are_counted, changes_between, comparable
 from .model import RankPlan
 from .outline import rank_groups, rank_outline
 from .price.launches import Pricer
-from .weighing import Pair, Scales
+from .weighing import Pair, Scales, agreed
 
 SIZES_ALONE, OTHER_SIZES = "only the sizes of the inputs changed", "the inputs have other sizes"
 
@@ -42,10 +42,15 @@ def judge(
     sizes = max((_sizes(*pair) for pair in pairs), key=["", SIZES_ALONE, OTHER_SIZES].index)
     changes = _folded(pairs, exact)
     is_same = not changes and all(rank_outline(old) == rank_outline(new) for old, new in pairs)
-    sign = 0 if sizes == SIZES_ALONE or (is_same and not scales.is_full) else scales.of_step()
+    is_level = sizes == SIZES_ALONE or (is_same and not scales.is_full)
+    signs = {0} if is_level else scales.of_step()
+    sign = agreed(signs)
     if sign is not None and ((sizes == OTHER_SIZES and sign < 1) or not (sign or scales.is_full)):
         sign = 0 if is_same or sizes == SIZES_ALONE else None
     costs = {id(change): _weigh(change, scales, sign, sizes) for change in changes}
+    if sizes != SIZES_ALONE and -1 not in signs:
+        for change in (x for x in changes if x.leaning > 0 and x.verdict == "neutral"):
+            change.verdict, change.rule = "regression", SETBACK
     if sign and not any(x.verdict == verdict_of(sign) and x.rule != "peak" for x in changes):
         changes.append(
             Change(verdict_of(sign), f"the step is {'slower' if sign > 0 else 'faster'}")
@@ -72,8 +77,6 @@ def _weigh(change: Change, scales: Scales, step: int | None, sizes: str) -> floa
     if change.rule == "peak" and (
         sizes == SIZES_ALONE or (sizes and change.verdict != "regression")
     ):
-        change.verdict = "neutral"
-    if change.rule == "graph break" and step == -1:
         change.verdict = "neutral"
     # Inductor splits a long reduction into stages to make it faster, at some sizes.
     is_staged = sizes == SIZES_ALONE and sum(x.kind == "reduction" for x in change.after) > 1
@@ -145,7 +148,8 @@ def _sizes(old: RankPlan, new: RankPlan) -> str:
             for with_size in (False, True)
         )
         return SIZES_ALONE if ops[0] == ops[1] and sizes[0] != sizes[1] else ""
-    if was.elements == now.elements or was.tensors != now.tensors:
+    shapes = [[(x.size, *(y.size for y in x.operands)) for x in side] for side in launches]
+    if was.elements == now.elements or was.tensors != now.tensors or shapes[0] == shapes[1]:
         return ""
     calls = [
         Counter((*x.ops, *(x.dtypes or ())) for x in side if not x.is_kernel and x.ops != ["sum"])

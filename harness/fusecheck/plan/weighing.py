@@ -60,17 +60,20 @@ class Scales:
             _difference(self._priced(old, before), self._priced(new, after))
             for before, after in self._ways
         ]
-        return _agreed(x.sign for x in found), found[0].microseconds
+        return agreed(x.sign for x in found), found[0].microseconds
 
-    def of_step(self) -> int | None:
-        """1 if the step is slower, -1 if it is faster, and 0 if it is within the error."""
-        sign = _agreed(self._step_sign(*way) for way in self._ways)
+    def of_step(self) -> set[int]:
+        """1 if the step is slower, -1 if it is faster, and 0 if it is within the error.
+
+        There are several if the two sides do not tell which.
+        """
+        signs = {self._step_sign(*way) for way in self._ways}
         launches = (x for rank in self._pairs[0] for x in rank.launched())
         # A golden file does not tell which ranks wait for each other.
         is_pipelined = not self.is_full and any(
             x.ops[:1] in (["send"], ["recv_"]) for x in launches
         )
-        return None if is_pipelined and (sign != 1 or len(self._pairs) > 1) else sign
+        return signs | {0, 1} if is_pipelined and (signs != {1} or len(self._pairs) > 1) else signs
 
     def _priced(self, launches: Sequence[Launch], price_of: PriceOf) -> list[tuple[Launch, Price]]:
         return [(x, price_of(x, self._examples.get(id(x), NO_SIZES), NO_SIZES)) for x in launches]
@@ -93,7 +96,9 @@ class Scales:
         ]
         on_host = sum(x.host for q in news for x in q) - sum(x.host for q in olds for x in q)
         was, now = (max(self._times(queues, host)) for queues in (olds, news))
-        host_error = _HOST_ERROR * min(abs(on_host), abs(now - was))
+        # Less than half a launch of the host's time, such as an allocation, decides nothing.
+        of_host = min(abs(on_host), abs(now - was))
+        host_error = max(_HOST_ERROR * of_host, min(host["kernel"], 3 * of_host))
         wall = _Difference(now - was, math.hypot(max(errors), host_error, _NOTICED * was))
         was_alone, now_alone = (self._times([*map(_at_once, x)], host) for x in (olds, news))
         gpu = _Difference(sum(now_alone) - sum(was_alone), sum(errors) + NOISE)
@@ -101,7 +106,7 @@ class Scales:
         if gpu.sign == -wall.sign and outweighs and wall.microseconds < _CLEARLY_SLOWER * was:
             return max(0, gpu.sign)  # The host hides it here, but would not in a larger step.
         is_gpu_level = abs(gpu.microseconds) <= host["gap"] or gpu.microseconds * on_host > 0
-        by_host = _Difference(on_host, host["kernel"] / 2).sign * is_gpu_level
+        by_host = _Difference(on_host, 0.9 * host["kernel"]).sign * is_gpu_level
         return wall.sign or gpu.sign or by_host
 
     def _times(self, queues: Sequence[list[Queued]], host: Mapping[str, float]) -> list[float]:
@@ -109,7 +114,7 @@ class Scales:
         return [x.microseconds for x in play(ranks, host, self._world_size)]
 
 
-def _agreed(signs: Iterable[int]) -> int | None:
+def agreed(signs: Iterable[int]) -> int | None:
     return found.pop() if len(found := set(signs)) == 1 else None
 
 
@@ -134,10 +139,10 @@ def _at_once(queue: Sequence[Queued]) -> list[Queued]:
 
 
 def _lacks_work(*ranks: RankPlan) -> bool:
-    """Whether one is from a golden file, or has no estimates where the other has."""
+    """Whether one is from a golden file or an older release, or has no estimates where the other has."""
     has_work = {any(x.work for x in rank.launches()) for rank in ranks if any(rank.launches())}
     is_generated = all(any(x.is_kernel for x in rank.launches()) for rank in ranks)
-    return any(x.step and not x.step.found_by for x in ranks) or (
+    return not all(x.step and x.step.found_by for x in ranks) or (
         is_generated and len(has_work) > 1
     )
 

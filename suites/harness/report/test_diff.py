@@ -53,7 +53,7 @@ def test_the_same_split_in_every_layer_is_told_once():
 @pytest.mark.parametrize(
     "worsen",
     [
-        lambda after: setattr(after.launches[0], "bytes", 2000),
+        lambda after: setattr(after.launches[0], "bytes", 10**8),
         lambda after: setattr(after.graphs[0], "peak_bytes", 128),
         lambda after: after.ranks[0].graph_breaks.append("print"),
         lambda after: after.graphs.append(after.graphs[0]),
