@@ -45,6 +45,7 @@ PUBLISHED = {
 }
 _BYTES_PER_MICROSECOND = 2.4e6
 """The cards in those benchmarks have slower memory than an H100 SXM."""
+_COMPILED_BATCH_1_MICROSECONDS = 8192 / 6150 * 1e6
 
 
 def plan_of(name: str, folder: Path) -> Plan:
@@ -54,11 +55,26 @@ def plan_of(name: str, folder: Path) -> Plan:
         capture(
             Runner("h100"), Program.of(words, "stock", 2, allow_eager=True), [0], world_size
         ).save(path)
-    plan = Plan.load(path)
+    return Plan.load(path)
+
+
+def microseconds_of(plan: Plan, tensor_share: float) -> float:
     assert plan.machine
     device = dataclasses.replace(plan.machine.device, bytes_per_microsecond=_BYTES_PER_MICROSECOND)
-    plan.machine = dataclasses.replace(plan.machine, device=device)
-    return plan
+    rates = plan.machine.teraflops
+    rates = rates | {name: tensor_share * rates[name] for name in ("bf16", "fp8")}
+    machine = dataclasses.replace(plan.machine, device=device, teraflops=rates)
+    return dataclasses.replace(plan, machine=machine).step.microseconds or 0
+
+
+def share_at_500_watts(plan: Plan) -> float:
+    """The share of the tensor cores' rate at which this one step has its published speed."""
+    low, high = 0.3, 1.0
+    while high - low > 0.005:
+        middle = (low + high) / 2
+        is_slower = microseconds_of(plan, middle) > _COMPILED_BATCH_1_MICROSECONDS
+        low, high = (middle, high) if is_slower else (low, middle)
+    return high
 
 
 def main() -> None:
@@ -66,11 +82,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the plans are kept for the next run")
     (folder := parser.parse_args().folder).mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        plans = pool.map(plan_of, RUNS, [folder] * len(RUNS))
-        times = {name: x.step.microseconds or 0 for name, x in zip(RUNS, plans, strict=True)}
+        plans = dict(zip(RUNS, pool.map(plan_of, RUNS, [folder] * len(RUNS)), strict=True))
+    share = share_at_500_watts(plans["compiled, batch 1"])
+    print(f"| Faster run, over slower run | Published | At full rates | At {share:.0%} |")
     for (faster, slower), published in PUBLISHED.items():
-        ratio = times[slower] / times[faster]
-        print(f"| {faster}, over {slower} | {published:.2f} | {ratio:.2f} |")
+        full, limited = (
+            microseconds_of(plans[slower], x) / microseconds_of(plans[faster], x)
+            for x in (1, share)
+        )
+        print(f"| {faster}, over {slower} | {published:.2f} | {full:.2f} | {limited:.2f} |")
 
 
 if __name__ == "__main__":

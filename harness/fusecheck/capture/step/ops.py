@@ -143,6 +143,8 @@ def describe(
     given = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     made = [x for x in results if isinstance(x, torch.Tensor)]
     changed = made or [x for x in leaves(args[:1]) if isinstance(x, torch.Tensor)]
+    if name == "all_gather_copy_in":  # It also returns the whole bucket, but fills only a shard.
+        changed = changed[:1]
     # The order within a list often follows that in which the layers were built.
     takes_list = bool(args) and isinstance(args[0], list | tuple)
     launch.size = size_of_results(changed, takes_list)

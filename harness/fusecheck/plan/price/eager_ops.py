@@ -13,6 +13,8 @@ _SCATTERS = re.compile(r"_?(index_(put|put_impl|copy|add|fill|reduce)|scatter\w*
 _FILLS = re.compile(r"(new_)?(zeros|ones|full)(_like)?|fill|zero|arange|scalar_tensor")
 _REDUCES_ALL = re.compile(r"sum|mean|a?max|a?min|any|all|var|std|arg(max|min)|\w+_(norm|loss)")
 _COPIES = "copy", "_to_copy", "clone", "contiguous", "to", "reshape", "flatten"
+_COPIES_PIECES = "split_with_sizes_copy", "chunk_cat", "_chunk_cat", "all_gather_copy_in"
+"""FSDP's kernels, which move whole vectors between a bucket and its parameters."""
 _LISTS_WRITTEN = {
     **{"_fused_adam": 3, "_fused_adamw": 3, "_fused_sgd": 2, "_fused_adagrad": 2},
     **{"_foreach_copy": 0, "_foreach_zero": 0},  # These two do not read what they write.
@@ -46,6 +48,8 @@ def demands_of(call: Sized, machine: Machine) -> list[Demand]:
     moved = _bytes_moved(call, name)
     elements = min(moved, max(map(math.prod, (call.result, *call.operands))))
     form, row = _rows(call, name) if call.operands else (_access(call), 0)
+    if name in _COPIES_PIECES:
+        form, row, elements = "vectors", 0, moved / 16
     plain = plain_demand(name, form, moved, elements, machine)
     powers = {"16 bits": float(min(call.widths) <= 2), "tensors": math.log(1 + call.tensors / 32)}
     if row:
@@ -70,6 +74,8 @@ def _bytes_moved(call: Sized, name: str) -> float:
         return 2 * max(call.bytes - 2 * whole, min(call.widths) * math.prod(call.operands[-1]))
     if name == "nll_loss_forward" and call.operands:
         return 32 * call.operands[0][0]
+    if name == "all_gather_copy_in":
+        return min(call.bytes, 2 * width * call.elements)
     if name == "fill":
         return min(call.bytes, width * call.elements)
     if op.startswith(("_foreach_", "_fused_")) and op.endswith("_"):  # They return nothing.

@@ -35,12 +35,14 @@ class Timeline:
         return sum(span.price.microseconds for span in self.spans)
 
     def parts(self) -> dict[str, float]:
-        """They add up to the step. Where launches overlap, one that computes takes the time."""
+        """They add up to the step. Where launches overlap, those that compute take the time."""
         computing = [x for x in self.spans if x.price.part not in (COMMUNICATION, COPIES)]
         copying = [x for x in self.spans if x.price.part == COPIES]
         parts: dict[str, float] = Counter()  # type: ignore[assignment]
-        for span, time in _without_overlap(computing):
-            parts[span.price.part] += max(0, time - span.price.communication)
+        # A span also lasts while it waits for SMs, so each part gets its share by price.
+        share = min(1, _covered(computing) / (sum(x.price.microseconds for x in computing) or 1))
+        for price in (span.price for span in computing):
+            parts[price.part] += share * (price.microseconds - price.communication)
         computed, with_copies = sum(parts.values()), _covered([*computing, *copying])
         parts[COPIES] = with_copies - _covered(computing)
         parts[EXPOSED] = _covered(self.spans) - computed - parts[COPIES]
@@ -59,12 +61,9 @@ class Timeline:
         return dict(sorted(found.items(), key=lambda x: -x[1]))
 
 
-def _without_overlap(spans: Iterable[Span]) -> Iterable[tuple[Span, float]]:
-    reached = float("-inf")
-    for span in sorted(spans, key=lambda x: x.start):
-        yield span, max(0, span.end - max(span.start, reached))
-        reached = max(reached, span.end)
-
-
 def _covered(spans: Iterable[Span]) -> float:
-    return sum(time for _, time in _without_overlap(spans))
+    covered, reached = 0.0, float("-inf")
+    for span in sorted(spans, key=lambda x: x.start):
+        covered += max(0, span.end - max(span.start, reached))
+        reached = max(reached, span.end)
+    return covered
