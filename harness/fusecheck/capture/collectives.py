@@ -17,12 +17,18 @@ def group_among(arguments: Iterable[Any]) -> list[int] | None:
     for value in arguments if dist.is_available() and dist.is_initialized() else ():
         with suppress(RuntimeError, ValueError, KeyError):
             if isinstance(value, str) and value not in _REDUCE_OPS:
-                value = dist.distributed_c10d._resolve_process_group(value)
+                value = _vllms_group(value) or dist.distributed_c10d._resolve_process_group(value)
             elif _is_boxed(value, "ProcessGroup"):
                 value = dist.ProcessGroup.unbox(value)
             if isinstance(value := getattr(value, "real_obj", value), dist.ProcessGroup):
                 return list(dist.get_process_group_ranks(value))
     return None
+
+
+def _vllms_group(name: str) -> Any:
+    """vLLM's collectives name their groups in a table of its own, such as `tp:0`."""
+    known = getattr(sys.modules.get("vllm.distributed.parallel_state"), "_groups", {})
+    return getattr(known[name](), "device_group", None) if name in known else None
 
 
 def reduce_op_among(arguments: Iterable[Any]) -> str | None:

@@ -135,6 +135,8 @@ class Graph:
     """How many it takes. The host checks each before every run."""
     copied_bytes: int = 0
     """Of the inputs that CUDA graphs copy before a replay, since their addresses may change."""
+    tokens: list[int] = field(default_factory=list)
+    """The least and the most tokens of a step that a server has compiled it for."""
 
     def __post_init__(self) -> None:
         if self.times < 0:
@@ -173,6 +175,21 @@ class Totals:
 
 
 @dataclass
+class Server:
+    """What one rank of an inference server tells beside its step."""
+
+    engine: str
+    """Its name and version: `vllm 0.11.2`."""
+    passes: dict[str, int]
+    """How often each of the engine's own passes matched, in all graphs."""
+    kv_cache_bytes: int
+    """What the whole model and its largest batch leave. Below 0 if they do not fit."""
+    kv_cache_tokens: int
+    batches: list[Step] = field(repr=False)
+    """Decode steps of more and more requests."""
+
+
+@dataclass
 class RankPlan:
     rank: int
     graphs: list[Graph]
@@ -196,6 +213,7 @@ class RankPlan:
     """True for a program without optimiser steps, whose counts follow the length of its run."""
     step: Step | None = field(default=None, repr=False)
     """None in a log, and in a plan of format 1 or 2."""
+    server: Server | None = None
 
     @property
     def has_details(self) -> bool:
@@ -230,6 +248,7 @@ class RankPlan:
                 cuda_graphs=0,
                 not_in_cuda_graphs="",
                 guards=[],
+                tokens=[],
                 is_outside_steps=False,
             )
 

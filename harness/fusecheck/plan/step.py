@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from .launch import Launch
+from .serving import Serving
 
 
 @dataclass
@@ -21,6 +22,8 @@ class Event:
     """
     sizes: dict[str, int] = field(default_factory=dict)
     """The graph's dynamic sizes in this run, where they are not those of `Graph.examples`."""
+    is_replayed: bool = False
+    """Whether the program replays the graph from a CUDA graph of its own."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,8 @@ class Step:
     """The ops that launch nothing, such as views. They take the host's time."""
     profile: Profile | None = None
     """Set where the step is read from a profiler's trace."""
+    serving: Serving | None = None
+    """Set for the step of an inference server."""
 
     def __post_init__(self) -> None:
         if self.order and not 0 <= min(self.order) <= max(self.order) < len(self.events):
@@ -116,7 +121,7 @@ class Step:
         positions: dict[tuple[object, ...], int] = {}
         step = cls([], [])
         for x in events:
-            key = id(x.launch), x.graph, x.stream, x.overlapped, *x.sizes.items()
+            key = id(x.launch), x.graph, x.stream, x.overlapped, x.is_replayed, *x.sizes.items()
             if key not in positions:
                 positions[key] = len(step.events)
                 step.events.append(x)

@@ -33,7 +33,7 @@ def step_of(tape: Tape, start: int, end: int, found_by: str) -> Step:
     if tape.is_cut and start <= tape.first:
         step.unseen.append("the start of a step that is too long to keep")
     step.is_partial = bool(step.unseen)
-    custom = {x.ops[0] for x in step.eager_launches() if x.name}
+    custom = {x.ops[0] for x in step.eager_launches() if x.name and not x.group}
     step.unseen += (f"the kernels inside the custom op {op}" for op in sorted(custom))
     return step
 
@@ -75,7 +75,7 @@ def _with_streams(runs: Sequence[Ran]) -> Step:
     ]
     overlapped = _overlapped(runs, streams, waits) if len(numbers) > 1 else set()
     step = Step.of(
-        Event(None, run.what, stream, at in overlapped, dict(run.sizes))
+        Event(None, run.what, stream, at in overlapped, dict(run.sizes), run.is_replayed)
         if isinstance(run.what, int)
         else Event(run.what, None, stream, at in overlapped)
         for at, (run, stream) in enumerate(zip(runs, streams, strict=True))

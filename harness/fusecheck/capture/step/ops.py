@@ -156,6 +156,7 @@ def describe(
         if launch.group:
             add_operands(launch, given * launch.is_matmul, are_listed=True)
             launch.peer = _peer(launch.group, func, args)
+            launch.name = func.name() * (func.namespace == "vllm")  # It has kernels of its own.
             return launch
         launch.kind = "eager"  # Such as FSDP's copy into the buffer of an all-gather.
     is_elementwise = torch.Tag.pointwise in tags or name in _COPIES or "_like" in name

@@ -14,7 +14,7 @@ from .fingerprint import Fingerprint
 DEFAULT_STREAM = 0
 OTHER_THREADS = "the launches of threads that the program has started"
 _LONGEST, _DISTINCT_KEPT = 1 << 20, 1 << 16
-Captured = tuple[Launch | int, Sequence[Buffer]]
+Captured = tuple[Launch | int, Sequence[Buffer], Mapping[str, int]]
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +36,7 @@ class Ran:
     sizes: Mapping[str, int]
     host_ops: int
     """Since the launch before."""
+    is_replayed: bool
 
 
 @dataclass(slots=True)
@@ -100,12 +101,13 @@ class Tape:
         made: Sequence[Buffer] = (),
         runs_model: bool = False,
         sizes: Mapping[str, int] | None = None,
+        is_replayed: bool = False,
     ) -> int:
         """Returns the launch's number."""
         if self._weights_below is None and (runs_model or isinstance(what, int) or what.is_heavy):
             self._weights_below = min(x.number for x in (*made, self.ledger.new_buffer(None)))
         if self.capturing is not None:
-            self.capturing.append((what, operands))
+            self.capturing.append((what, operands, sizes or {}))
             return self.ledger.launches
         self.use(operands, stream)
         self.ledger.launches = number = self._latest[stream] = self.ledger.launches + 1
@@ -119,7 +121,7 @@ class Tape:
             buffer.is_computed = True
         inputs = tuple(x for x in operands if not x.is_computed or x.kind == PARAMETERS)
         ran = what, number, stream, awaited, weights, (*made,), runs_model, is_in_backward
-        self._add(Ran(*ran, inputs, sizes or {}, self.host_ops))
+        self._add(Ran(*ran, inputs, sizes or {}, self.host_ops, is_replayed))
         self.host_ops = 0
         if not is_in_backward:
             self.fingerprint.add_launch(what)
@@ -127,10 +129,10 @@ class Tape:
         return number
 
     def replay(self, captured: Iterable[Captured], stream: Hashable) -> None:
-        for what, operands in captured:
+        for what, operands, sizes in captured:
             if isinstance(what, Launch):
                 (what := replace(what)).add_trait(REPLAYED)
-            self.add(what, stream, operands, runs_model=True)
+            self.add(what, stream, operands, runs_model=True, sizes=sizes, is_replayed=True)
 
     def sync(self, op: str, stream: Hashable, source: str | None) -> None:
         self.add(Launch("sync", [op], 0, dtypes=[], traits=[SYNCS], source=source), stream)

@@ -1,4 +1,4 @@
-"""vLLM's own model, compiled by vLLM's own backend and passes, with no GPU and no weights."""
+"""A step of vLLM's own engine, with its scheduler, worker and model runner, and with no GPU."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,17 +14,20 @@ def model(
     layers: int | None = None,
     tokens: int = 8192,
     engine: Mapping[str, Any] | None = None,
+    context: int | None = None,
 ) -> Case:
-    """One forward pass over `tokens` tokens, with the world size as the tensor-parallel size.
+    """A prefill of `tokens` tokens, or with `context`, so many requests that decode one each.
 
-    `path` is a folder with a `config.json`, `layers` cuts the model short, and `engine` has
-    arguments of vLLM's `EngineArgs`.
+    `path` is a folder with a `config.json`, or a model's id on the Hugging Face Hub. `layers` cuts
+    the model short, and `engine` has arguments of vLLM's `EngineArgs`.
     """
-    for name, number in (("tokens", tokens), ("layers", 1 if layers is None else layers)):
-        if type(number) is not int or number < 1:
-            raise UsageError(f"{name} must be a whole number from 1, not {number!r}")
+    numbers = {"tokens": (tokens, 1), "layers": (layers, 1), "context": (context, 2)}
+    for name, (number, least) in numbers.items():
+        is_left_out = number is None and name != "tokens"
+        if not (is_left_out or (type(number) is int and number >= least)):
+            raise UsageError(f"{name} must be a whole number from {least}, not {number!r}")
     if not isinstance(engine, Mapping | None):
         raise UsageError(f"engine must be a dict of vLLM's engine arguments, not {engine!r}")
-    from .forward import forward_pass  # The caller's process needs no torch.
+    from .workload import served  # The caller's process needs no torch.
 
-    return forward_pass(env, Path(path), layers, tokens, dict(engine or {}))
+    return served(env, str(path), layers, tokens, context, dict(engine or {}))

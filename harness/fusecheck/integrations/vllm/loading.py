@@ -20,7 +20,6 @@ _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # Or vLLM looks for a route to the internet to learn its own.
-    "VLLM_DISABLE_COMPILE_CACHE": "1",  # A hit would skip Inductor.
     # These time kernels for each of `compile_sizes`, which takes a GPU.
     "VLLM_ENABLE_INDUCTOR_MAX_AUTOTUNE": "0",
     "VLLM_ENABLE_INDUCTOR_COORDINATE_DESCENT_TUNING": "0",
@@ -42,9 +41,19 @@ def import_vllm() -> None:
     os.environ.update(_VARIABLES)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     torch_settings.apply(_effects_of_import())
+    _bypass_cache()
     if os.environ.get(plugin.VARIABLE):
         warnings.warn(f"{plugin.VARIABLE} turns fixes on in vLLM, also under stock", stacklevel=2)
     plugin.register()  # vLLM does so only once, and this rank serves many jobs.
+
+
+def _bypass_cache() -> None:
+    """A hit would skip Inductor. vLLM must still compile ahead of time where it usually does."""
+    envs = import_module("vllm.envs")
+    for name in ("VLLM_USE_AOT_COMPILE", "VLLM_USE_MEGA_AOT_ARTIFACT"):
+        if name in envs.environment_variables:
+            os.environ[name] = str(int(getattr(envs, name)))
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
 
 
 @functools.cache

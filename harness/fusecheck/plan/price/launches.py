@@ -1,5 +1,6 @@
 """A price for any launch."""
 
+import math
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +17,8 @@ from .sizes import Sized
 MATMULS, CONVOLUTIONS, ATTENTION = "matmuls", "convolutions", "attention"
 GENERATED, EAGER, CUSTOM = "generated kernels", "eager ops", "custom ops"
 COPIES, COMMUNICATION = "copies to and from the host", "communication"
-_ROUGH_ERROR, _LINE_ERROR, _COLLECTIVE_ERROR = 0.6, 0.3, 0.1
+ROUGH_ERROR, _LINE_ERROR, _COLLECTIVE_ERROR = 0.6, 0.3, 0.1
+_BYTES_OF_A_PROGRAM = 1 << 18
 _TORCHS_OWN = re.compile(
     r"(torch\.ops\.)?(aten|prims|inductor|higher_order)\.|extern_kernels\.|\w*$"
 )
@@ -34,6 +36,8 @@ class Price:
     """Why it is only a rough guess, if it is one."""
     communication: float = 0
     """Of an op that fuses matmuls with a collective, the microseconds that only communicate."""
+    is_users: bool = False
+    """Whether it follows from the user's own formula."""
 
 
 @dataclass
@@ -68,7 +72,8 @@ class Pricer:
         if NO_KERNEL in launch.traits or (launch.kind == "sync" and not launch.bytes):
             return Price(0, EAGER)
         if (own := self._users_price(call)) is not None:
-            return Price(own, COMMUNICATION if launch.kind == "collective" else CUSTOM, _LINE_ERROR)
+            part = COMMUNICATION if launch.kind == "collective" else CUSTOM
+            return Price(own, part, _LINE_ERROR, is_users=True)
         if launch.kind == "collective":
             return self._collective(call)
         if launch.work:
@@ -76,7 +81,7 @@ class Pricer:
         if launch.is_kernel and launch.kind != "template":
             return Price(kernels.from_line(call, machine), GENERATED, _LINE_ERROR)
         part, demands, guess = demands_of(call, machine)
-        error = _ROUGH_ERROR if guess else fitted()["errors"].get(demands[0].family, _LINE_ERROR)
+        error = ROUGH_ERROR if guess else fitted()["errors"].get(demands[0].family, _LINE_ERROR)
         return Price(sum(x.microseconds() for x in demands), part, error, guess)
 
     def _collective(self, call: Sized) -> Price:
@@ -127,8 +132,15 @@ def demands_of(call: Sized, machine: Machine) -> tuple[str, list[Demand], str]:
     if demands:
         kind = next(filter(None, (x.unmeasured for x in demands)), "")
         return part, demands, kind and f"{op}, which was not measured"
-    by_bytes = eager_ops.plain_demand("", "vectors", call.bytes, 0, machine)
+    by_bytes = eager_ops.plain_demand("", "vectors", _bytes_used(call, machine), 0, machine)
     return part, [by_bytes], f"{op}, priced by its bytes"
+
+
+def _bytes_used(call: Sized, machine: Machine) -> float:
+    """A Triton kernel of a few programs is taken to use only parts of the large tensors it gets."""
+    programs = math.prod(call.numbers("grid", machine.device.sm_count))
+    is_small = programs < machine.device.sm_count / 2
+    return min(call.bytes, programs * _BYTES_OF_A_PROGRAM) if is_small else call.bytes
 
 
 def is_custom(launch: Launch) -> bool:

@@ -49,6 +49,8 @@ def queue_of(
                 inner += awaited
                 awaited = [] if x.stream == stream else awaited
         if launches:
+            starts_replay = launches[0].is_replayed and not (start and queue[start - 1].is_replayed)
+            idle_host += constants["replay"] * (starts_replay and not own_host)
             queue[start].host, idle_host = queue[start].host + idle_host, 0
         unfinished[stream] = awaited + [start + at for at in in_flight]
         ends.append(unfinished[stream] + [len(queue) - 1] * bool(launches))
@@ -63,7 +65,8 @@ def _expand(
     """Its launches, those of them that it does not wait for, and the host's time before them."""
     if event.graph is not None:
         graph = rank.graphs[event.graph]
-        return *_run(graph, event, price_of, constants), host.for_graph(graph, constants)
+        own = 0 if event.is_replayed else host.for_graph(graph, constants)
+        return *_run(graph, event, price_of, constants), own
     assert event.launch
     launch, price = event.launch, price_of(event.launch, NO_SIZES, NO_SIZES)
     # NCCL gives each pair of ranks a stream, so that a receive does not hold up a send.
@@ -79,6 +82,7 @@ def _run(
     launches: list[Queued] = []
     due: dict[int, list[int]] = {}
     awaited, latest, is_replayed = list[int](), list[int](), bool(graph.cuda_graphs)
+    is_replayed |= event.is_replayed
     if graph.copied_bytes:
         copy = Launch(
             "eager", ["_foreach_copy_"], 2 * graph.copied_bytes, str(graph.copied_bytes // 2)

@@ -35,10 +35,10 @@ class Sized:
         operands = [x.shape or shape_of(x.size, examples) for x in launch.operands]
         result, scale = shape_of(text, examples), 1.0
         if sizes:
-            before, values = sum(map(math.prod, (result, *operands))), {**examples, **sizes}
+            before, values = [result, *operands], {**examples, **sizes}
             operands = [shape_of(x.size, values) for x in launch.operands]
             result = shape_of(text, values)
-            scale = sum(map(math.prod, (result, *operands))) / before
+            scale = _scale(launch, before, [result, *operands])
         return cls(launch, operands, result, int(listed[1]) if listed else 1, scale)
 
     @property
@@ -66,6 +66,20 @@ class Sized:
     def numbers(self, argument: str, default: int = 1) -> list[int]:
         words = self.launch.arguments.get(argument, "").split(",")
         return [int(word) for word in words if re.fullmatch(r"-?\d{1,18}", word)] or [default]
+
+
+def _scale(launch: Launch, before: list[Shape], after: list[Shape]) -> float:
+    """An operand whose size is static, such as a weight, keeps its bytes."""
+    changed = [(math.prod(x), math.prod(y)) for x, y in zip(before, after, strict=True) if x != y]
+    narrowest = min(map(width_of, launch.dtypes or ["fp32"]))
+    static = sum(
+        math.prod(shape) * (width_of(x.dtype) if x.dtype else narrowest)
+        for x, shape, now in zip(launch.operands, before[1:], after[1:], strict=True)
+        if shape == now
+    )
+    share = min(1, static / (launch.bytes or 1))
+    ratio = sum(now for _, now in changed) / sum(was for was, _ in changed) if changed else 1
+    return share + (1 - share) * ratio
 
 
 def shape_of(text: str, values: Mapping[str, int]) -> Shape:

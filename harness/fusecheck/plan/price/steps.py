@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from ...costs.machine import Machine
 from ..model import RankPlan
 from ..step import Step
 from .demand import fitted
 from .launches import Price, Pricer
 from .playout import play
-from .queue import queue_of
+from .queue import PriceOf, Queued, queue_of
+from .serving import as_served
 from .timeline import Span, Timeline
 
 
@@ -16,9 +18,15 @@ def timelines(ranks: Sequence[RankPlan], pricer: Pricer, world_size: int) -> lis
     steps = [(rank, rank.step) for rank in ranks if rank.step]
     if any(step.profile for _, step in steps):
         return [measured(rank.rank, step) for rank, step in steps]
-    host = fitted()["host"]
-    queues = {rank.rank: queue_of(rank, step, pricer.price, host) for rank, step in steps}
-    return play(queues, host, world_size)
+    queues = {
+        rank.rank: served_queue(rank, step, pricer.price, pricer.machine) for rank, step in steps
+    }
+    return play(queues, fitted()["host"], world_size)
+
+
+def served_queue(rank: RankPlan, step: Step, price_of: PriceOf, machine: Machine) -> list[Queued]:
+    queue = queue_of(rank, step, price_of, fitted()["host"])
+    return as_served(queue, step.serving, machine) if step.serving else queue
 
 
 def measured(rank: int, step: Step) -> Timeline:

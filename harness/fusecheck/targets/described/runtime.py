@@ -19,6 +19,10 @@ _IDLE = (
     *("reset_peak_memory_stats", "reset_accumulated_memory_stats", "reset_max_memory_allocated"),
     *("set_per_process_memory_fraction", "ipc_collect", "graph_pool_handle", "set_sync_debug_mode"),
 )
+_OF_ANY_ACCELERATOR = {
+    **{name: name for name in ("memory_stats", "empty_cache", "reset_peak_memory_stats")},
+    "mem_get_info": "get_memory_info",
+}
 _RUNTIME_CALLS = "cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister", "cudaHostUnregister"
 
 
@@ -158,10 +162,10 @@ def _answer(patches: Patches, answers: dict[str, Any]) -> None:
         for name, answer in answers.items():
             if hasattr(owner, name):
                 patches.replace(owner, name, answer)
-    for name in answers.keys() & {"memory_stats", "empty_cache", "reset_peak_memory_stats"}:
-        if hasattr(torch.accelerator, name):
-            patches.replace(torch.accelerator, name, answers[name])
-            patches.replace(torch.accelerator.memory, name, answers[name])
+    for name, own in _OF_ANY_ACCELERATOR.items():
+        if name in answers and hasattr(torch.accelerator, own):
+            patches.replace(torch.accelerator, own, answers[name])
+            patches.replace(torch.accelerator.memory, own, answers[name])
 
 
 def _skip_launch(kernel: Any, *args: Any, **kwargs: Any) -> None:

@@ -33,7 +33,7 @@ from .meshes import own_meshes
 from .passes import running_passes
 from .reruns import Reruns
 from .set_up import dynamo_set_up, inductor_set_up
-from .steps import CallSteps
+from .steps import CallSteps, Driver
 
 _NOT_INDUCTORS = ("fusecheck.fixes", "guard_filter_fn", "use_aoti")
 
@@ -124,15 +124,20 @@ class Executor:
         with self.target.compiling(), recorder, steps.watching(compiles=False):
             compiled = torch.compile(case.fn, **case.compile)
             try:
-                for args in case.all_calls:
-                    with recorder.watch.pushed():
-                        compiled(*args)
+                if isinstance(case, Driver):
+                    steps.drive(case)
+                else:
+                    for args in case.all_calls:
+                        with recorder.watch.pushed():
+                            compiled(*args)
             except Exception:
                 return Done(RankPlan(env.rank, []), "", "")
         return steps.fingerprinted(Done(RankPlan(env.rank, []), "", ""))
 
     def _compile_and_check(self, job: Job, env: Env, case: Case, sizes: dict[str, int]) -> Done:
         _check_compile_arguments(case)
+        if job.measure_memory and isinstance(case, Driver):
+            raise UsageError("an engine has no eager run to measure: see plan.step.peak_bytes")
         self.peers = peers = self._peers_to_compare_with(job)
         calls = case.all_calls
         state = State(case) if peers else None
@@ -148,13 +153,18 @@ class Executor:
                     steps.end_call(counts=number >= len(case.warm_up))
 
             with steps.watching(compiles=True):
-                if state:
+                if isinstance(case, Driver):
+                    steps.drive(case)
+                elif state:
                     results = run_all(compiled, each_call(), state, recorder.watch.pushed)
                 else:
                     for args in each_call():
                         call_and_forget(compiled, args, recorder.watch.pushed)
-        plan = steps.rank_plan(env.rank)
-        if nothing := nothing_to_guard(job.workload.name, [plan], job.allow_eager):
+        plan, may_be_eager = steps.rank_plan(env.rank), job.allow_eager
+        if isinstance(case, Driver):  # The engine's own arguments say whether it compiles.
+            case.complete(plan)
+            may_be_eager = True
+        if nothing := nothing_to_guard(job.workload.name, [plan], may_be_eager):
             raise FusecheckError(nothing)
         done = steps.fingerprinted(Done(plan, str(torch.__version__), self.target.device_model))
         done.compile_seconds, done.notes = recorder.compile_seconds(), self.target.notes()

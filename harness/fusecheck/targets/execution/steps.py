@@ -2,7 +2,8 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
 
@@ -15,12 +16,21 @@ from ...plan import Eager, RankPlan
 from ...plan.model import Collective
 from ...plan.outline import beyond
 from ...plan.step import Step, fullest_memory
+from ...workload import Case
 from ..outcome import Done
+
+
+@dataclasses.dataclass(frozen=True)
+class Driver(Case):
+    """A case that compiles for itself, as an engine does. Its `fn` takes the `CallSteps`."""
+
+    complete: Callable[[RankPlan], None] = dataclasses.field(kw_only=True)
+    """Adds to the plan what only the engine knows."""
 
 
 class CallSteps:
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+        self._recorder, self.watch, self.graphs = recorder, recorder.watch, recorder.graphs
         self._steps: list[Step] = []
         self._calls: list[list[int]] = []
         self._totals: list[list[Eager] | None] = []
@@ -35,16 +45,25 @@ class CallSteps:
                 watch_triton(patches, self._recorder.watch)
             yield
 
-    def end_call(self, counts: bool) -> None:
+    def drive(self, driver: Driver) -> None:
+        with self.watch.pushed():
+            driver.fn(self)
+
+    def end_call(self, counts: bool) -> Step:
         """A call that only warms up does not count."""
-        watch, calls = self._recorder.watch, self._recorder.take_calls()
-        works, collectives = watch.totals.take()
+        tape, calls = self.watch.tape, self._recorder.take_calls()
+        works, collectives = self.watch.totals.take()
         self._collectives += collectives
+        tape.begin_launch()
+        step = step_of(tape, tape.first, tape.position, "call")
         if counts:
-            self._steps.append(step_of(watch.tape, watch.tape.first, watch.tape.position, "call"))
-            self._calls.append(calls)
+            # A graph that a CUDA graph replays is not called.
+            runs = Counter(event.graph for event in step.in_order())
+            self._calls.append([max(times, runs[at]) for at, times in enumerate(calls)])
+            self._steps.append(step)
             self._totals.append(works)
-        watch.tape.drop_until(watch.tape.position)
+        tape.drop_until(tape.position)
+        return step
 
     def fingerprinted(self, done: Done) -> Done:
         fingerprint = self._recorder.watch.tape.fingerprint

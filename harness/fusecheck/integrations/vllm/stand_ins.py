@@ -1,0 +1,111 @@
+"""Stand-ins for the few things in vLLM's worker that need other ranks, a GPU or a tokenizer."""
+
+import gc
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from vllm import envs
+from vllm.distributed import parallel_state
+from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.v1.worker import dp_utils, gpu_worker
+
+from ...common.patches import Patches, returns
+from ...targets.described import values
+
+
+def stand_in(patches: Patches, config: Any) -> None:
+    _forget_the_last_engine(patches)
+    _groups_without_transport(patches)
+    _replicas_have_the_same_batch(patches, config.parallel_config.data_parallel_rank)
+    _no_processor(patches)
+    _ops_without_fake_kernels(patches)
+    # As if loaded from a checkpoint. vLLM marks a scale that none has with a negative number.
+    patches.replace(
+        DummyModelLoader, "load_weights", lambda _, model, *__: values.forget([*model.parameters()])
+    )
+    # These build and time kernels, and change no launch of a step.
+    for name in ("kernel_warmup", "warmup_kernels"):
+        if hasattr(gpu_worker, name):
+            patches.replace(gpu_worker, name, returns(None))
+    patches.replace(gc, "collect", returns(0))  # vLLM asks for one around each CUDA graph.
+    patches.replace(gc, "freeze", returns(None))
+
+
+def _forget_the_last_engine(patches: Patches) -> None:
+    """One process captures several ranks in turn, and each must start as a new worker does."""
+    for name, value in list(vars(parallel_state).items()):
+        if isinstance(value, parallel_state.GroupCoordinator):
+            setattr(parallel_state, name, None)
+    parallel_state._group_name_counter.clear()
+    rotary_embedding._ROPE_DICT.clear()  # Its tables belong to an earlier job's fake mode.
+    import_module("vllm.compilation.monitor").set_cudagraph_capturing_enabled(True)
+    if workspace := sys.modules.get("vllm.v1.worker.workspace"):
+        workspace.reset_workspace_manager()
+    if hasattr(envs, "enable_envs_cache"):
+        patches.replace(import_module("vllm.v1.engine.core"), "enable_envs_cache", returns(None))
+
+
+def _groups_without_transport(patches: Patches) -> None:
+    """vLLM's groups on the fake process group, with no NCCL, gloo or shared memory."""
+
+    def without_transport(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        off = {"use_device_communicator": False, "use_message_queue_broadcaster": False}
+        stock(*args, **{**kwargs, **off})
+
+    def join_world(*args: Any, **kwargs: Any) -> None:
+        ranks = list(range(dist.get_world_size()))
+        parallel_state._WORLD = parallel_state.init_world_group(ranks, 0, "fake")
+        parallel_state._NODE_COUNT = 1
+
+    patches.wrap(parallel_state.GroupCoordinator, "__init__", without_transport)
+    patches.wrap(dist, "new_group", lambda stock, ranks, **_: stock(ranks, backend="fake"))
+    patches.replace(gpu_worker, "init_distributed_environment", join_world)
+    patches.replace(torch.cuda, "device_count", returns(dist.get_world_size()))
+
+
+def _replicas_have_the_same_batch(patches: Patches, replica: int) -> None:
+    """Each replica fills its own column of a table, and they sum the tables."""
+
+    def all_reduce(table: torch.Tensor, **kwargs: Any) -> None:
+        own = values.known(table) if table.is_cuda else table
+        assert own is not None
+        filled = own[..., replica : replica + 1].expand_as(own).clone()
+        dist.all_reduce(table, **kwargs)
+        values.keep(table, filled, invented=False) if table.is_cuda else table.copy_(filled)
+
+    summing = SimpleNamespace(**vars(dist) | {"all_reduce": all_reduce})
+    for module in (dp_utils, sys.modules.get("vllm.v1.worker.gpu.dp_utils")):
+        if module:
+            patches.replace(module, "dist", summing)
+
+
+def _no_processor(patches: Patches) -> None:
+    """A multimodal model's processor only sizes the budget for images, of which a step has none."""
+    registry, one_image = type(MULTIMODAL_REGISTRY), {"image": 1}
+    if budget := sys.modules.get("vllm.multimodal.encoder_budget"):
+        limits = SimpleNamespace(supported_mm_limits=one_image, allowed_mm_limits=one_image)
+        patches.replace(registry, "create_processor", returns(SimpleNamespace(info=limits)))
+        patches.replace(budget, "get_mm_max_toks_per_item", returns(one_image))
+    else:
+        for name in ("get_mm_limits_per_prompt", "get_max_tokens_per_item_by_modality"):
+            patches.replace(registry, name, returns(one_image))
+
+
+def _ops_without_fake_kernels(patches: Patches) -> None:
+    def scheduler_metadata(batch: int, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.empty(batch + 1, dtype=torch.int32, device="cuda")
+
+    for library, name, stand_in in (
+        ("_C", "weak_ref_tensor", torch.Tensor.detach),
+        ("_C", "get_cuda_view_from_cpu_tensor", torch.Tensor.cuda),
+        ("_vllm_fa3_C", "get_scheduler_metadata", scheduler_metadata),
+    ):
+        if hasattr(namespace := getattr(torch.ops, library), name):
+            patches.replace(namespace, name, stand_in)

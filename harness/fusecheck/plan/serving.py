@@ -1,0 +1,65 @@
+"""What an inference server's step holds beyond its launches: its batch, and the layers left out."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Batch:
+    requests: int
+    tokens: int
+    """The new tokens of all requests together."""
+    context: int
+    """The tokens that each request attends to, its new ones included."""
+
+    @property
+    def is_decode(self) -> bool:
+        return self.tokens < self.requests * self.context
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One rank's part of a layer's attention."""
+
+    heads: int
+    key_heads: int
+    head: int
+    window: int
+    """0 if it attends to the whole context."""
+    cache_bytes: int
+    """For each token."""
+    prefill_head: int = 0
+    """Set for latent attention, whose prefill expands the keys to one for each head."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One rank's part of a layer's mixture of experts."""
+
+    local: int
+    everywhere: int
+    chosen: int
+    """By each token."""
+    elements: int
+    bytes: int
+    """Those of one expert's weights."""
+    shared_bytes: int
+    """Of the experts that every token goes through."""
+    replicas: int
+    """The data-parallel ranks whose tokens meet here."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    stands_for: int
+    """How many layers of the whole model are like it and were left out, itself added."""
+    attention: Attention | None = None
+    experts: Experts | None = None
+
+
+@dataclass
+class Serving:
+    batch: Batch
+    layers: list[Layer] = field(repr=False)
+    """Those that were built, in their order."""
+    schedules_ahead: bool = False
+    """Whether the host prepares the next step while this one runs."""
