@@ -160,7 +160,9 @@ class Runner:
     def _describe(self, job: Job, all_ranks: bool, timeout: float) -> list[Done]:
         everyone = range(job.world_size)
         answers = self._generate(job, everyone if all_ranks else sorted({0, everyone[-1]}), timeout)
-        if traced := middle.ranks_to_trace(job.world_size, [x.plan.rank for x in answers]):
+        traced = middle.ranks_to_trace(job.world_size, [x.plan.rank for x in answers])
+        # An engine's ranks all run its own code, and starting it costs as much as compiling.
+        if traced and not _is_engine(job):
             probe = dataclasses.replace(job, only_traces=True, interpret=False)
             found = dict(zip(traced, self._generate(probe, traced, timeout), strict=True))
             suspects = middle.ranks_to_compile(answers, found)
@@ -179,9 +181,8 @@ class Runner:
         return answers
 
     def _generate(self, job: Job, ranks: Sequence[int], timeout: float) -> list[Done]:
-        is_engine = (job.workload.module or "").startswith(f"{__package__}.integrations.")
-        with self._ranks().group(1, unpatched=not is_engine) as group:
-            group.is_patched = is_engine
+        with self._ranks().group(1, unpatched=not _is_engine(job)) as group:
+            group.is_patched = _is_engine(job)
             return [group.run(dataclasses.replace(job, rank=rank), timeout)[0] for rank in ranks]
 
     def _ranks_per_machine(self, world_size: int) -> int:
@@ -231,6 +232,10 @@ class Runner:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _is_engine(job: Job) -> bool:
+    return (job.workload.module or "").startswith(f"{__package__}.integrations.")
 
 
 def _version(package: str) -> str:

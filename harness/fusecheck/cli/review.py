@@ -10,6 +10,7 @@ from pathlib import Path
 from ..common.errors import FusecheckError, UsageError
 from ..common.settings import refuse_in_ci
 from ..common.text import printable
+from ..golden.format import torch_of
 from ..golden.pending import Pending
 from ..golden.verdict import Proposal, tally
 from ..plan.change import VERDICTS
@@ -61,7 +62,7 @@ def _chosen(proposals: list[Proposal], options: argparse.Namespace) -> list[Prop
         for proposal in proposals
         if (proposal in named or not options.words)
         and proposal.verdict.label in (options.label or VERDICTS)
-        and proposal.release in (options.release or [proposal.release])
+        and (not options.release or torch_of(proposal.release) in options.release)
     ]
 
 

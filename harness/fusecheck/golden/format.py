@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..common.errors import FusecheckError
-from ..common.releases import release_of
 from ..plan.details import DETAILED, WHOLE_STEP
 from . import folded, labelled
 from .lines import Numbered, Unreadable
@@ -19,7 +18,8 @@ FORMAT = 5
 A file gets the lowest that can hold it.
 """
 _FIRST_LINE = re.compile(r"fusecheck golden (\d{1,9})")
-_SECTION = re.compile(r"== torch (\d+\.\d+(?:, \d+\.\d+)*)")
+_RELEASES = r"\d+\.\d+(?: with \w+ \d+\.\d+)?"
+_SECTION = re.compile(rf"== torch ({_RELEASES}(?:, {_RELEASES})*)")
 _HAS_DETAILS = re.compile(r"^eager: | bytes\): ", re.MULTILINE)
 _HAS_STEP = re.compile(r"^step: ", re.MULTILINE)
 _MERGE_MARKER = re.compile(r"(<{7,}|={7,}|>{7,}|\|{7,})( .*)?")
@@ -33,15 +33,15 @@ class Golden:
     def nearest(self, release: str) -> str:
         """`release` if listed. On a tie the older wins, as the release being left."""
 
-        def distance(other: str) -> tuple[int, int, tuple[int, int]]:
-            ours, theirs = release_of(release), release_of(other)
-            return abs(ours[0] - theirs[0]), abs(ours[1] - theirs[1]), theirs
+        def distance(other: str) -> list[int]:
+            ours, theirs = _numbers(release), _numbers(other)
+            return [*(abs(x - y) for x, y in zip(ours, theirs, strict=True)), *theirs]
 
         return min(self.plans, key=distance)
 
     def __str__(self) -> str:
         releases: dict[str, list[str]] = {}
-        for release in sorted(self.plans, key=release_of):
+        for release in sorted(self.plans, key=_numbers):
             releases.setdefault(self.plans[release], []).append(release)
         texts = {plan: folded.fold(plan) for plan in releases}
         needed = max((format_of(x) if x == texts[x] else FORMAT for x in texts), default=1)
@@ -58,6 +58,17 @@ class Golden:
                 "Restore it, or delete it and update. It may hold other releases' plans, "
                 "so an update will not overwrite it."
             ) from None
+
+
+def torch_of(releases: str) -> str:
+    """`2.11 with vllm 0.26` -> `2.11`."""
+    return releases.partition(" ")[0]
+
+
+def _numbers(releases: str) -> list[int]:
+    """The engine's first, since it decides more of a plan than torch does."""
+    found = [*map(int, re.findall(r"\b\d+", releases)), 0, 0]
+    return [*found[2:4], *found[:2]]
 
 
 def has_calls(outline: str) -> bool:

@@ -16,6 +16,7 @@ GRAPH = re.compile(
     r"(\d+) launch(?:es)?, \d+ kernels?, (\d+) allocations?, peak (\d[\d,]*) bytes(?:; (.+))?"
 )
 _CUDA_GRAPHS = re.compile(r"in (\d{1,9}) CUDA graphs?")
+_TOKENS = re.compile(r"for (\d{1,18})(?: to (\d{1,18}))? tokens")
 _LAUNCH = re.compile(r"  (\w+) +\[(.*)\] (.*) \((\d[\d,]*) bytes\)(?:: (.+))?")
 _STEP = re.compile(
     r"step: (\d{1,18}) launch(?:es)?(?:, peak about (\d[\d,]*) bytes in tensors(, does not fit)?)?"
@@ -91,6 +92,8 @@ class _Rank:
         for condition in conditions.split("; ") if conditions else ():
             if pieces := _CUDA_GRAPHS.fullmatch(condition):
                 graph.cuda_graphs = int(pieces[1])
+            elif tokens := _TOKENS.fullmatch(condition):
+                graph.tokens = [int(tokens[1]), int(tokens[2] or tokens[1])]
             elif condition.startswith("CUDA graphs skip: "):
                 graph.not_in_cuda_graphs = condition.partition(": ")[2]
             elif condition.startswith("if "):

@@ -9,7 +9,7 @@ from ..common.files import locked, remove_unfinished, write_atomically
 from ..plan import Plan
 from ..plan.details import lacking
 from ..plan.outline import format_for, outline
-from .format import Golden, format_of, has_calls
+from .format import Golden, format_of, has_calls, torch_of
 from .matching import holds
 from .names import Layout
 from .verdict import Proposal, judge_against
@@ -35,12 +35,12 @@ def check(path: Path, plan: Plan) -> tuple[str | None, str | None]:
     golden = read(path)
     if not golden.plans:
         return f"there is no golden file {path}", None
-    release = golden.nearest(plan.release)
-    stand_in = None if release == plan.release else release
+    release = golden.nearest(plan.releases)
+    stand_in = None if release == plan.releases else release
     recorded = golden.plans[release]
     if holds(recorded, outline(plan, has_calls(recorded), format_of(recorded))):
         return None, stand_in
-    verdict = judge_against(golden, plan.release, plan)
+    verdict = judge_against(golden, plan.releases, plan)
     title = f"{verdict.label}: the plan (+) differs from the golden file (-) {path}"
     return f"{title}\n{verdict}", stand_in
 
@@ -48,24 +48,25 @@ def check(path: Path, plan: Plan) -> tuple[str | None, str | None]:
 def not_compared(path: Path, plan: Plan) -> str | None:
     """What the plan has and the file lacks, because it is of an older format."""
     golden = read(path)
-    recorded = format_of(golden.plans[golden.nearest(plan.release)])
+    recorded = format_of(golden.plans[golden.nearest(plan.releases)])
     return lacking(recorded, format_for(plan.ranks[0]))
 
 
 def propose(path: Path, plan: Plan) -> Proposal | None:
     """What an update would change."""
     golden, after = read(path), outline(plan)
-    if holds(before := golden.plans.get(plan.release), after):
+    if holds(before := golden.plans.get(plan.releases), after):
         return None
-    verdict = judge_against(golden, plan.release, plan)
-    return Proposal(str(path), plan.release, before, after, verdict)
+    verdict = judge_against(golden, plan.releases, plan)
+    return Proposal(str(path), plan.releases, before, after, verdict)
 
 
 def update(path: Path, plan: Plan) -> bool:
     """Record `plan` for its release alone. Returns whether the file changed."""
     with _editing(path) as plans:
-        if has_changed := not holds(plans.get(plan.release), outline(plan)):
-            plans[plan.release] = outline(plan)
+        if has_changed := not holds(plans.get(plan.releases), outline(plan)):
+            plans.pop(plan.release, None)  # An older file does not name the engine's release.
+            plans[plan.releases] = outline(plan)
     return has_changed
 
 
@@ -73,13 +74,15 @@ def accept(path: Path, proposal: Proposal) -> None:
     with _editing(path) as plans:
         if plans.get(proposal.release) not in (proposal.before, proposal.after):
             raise FusecheckError(f"{path} has changed since the test ran: run it again")
+        plans.pop(torch_of(proposal.release), None)
         plans[proposal.release] = proposal.after
 
 
 def forget(path: Path, release: str) -> None:
     """Drop one release's plan, and the file with the last of them."""
     with _editing(path) as plans:
-        plans.pop(release, None)
+        for recorded in [x for x in plans if torch_of(x) == release]:
+            del plans[recorded]
 
 
 @contextmanager

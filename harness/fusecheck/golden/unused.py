@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..common.errors import FusecheckError
 from . import store
+from .format import torch_of
 from .names import Layout, safe_name
 
 
@@ -34,7 +35,7 @@ def among(files: list[Path], used: Collection[str], spared: Collection[str]) -> 
     for path in files:
         if str(path).lower() not in used and not path.name.startswith(starts):
             with suppress(FusecheckError):  # What cannot be read may not be ours to judge.
-                yield Unused(path, list(store.read(path).plans))
+                yield Unused(path, [*dict.fromkeys(map(torch_of, store.read(path).plans))])
 
 
 def prune(layout: Layout, path: Path, release: str) -> None:

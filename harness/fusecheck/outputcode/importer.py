@@ -17,8 +17,8 @@ from .walk import Call, item_size, walk
 from .writers import ranks_of
 
 LIMITS = (
-    "read from output code, which cannot tell why a fusion was missed, nor the torch release, "
-    "the scheduler or graph breaks; ops are Inductor's labels, bytes are estimates, and "
+    "read from output code, which cannot tell why a fusion was missed, "
+    "nor the scheduler or graph breaks; ops are Inductor's labels, bytes are estimates, and "
     "the peak leaves out what calls return"
 )
 _PHASE = re.compile(r"# AOT ID: \['\d+_(inference|forward|backward)")
@@ -68,7 +68,10 @@ def import_plan(path: Path, lines: Iterable[str] | None = None) -> Plan:
     if not are_told:
         notes.append("the text does not number its ranks, so processes are numbered in order")
     notes += [EXCERPT] * is_excerpt
-    run = path.name, "unknown", "imported", "unknown", "unknown", max(plans) + 1
+    for writer, reasons in log.recompiles.items():
+        for rank in (ranks[x] for x in ranks if x[1:] == writer[1:]):
+            plans[rank].recompiles = [*dict.fromkeys(reasons)]
+    run = path.name, log.torch or "unknown", "imported", "unknown", "unknown", max(plans) + 1
     return Plan(*run, list(plans.values()), notes=notes)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..common.errors import FusecheckError, UsageError
 from ..common.files import open_text
+from . import aoti, caches
 from .lines import read_lines, too_large, unwrapped
 from .writers import LAUNCHERS_PREFIX, Writer, natural, writer_of
 
@@ -22,6 +23,10 @@ _START_OF_AN_EXCERPT = re.compile(
     r"|torch\.ops\.\w+\.\w+\.\w+\((buf|arg)|^from ctypes import c_void_p"
 )
 _LAST_LINE = "compiled_module_main("
+_TUNING = "Compile-time auto-tuning block"
+_OUTPUT_CODE, _RECOMPILE = '{"inductor_output_code"', '{"artifact": {"name": "recompile_reasons"'
+_AOTI_WRAPPER = '{"graph_dump": {"name": "inductor_aot_wrapper_code"'
+_VERSION = re.compile(r'"pytorch_version": "(\d+\.\d+[\w.+]{0,60})"')
 _PROSE_LINES = 2000
 """After so many lines that are not indented, an excerpt has ended."""
 _WRITER_IN_A_PATH = re.compile(r"rank[=_]\d+|pid[=_]\d+|_TP\d+")
@@ -42,16 +47,22 @@ class Module:
 class Log:
     modules: list[Module] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    torch: str = ""
+    """The version, if a trace tells it."""
+    recompiles: dict[Writer, list[str]] = field(default_factory=dict)
+    """The guard that failed, for each recompile that a trace tells."""
 
 
 def read_log(path: Path, lines: Iterable[str] | None = None) -> Log:
     """`lines` are those of `path`, if the caller has opened it."""
+    if path.is_dir() and (ranks := caches.rank_folders(path)):
+        return _read_cache(path, ranks)
     files, log = _files(path), Log()
     if (size := sum(file.stat().st_size for file in files)) > SIZE_LIMIT:
         raise UsageError(too_large(path, f"{size / 2**30:.1f} GiB", SIZE_LIMIT))
     empty = []
     for file in files:
-        splitter = _Splitter(file, log.skipped)
+        splitter = _Splitter(file, log)
         if lines is None:
             with open_text(file) as text:
                 found = splitter.split(read_lines(text, file, SIZE_LIMIT))
@@ -64,12 +75,31 @@ def read_log(path: Path, lines: Iterable[str] | None = None) -> Log:
     if not log.modules:
         raise FusecheckError(
             f"{path} holds no output code of Inductor. Expected a TORCH_LOGS=output_code log, "
-            "an output_code.py, a torch_compile_debug folder, a TORCH_TRACE file or a saved plan"
+            "an output_code.py, a torch_compile_debug folder, a TORCH_TRACE file, vLLM's compile "
+            "cache or a saved plan"
         )
     if empty:
         more = f" and {len(empty) - 5} more" * (len(empty) > 5)
         log.skipped.append(f"files with no output code: {', '.join(empty[:5])}{more}")
     return log
+
+
+def _read_cache(path: Path, ranks: list[Path]) -> Log:
+    log, artifacts = Log(), [*map(caches.artifacts_in, ranks)]
+    if (size := sum(x.stat().st_size for own in artifacts for x in own)) > SIZE_LIMIT:
+        raise UsageError(too_large(path, f"{size / 2**30:.1f} GiB", SIZE_LIMIT))
+    for rank, own in enumerate(artifacts):
+        for artifact in own:
+            if not (found := caches.code_in(artifact)):
+                raise FusecheckError(f"{artifact} holds no output code of Inductor")
+            writer = writer_of("")._replace(rank=rank)
+            log.modules += (Module(writer, True, code=_without_tuning(x)) for x in found)
+    return log
+
+
+def _without_tuning(code: str) -> str:
+    """A module that tunes its kernels as it compiles begins with a quoted copy of them."""
+    return "".join(code.partition("# AOT ID")[1:]) if _TUNING in code[:200] else code
 
 
 def _in_file(writer: Writer, name: str) -> Writer:
@@ -97,13 +127,16 @@ class _Draft:
     module: Module
     lines: list[str] = field(default_factory=list)
     prose: int = 0
+    is_aoti: bool = False
 
 
 class _Splitter:
     """Sorts lines by their writers, since ranks that share a terminal interleave theirs."""
 
-    def __init__(self, file: Path, skipped: list[str]) -> None:
-        self._file, self._skipped = file, skipped
+    def __init__(self, file: Path, log: Log) -> None:
+        self._file, self._log, self._skipped = file, log, log.skipped
+        self._is_in_tuning = False
+        self._reasons: list[str] | None = None
         self._open: dict[Writer, _Draft] = {}
         self._done: list[Module] = []
         self._codes: dict[str, str] = {}
@@ -115,7 +148,7 @@ class _Splitter:
             self._feed(line)
         for writer, draft in list(self._open.items()):
             ended = any(_LAST_LINE in line for line in draft.lines[-5:])
-            draft.module.is_open = self._marked and not ended
+            draft.module.is_open = self._marked and not (ended or draft.is_aoti)
             self._close(writer)
         return self._done
 
@@ -123,7 +156,12 @@ class _Splitter:
         if line[:1] == "\t" and self._marked:
             if self._traced:
                 self._open[self._traced].lines.append(line[1:])
+            elif self._reasons is not None and (reason := line.strip().strip('[]",')):
+                self._reasons.append(reason)
             return
+        self._reasons = None
+        if '"pytorch_version"' in line and (version := _VERSION.search(line)):
+            self._log.torch = version[1]
         if self._traced and line:
             self._close(self._traced)
             self._traced = None
@@ -161,18 +199,26 @@ class _Splitter:
             (draft or self._begin(writer, has_start=False)).lines.append(text)
 
     def _trace_entry(self, header: str, entry: str) -> None:
-        if not entry.startswith('{"inductor_output_code"'):
+        if not entry.startswith((_OUTPUT_CODE, _AOTI_WRAPPER, _RECOMPILE)):
             return
         try:
             rank = json.loads(entry).get("rank")
         except (ValueError, RecursionError):
             rank = None
-        self._traced = writer_of(header)._replace(rank=rank if isinstance(rank, int) else None)
-        self._begin(self._traced, has_start=True)
+        writer = writer_of(header)._replace(rank=rank if isinstance(rank, int) else None)
+        if entry.startswith(_RECOMPILE):
+            self._reasons = self._log.recompiles.setdefault(writer, [])
+        else:
+            self._traced = writer
+            self._begin(writer, has_start=True).is_aoti = entry.startswith(_AOTI_WRAPPER)
 
     def _bare_line(self, prefix: str, text: str) -> None:
         if text.startswith("# AOT ID"):
+            self._is_in_tuning = False
             self._begin(writer_of(prefix), has_start=True).lines.append(text)
+            return
+        self._is_in_tuning = self._is_in_tuning or text.startswith(_TUNING)
+        if self._is_in_tuning:
             return
         if not self._open and not _START_OF_AN_EXCERPT.search(text):
             return
@@ -203,10 +249,11 @@ class _Splitter:
         if not (draft := self._open.pop(writer, None)):
             return
         code = "\n".join(draft.lines)
-        if "Compile-time auto-tuning block" in code[:200]:  # A quoted copy of the kernels.
-            code = "".join(code.partition("# AOT ID")[1:])
-        if any(map(_CODE.search, draft.lines if code else ())) or (
-            draft.module.has_start and draft.module.is_open
+        code = aoti.as_python(code) if draft.is_aoti else _without_tuning(code)
+        if (
+            draft.is_aoti
+            or any(map(_CODE.search, draft.lines if code else ()))
+            or (draft.module.has_start and draft.module.is_open)
         ):
             draft.module.code = self._codes.setdefault(code, code)
             self._done.append(draft.module)

@@ -82,6 +82,19 @@ class PlanAssertions:
             if category not in found:
                 self._fail(rank, f"no {category} miss; there are: {', '.join(found) or 'none'}")
 
+    def assert_pass_matched(self, name: str, times: int | None = None) -> None:
+        """The server's own pass `name` has matched at all, or just so many `times`."""
+        __tracebackhide__ = True
+        for rank in self.ranks:
+            if not rank.server:
+                raise UsageError("only a plan of the vLLM workload counts the matches of passes")
+            if (found := rank.server.passes.get(name)) is None:
+                on = ", ".join(rank.server.passes) or "none"
+                self._fail(rank, f"the pass {name} did not run; those that did: {on}")
+            if not found if times is None else found != times:
+                wanted = f", not {times}" * (times is not None)
+                self._fail(rank, f"the pass {name} matched {count(found, 'time')}{wanted}")
+
     def assert_collectives(self, *expected: str, phase: str | None = None) -> None:
         """Just these collectives run, in this order. `all_gather` names any of its forms."""
         __tracebackhide__ = True

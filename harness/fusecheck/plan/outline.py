@@ -65,6 +65,8 @@ def _graph_lines(graph: Graph, counted: bool) -> Iterator[str]:
 
 
 def graph_conditions(graph: Graph) -> Iterator[str]:
+    if graph.tokens:
+        yield f"for {' to '.join(dict.fromkeys(map(str, graph.tokens)))} tokens"
     if graph.cuda_graphs:
         yield f"in {count(graph.cuda_graphs, 'CUDA graph')}"
     if graph.not_in_cuda_graphs:

@@ -19,7 +19,7 @@ from ..costs.machine import H100, Machine, ranks_per_node
 from .assertions import PlanAssertions
 from .launch import Launch
 from .memory import memories_of
-from .model import Graph, Missed, RankPlan, Totals
+from .model import Graph, Missed, RankPlan, Server, Totals
 from .outline import outline, rank_groups
 from .price.launches import Pricer
 from .price.steps import slowest, timelines
@@ -143,6 +143,23 @@ class Plan(PlanAssertions):
     def release(self) -> str:
         return release_name(self.torch)
 
+    @property
+    def server(self) -> Server | None:
+        return self.ranks[0].server
+
+    @property
+    def releases(self) -> str:
+        """Those that a golden file records it under: `2.11`, or `2.11 with vllm 0.26`."""
+        name, _, version = (self.server.engine if self.server else "").partition(" ")
+        return self.release + f" with {name} {release_name(version)}" * bool(name)
+
+    def batch_times(self) -> dict[int, float]:
+        """A server's microseconds for a decode step, by the number of its requests."""
+        rank, steps = self.ranks[0], self.server.batches if self.server else []
+        played = (timelines([dataclasses.replace(rank, step=x)], self.pricer, 0)[0] for x in steps)
+        requests = (x.serving.batch.requests if x.serving else 0 for x in steps)
+        return {n: round(x.microseconds, 2) for n, x in zip(requests, played, strict=True)}
+
     def __str__(self) -> str:
         return outline(self)
 
@@ -169,7 +186,8 @@ class Plan(PlanAssertions):
         if not plan.ranks or not all(rank.graphs or rank.step for rank in plan.ranks):
             raise ValueError("it has no graphs")
         for rank in plan.ranks:
-            run = {event.graph for event in rank.step.events} if rank.step else set()
+            steps = filter(None, [rank.step, *(rank.server.batches if rank.server else ())])
+            run = {event.graph for step in steps for event in step.events}
             if run - {None, *range(len(rank.graphs))}:
                 raise ValueError(f"the step of rank {rank.rank} runs a graph that it lacks")
         return plan

@@ -149,7 +149,9 @@ def _sizes(old: RankPlan, new: RankPlan) -> str:
         )
         return SIZES_ALONE if ops[0] == ops[1] and sizes[0] != sizes[1] else ""
     shapes = [[(x.size, *(y.size for y in x.operands)) for x in side] for side in launches]
-    if was.elements == now.elements or was.tensors != now.tensors or shapes[0] == shapes[1]:
+    is_alike = was.elements == now.elements or was.tensors != now.tensors or shapes[0] == shapes[1]
+    batches = {x.step.serving.batch for x in (old, new) if x.step and x.step.serving}
+    if is_alike and len(batches) < 2:
         return ""
     calls = [
         Counter((*x.ops, *(x.dtypes or ())) for x in side if not x.is_kernel and x.ops != ["sum"])

@@ -11,7 +11,8 @@ from .outline import launch_line
 from .price.demand import fitted
 from .price.launches import EAGER, NO_SIZES, Price, Pricer
 from .price.playout import play
-from .price.queue import PriceOf, Queued, queue_of
+from .price.queue import PriceOf, Queued
+from .price.steps import served_queue
 from .step import Event, Step
 
 Pair = tuple[RankPlan, RankPlan]
@@ -44,7 +45,7 @@ class Scales:
         """Unless `exact`, the sides count bytes in different ways, and all launches cost alike."""
         self.is_full = exact and not any(_lacks_work(*pair) for pair in pairs)
         self._pairs = pairs if self.is_full else [_filled_in(*pair) for pair in pairs]
-        self._world_size = world_size
+        self._world_size, self._machine = world_size, pricers[1].machine
         graphs = [graph for pair in self._pairs for rank in pair for graph in rank.graphs]
         self._examples = {id(x): graph.examples for graph in graphs for x in graph.launches}
         self._ways: list[tuple[PriceOf, PriceOf]] = [(pricers[0].price, pricers[1].price)]
@@ -80,12 +81,14 @@ class Scales:
 
     def _step_sign(self, *price_of: PriceOf) -> int:
         """The step's time decides. Where that is level, the GPU's does, and then the host's."""
-        host = fitted()["host"]
+        host, machine = fitted()["host"], self._machine
         # A respelling can add a view, which must not decide anything.
         host_ops = [min(x.step.host_ops if x.step else 0 for x in pair) for pair in self._pairs]
         olds, news = (
             [
-                queue_of(pair[side], _all_of(pair[side], ops, self.is_full), price_of[side], host)
+                served_queue(
+                    pair[side], _all_of(pair[side], ops, self.is_full), price_of[side], machine
+                )
                 for pair, ops in zip(self._pairs, host_ops, strict=True)
             ]
             for side in (0, 1)
@@ -160,7 +163,13 @@ def _filled_in(old: RankPlan, new: RankPlan) -> Pair:
         sizes = graph.examples or news[at].examples or examples
         return replace(graph, examples=sizes, arguments=news[at].arguments, copied_bytes=copied)
 
-    step = old.step and new.step and replace(old.step, host_ops=new.step.host_ops)
+    step = (
+        old.step
+        and new.step
+        and replace(
+            old.step, host_ops=new.step.host_ops, serving=old.step.serving or new.step.serving
+        )
+    )
     return replace(old, graphs=[filled(*x) for x in enumerate(old.graphs)], step=step), new
 
 
@@ -191,6 +200,7 @@ def _all_of(rank: RankPlan, host_ops: int, has_waits: bool) -> Step:
     events += (Event(graph=at) for at in graphs if rank.step)
     events += map(Event, rank.step.further if rank.step else ())
     step = Step.of(events)
+    step.serving = rank.step.serving if rank.step else None
     step.host_ops, step.waits = host_ops, rank.step.waits if rank.step and has_waits else []
     return step
 

@@ -21,6 +21,7 @@ from ..common import marker
 from ..common.patches import Patches
 from ..plan import Eager, Graph, RankPlan
 from ..targets.execution.failures import describe_failure
+from ..targets.execution.vllm_cache import bypass_vllms_cache
 from ..targets.gpus import device_model
 from .evaluation import Evaluation
 from .journal import Journal
@@ -73,6 +74,7 @@ class Recording:
         self._patches.replace(marker, "on_end", self._steps.mark)
         watch_runtime(self._patches, self._watch)
         when_imported("triton", lambda _: watch_triton(self._patches, self._watch))
+        when_imported("vllm.envs", bypass_vllms_cache)
         when_imported("torch._dynamo", self._follow_dynamo)
         # Only then, so that Inductor is imported under the program's own settings.
         when_imported("torch._inductor.compile_fx", self._record)

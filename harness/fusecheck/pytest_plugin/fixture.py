@@ -146,7 +146,7 @@ class Fusion:
             self._record("note", f"some golden files are older: an update would add {added}")
         if stand_in:
             note = (
-                f"golden files that do not list torch {plan.release} were compared with {stand_in}"
+                f"golden files that do not list torch {plan.releases} were compared with {stand_in}"
             )
             self._record("note", note)
 

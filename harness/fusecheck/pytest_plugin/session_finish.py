@@ -10,6 +10,7 @@ from ..common.errors import FusecheckError
 from ..common.files import remove_unfinished, write_atomically
 from ..common.text import count, printable
 from ..golden import inline, unused
+from ..golden.format import torch_of
 from ..golden.markdown import summary
 from ..golden.pending import Pending
 from ..golden.verdict import Proposal, tally
@@ -93,7 +94,7 @@ class SessionFinish:
             path = os.path.normpath(self._config.rootpath / old.file)
             gone = not (self._config.rootpath / old.test.partition("::")[0]).exists()
             rerun = old.test in ran and old.target == session.runner.target
-            return gone or (old.release == session.release and (rerun or path in used))
+            return gone or (torch_of(old.release) == session.release and (rerun or path in used))
 
         try:
             Pending(self._config.rootpath).replace(outdated, failed)

@@ -47,7 +47,6 @@ def engine_config(
     defaults = {
         "max_num_batched_tokens": most,
         "max_num_seqs": min(most, max(1024, tokens * bool(context))),
-        "use_tqdm_on_load": False,
         "distributed_executor_backend": "mp",  # Never started; naming it avoids a search for Ray.
         # vLLM 0.11 refuses its own default of 4 GiB for each rank on a small host.
         **({"swap_space": 0} if "swap_space" in known else {}),

@@ -49,7 +49,8 @@ class Session:
         self._wanted = self._wanted or Batch(prompts, tokens, -(-tokens // prompts))
         most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // (1 + self._drafts))
         context = context or min(_USUAL_CONTEXT, longest)
-        self._table = [Batch(x, x, context) for x in _TABLE if x <= most and context > 1]
+        has_table = context > 1 and not rank  # The first rank's stands for all.
+        self._table = [Batch(x, x, context) for x in _TABLE if x <= most and has_table]
         self._names, self._steps = itertools.count(), dict[Batch, Step]()
         self._matches = Counter[str]()
 
@@ -141,7 +142,9 @@ class Session:
         }
         known = inspect.signature(Request).parameters
         request = Request(**{key: value for key, value in arguments.items() if key in known})
-        request.num_computed_tokens = length - uncached
+        if cached := length - uncached:  # As vLLM does for a prefix that another server has sent.
+            self._core.scheduler.kv_cache_manager.allocate_slots(request, cached)
+            request.num_computed_tokens = cached
         self._core.add_request(request)
         return name
 

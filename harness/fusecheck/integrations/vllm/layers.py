@@ -1,5 +1,6 @@
 """Keeping only some of a model's layers, and describing those for the price of the whole."""
 
+import copy
 import re
 import sys
 from collections import Counter
@@ -10,32 +11,64 @@ from typing import Any
 import torch
 
 from ...common.errors import UsageError
-from ...common.patches import Patches
+from ...common.patches import Patches, arguments_of
 from ...plan.serving import Attention, Experts, Layer
 
-_NUMBER = re.compile(r"\.(\d+)(?:\.|$)")
+_NUMBER = re.compile(r"(?:^|\.)(\d+)(?:\.|$)")
 _WINDOWS = "sliding_window", "attention_chunk_size"
+_kinds_by_model: dict[Hashable, list[int]] = {}
 
 
 class Cut:
-    """All layers are built, which is quick, and then all but a few of each kind are dropped."""
+    """All layers are first built only to learn their kinds, and then a few of each are kept."""
 
     def __init__(self, config: Any, at_least: int | None) -> None:
         self._config, self._at_least = config, at_least
         self._whole = config.model_config.hf_text_config.num_hidden_layers
         if at_least and at_least > self._whole:
             raise UsageError(f"the model has only {self._whole} layers")
-        self._prefix = ""
+        self._prefix, self._built = "", self._whole
         self._kept: dict[int, torch.nn.Module] = {}
         self._stands_for: Mapping[int, int] = {}
 
     def install(self, patches: Patches) -> None:
+        if self._config.model_config.using_transformers_backend():
+            self._cut_config()
+        else:
+            self._wrap_factory(patches)
+
+    def _cut_config(self) -> None:
+        """transformers builds its own layers, and lists their kinds in the config."""
+        model = self._config.model_config
+        text = model.hf_text_config
+        lists = {k: x for k, x in vars(text).items() if type(x) is list and len(x) == self._whole}
+        kinds = [repr([x[number] for x in lists.values()]) for number in range(self._whole)]
+        kept = chosen(kinds, self._at_least or self._whole)
+        vars(text).update({name: [x[number] for number in kept] for name, x in lists.items()})
+        text.num_hidden_layers = self._built = len(kept)
+        self._stands_for = dict(enumerate(kept.values()))
+        if hasattr(model, "model_arch_config"):
+            model.model_arch_config = model.get_model_arch_config()
+
+    def find_layers(self, model: torch.nn.Module) -> None:
+        """Where the config was cut, they are the list of that length with the most weights."""
+        if self._stands_for and not self._kept:
+            lists = (x for x in model.modules() if isinstance(x, torch.nn.ModuleList))
+            fitting = (x for x in lists if len(x) == self._built)
+            self._kept = dict(enumerate(max(fitting, key=lambda x: _bytes(x.parameters()))))
+
+    def _wrap_factory(self, patches: Patches) -> None:
         """A model's module imports vLLM's factory of layers by name, before or after this."""
         source = import_module("vllm.model_executor.models.utils")
         stock = source.make_layers
 
         def make_layers(*args: Any, **kwargs: Any) -> Any:
-            return self._cut(*stock(*args, **kwargs), kwargs.get("prefix") or args[2])
+            count, build, prefix = [*arguments_of(stock, args, kwargs).values()][:3]
+            if self._kept or count != self._whole:
+                return stock(*args, **kwargs)
+            self._prefix, self._stands_for = prefix, self._choose(build, prefix)
+            self._kept = {number: build(prefix=f"{prefix}.{number}") for number in self._stands_for}
+            return 0, len(self._kept), torch.nn.ModuleList(self._kept.values())
 
         def rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
             for module in [*sys.modules.values()]:
@@ -45,25 +78,28 @@ class Cut:
         rebind(stock, make_layers)
         patches.callback(rebind, make_layers, stock)
 
-    def _cut(self, start: int, end: int, layers: Any, prefix: str) -> tuple[int, int, Any]:
-        if self._kept or len(layers) != self._whole:
-            return start, end, layers
-        self._prefix = prefix
-        self._stands_for = chosen([*map(_kind, layers)], self._at_least or self._whole)
-        self._kept = {number: layers[number] for number in self._stands_for}
-        for names in vars(self._config.compilation_config).values():
-            is_by_layer = isinstance(names, dict | list)
-            for name in [x for x in names if self._is_dropped(x)] if is_by_layer else ():
-                names.pop(name) if isinstance(names, dict) else names.remove(name)
-        return 0, len(self._kept), torch.nn.ModuleList(self._kept.values())
+    def _choose(self, build: Callable[..., torch.nn.Module], prefix: str) -> dict[int, int]:
+        if self._at_least in (None, self._whole):
+            return dict.fromkeys(range(self._whole), 1)
+        key = self._config.compute_hash(), self._config.model_config.hf_config.to_json_string()
+        if key not in _kinds_by_model:  # One process captures several ranks.
+            _kinds_by_model[key] = self._kinds(build, prefix)
+        return chosen(_kinds_by_model[key], self._at_least or 1)
 
-    def _number(self, name: object) -> int | None:
-        is_ours = isinstance(name, str) and self._prefix and name.startswith(f"{self._prefix}.")
-        found = is_ours and _NUMBER.match(str(name), len(self._prefix))
-        return int(found[1]) if found and int(found[1]) < self._whole else None
+    def _kinds(self, build: Callable[..., torch.nn.Module], prefix: str) -> list[int]:
+        # A layer enters itself in vLLM's tables as it is built.
+        tables = vars(self._config.compilation_config).values()
+        before = [(table, copy.copy(table)) for table in tables if isinstance(table, dict | list)]
+        kinds = [_kind(build(prefix=f"{prefix}.{number}")) for number in range(self._whole)]
+        for table, entries in before:
+            table.clear()
+            table.update(entries) if isinstance(table, dict) else table.extend(entries)
+        return [*map(kinds.index, kinds)]
 
-    def _is_dropped(self, name: object) -> bool:
-        return self._number(name) not in (None, *self._kept)
+    def _number(self, name: str) -> int:
+        """-1 for what is in none of the model's layers, such as a draft model's attention."""
+        found = name.startswith(self._prefix) and _NUMBER.search(name, len(self._prefix))
+        return int(found[1]) if found and int(found[1]) in self._kept else -1
 
     def weights_left_out(self) -> int:
         """In bytes. Layers share their buffers, such as the table of rotations."""
@@ -75,7 +111,7 @@ class Cut:
     def cache_bytes(self, specs: Mapping[str, Any], context: int) -> int:
         """What one request takes of the whole model's KV cache."""
         return sum(
-            self._stands_for.get(self._number(name), 1) * _cache_of_a_request(spec, context)  # type: ignore[arg-type]
+            self._stands_for.get(self._number(name), 1) * _cache_of_a_request(spec, context)
             for name, spec in specs.items()
         )
 

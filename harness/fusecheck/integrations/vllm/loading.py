@@ -13,6 +13,7 @@ from ...common.patches import returns
 from ...common.releases import release_name
 from ...targets.described.libraries import load_empty_driver
 from ...targets.execution import torch_settings
+from ...targets.execution.vllm_cache import bypass_vllms_cache
 from . import plugin
 
 RELEASES = ("0.11", "0.26", "0.35")
@@ -41,19 +42,10 @@ def import_vllm() -> None:
     os.environ.update(_VARIABLES)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     torch_settings.apply(_effects_of_import())
-    _bypass_cache()
+    bypass_vllms_cache(import_module("vllm.envs"))
     if os.environ.get(plugin.VARIABLE):
         warnings.warn(f"{plugin.VARIABLE} turns fixes on in vLLM, also under stock", stacklevel=2)
     plugin.register()  # vLLM does so only once, and this rank serves many jobs.
-
-
-def _bypass_cache() -> None:
-    """A hit would skip Inductor. vLLM must still compile ahead of time where it usually does."""
-    envs = import_module("vllm.envs")
-    for name in ("VLLM_USE_AOT_COMPILE", "VLLM_USE_MEGA_AOT_ARTIFACT"):
-        if name in envs.environment_variables:
-            os.environ[name] = str(int(getattr(envs, name)))
-    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
 
 
 @functools.cache

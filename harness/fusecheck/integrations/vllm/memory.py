@@ -28,6 +28,7 @@ class Budget:
     def profile(self, worker: Any) -> None:
         """As the worker does: the largest batch runs once, and the cache gets the rest."""
         runner, watch, cache = worker.model_runner, self._steps.watch, self._config.cache_config
+        self._cut.find_layers(worker.get_model())
         draft = getattr(getattr(runner, "drafter", None), "model", None)
         models = (x for x in (worker.get_model(), draft) if isinstance(x, torch.nn.Module))
         with watch.paused():

@@ -4,17 +4,21 @@ import gc
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 from vllm import envs
 from vllm.distributed import parallel_state
+from vllm.model_executor import utils
 from vllm.model_executor.layers import rotary_embedding
-from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.layers.quantization.utils import fp8_utils
+from vllm.model_executor.model_loader import dummy_loader
 from vllm.multimodal import MULTIMODAL_REGISTRY
-from vllm.v1.worker import dp_utils, gpu_worker
+from vllm.v1.worker import gpu_worker
 
 from ...common.patches import Patches, returns
 from ...targets.described import values
@@ -26,16 +30,14 @@ def stand_in(patches: Patches, config: Any) -> None:
     _replicas_have_the_same_batch(patches, config.parallel_config.data_parallel_rank)
     _no_processor(patches)
     _ops_without_fake_kernels(patches)
-    # As if loaded from a checkpoint. vLLM marks a scale that none has with a negative number.
-    patches.replace(
-        DummyModelLoader, "load_weights", lambda _, model, *__: values.forget([*model.parameters()])
-    )
+    _weights_as_if_loaded(patches)
     # These build and time kernels, and change no launch of a step.
     for name in ("kernel_warmup", "warmup_kernels"):
         if hasattr(gpu_worker, name):
             patches.replace(gpu_worker, name, returns(None))
     patches.replace(gc, "collect", returns(0))  # vLLM asks for one around each CUDA graph.
     patches.replace(gc, "freeze", returns(None))
+    patches.replace(tqdm, "display", returns(None))
 
 
 def _forget_the_last_engine(patches: Patches) -> None:
@@ -45,11 +47,29 @@ def _forget_the_last_engine(patches: Patches) -> None:
             setattr(parallel_state, name, None)
     parallel_state._group_name_counter.clear()
     rotary_embedding._ROPE_DICT.clear()  # Its tables belong to an earlier job's fake mode.
-    import_module("vllm.compilation.monitor").set_cudagraph_capturing_enabled(True)
+    vars(import_module("vllm.compilation.monitor"))["cudagraph_capturing_enabled"] = True
     if workspace := sys.modules.get("vllm.v1.worker.workspace"):
         workspace.reset_workspace_manager()
     if hasattr(envs, "enable_envs_cache"):
         patches.replace(import_module("vllm.v1.engine.core"), "enable_envs_cache", returns(None))
+
+
+def _weights_as_if_loaded(patches: Patches) -> None:
+    """They get no values. vLLM marks a scale that no checkpoint has given with a negative one."""
+
+    def forget(what: Any, *args: Any, **kwargs: Any) -> None:
+        values.forget([*what.parameters()] if isinstance(what, torch.nn.Module) else what)
+
+    for name in ("initialize_dummy_weights", "initialize_single_dummy_weight"):
+        if hasattr(dummy_loader, name):
+            patches.replace(dummy_loader, name, forget)
+    # One moves a weight within raw storage, and DeepGEMM's only lays scales out for its kernels.
+    for module, name, stand_in in (
+        (utils, "_in_own_storage", lambda old, new, **_: new),
+        (fp8_utils, "transform_sf_into_required_layout", lambda sf, **_: sf),
+    ):
+        if hasattr(module, name):
+            patches.replace(module, name, stand_in)
 
 
 def _groups_without_transport(patches: Patches) -> None:
@@ -58,6 +78,8 @@ def _groups_without_transport(patches: Patches) -> None:
     def without_transport(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         off = {"use_device_communicator": False, "use_message_queue_broadcaster": False}
         stock(*args, **{**kwargs, **off})
+        if args[0].unique_name.startswith("ep"):
+            args[0].device_communicator = _experts_communicator(args[0])
 
     def join_world(*args: Any, **kwargs: Any) -> None:
         ranks = list(range(dist.get_world_size()))
@@ -68,6 +90,16 @@ def _groups_without_transport(patches: Patches) -> None:
     patches.wrap(dist, "new_group", lambda stock, ranks, **_: stock(ranks, backend="fake"))
     patches.replace(gpu_worker, "init_distributed_environment", join_world)
     patches.replace(torch.cuda, "device_count", returns(dist.get_world_size()))
+
+
+def _experts_communicator(group: Any) -> SimpleNamespace:
+    """Experts exchange their tokens inside vLLM's op, so only its sizes are asked for."""
+    manager = SimpleNamespace(
+        world_size=group.world_size, rank=group.rank_in_group, support_fault_tolerance=False
+    )
+    return SimpleNamespace(
+        all2all_manager=manager, prepare_communication_buffer_for_model=returns(None)
+    )
 
 
 def _replicas_have_the_same_batch(patches: Patches, replica: int) -> None:
@@ -81,9 +113,9 @@ def _replicas_have_the_same_batch(patches: Patches, replica: int) -> None:
         values.keep(table, filled, invented=False) if table.is_cuda else table.copy_(filled)
 
     summing = SimpleNamespace(**vars(dist) | {"all_reduce": all_reduce})
-    for module in (dp_utils, sys.modules.get("vllm.v1.worker.gpu.dp_utils")):
-        if module:
-            patches.replace(module, "dist", summing)
+    for runner in ("vllm.v1.worker", "vllm.v1.worker.gpu"):  # A release has one or both.
+        if find_spec(runner) and find_spec(f"{runner}.dp_utils"):
+            patches.replace(import_module(f"{runner}.dp_utils"), "dist", summing)
 
 
 def _no_processor(patches: Patches) -> None:

@@ -17,6 +17,7 @@ from torch._guards import TracingContext
 from torch._inductor import compile_fx, config, output_code
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.fx_passes import joint_graph
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
 from torch._subclasses import fake_tensor
@@ -66,6 +67,7 @@ def generating_code(
         patches.replace(proxy_tensor, "unset_fake_temporarily", _really_on_cpu)
         patches.wrap(UniformValueConstantFolder, "__init__", _run_on_cpu)
         patches.wrap(UniformValueConstantFolder, "run", _run_on_cpu)
+        patches.wrap(joint_graph, "lazy_init", _outside_inference_mode)
         # Larger constants stay on the host; the kernels that read them are the same.
         patches.replace(GraphLowering, "constant_name", lambda graph, name, device: name)
         patches.replace(_symmetric_memory, "_is_test_mode", True)
@@ -205,6 +207,12 @@ def _with_inputs_converted(
                 context.fake_mode = theirs
         inputs = tree_map_only(is_ours, partial(theirs.from_tensor, static_shapes=True), inputs)
     return stock(model_, inputs, *args, **kwargs)
+
+
+def _outside_inference_mode(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In that mode, fake tensors would really move the constants of Inductor's patterns."""
+    with torch.inference_mode(False):
+        return stock(*args, **kwargs)
 
 
 def _without_driver(stock: Callable[..., None], *args: Any) -> None:

@@ -124,12 +124,9 @@ class Executor:
         with self.target.compiling(), recorder, steps.watching(compiles=False):
             compiled = torch.compile(case.fn, **case.compile)
             try:
-                if isinstance(case, Driver):
-                    steps.drive(case)
-                else:
-                    for args in case.all_calls:
-                        with recorder.watch.pushed():
-                            compiled(*args)
+                for args in case.all_calls:
+                    with recorder.watch.pushed():
+                        compiled(*args)
             except Exception:
                 return Done(RankPlan(env.rank, []), "", "")
         return steps.fingerprinted(Done(RankPlan(env.rank, []), "", ""))

@@ -1,0 +1,12 @@
+"""Keeping vLLM's own compile cache out of a capture, for workloads and programs alike."""
+
+import os
+from types import ModuleType
+
+
+def bypass_vllms_cache(envs: ModuleType) -> None:
+    """A hit would skip Inductor. vLLM must still compile ahead of time where it usually does."""
+    for name in ("VLLM_USE_AOT_COMPILE", "VLLM_USE_MEGA_AOT_ARTIFACT"):
+        if hasattr(envs, name):
+            os.environ[name] = str(int(getattr(envs, name)))
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
