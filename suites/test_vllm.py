@@ -1,5 +1,6 @@
 """vLLM's own models keep their fusions under vLLM's own passes. Needs vLLM, and no GPU."""
 
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -8,13 +9,15 @@ from typing import NamedTuple
 
 import pytest
 
-from fusecheck import UsageError
+from fusecheck import Plan, UsageError, cli
+from fusecheck.cli.sources import read_plan
 from fusecheck.common.releases import release_name
 from suites.harness.manual import follow_example
 from suites.targets import is_described
 
 MODEL = "fusecheck.integrations.vllm:model"
-LAYERS, LARGEST_BATCH, DECODE_BATCH = 2, 8192, 32
+SAMPLES = Path(__file__).parent / "harness" / "samples"
+LAYERS, LARGEST_BATCH, DECODE_BATCH, CONTEXT = 2, 8192, 32, 1024
 # Each release's names for sequence parallelism, and for fusing its collectives with the matmuls.
 PASSES = {
     "0.11": {
@@ -87,6 +90,7 @@ def run(fusion, vllm, case, scheduler):
         engine["kv_cache_dtype"] = "fp8"
     tokens = DECODE_BATCH if case.step == "decode" else LARGEST_BATCH
     params = {"path": f"fixtures/vllm/{case.model}", "layers": LAYERS, "tokens": tokens}
+    params |= {"context": CONTEXT} if case.step == "decode" else {}
     return fusion.run(
         MODEL, params={**params, "engine": engine}, world_size=case.world_size, scheduler=scheduler
     )
@@ -104,6 +108,7 @@ def split_norms(fusion, case, scheduler):
 def test_async_tp_costs_no_kernel(fusion, vllm, scheduler):
     plan = run(fusion, vllm, FOUNDING_CASE, scheduler)
     plan.assert_collectives_overlapped()
+    plan.assert_pass_matched("AsyncTPPass")
     with split_norms(fusion, FOUNDING_CASE, scheduler):
         plan.assert_fused("mean", "clamp")
     with fusion.known_defect(
@@ -128,9 +133,66 @@ def test_model(fusion, vllm, case, scheduler):
         with split_norms(fusion, case, scheduler):
             plan.assert_fused("mean", last)
     if case.step == "decode":
-        step = [launch for graph in plan.graphs if graph.calls for launch in graph.launches]
-        assert step and not any("n" in launch.size for launch in step)
+        serving = [graph for graph in plan.graphs if graph.calls]
+        assert serving and all(graph.tokens == [32, 32] and graph.cuda_graphs for graph in serving)
     fusion.assert_golden(plan)
+
+
+def decode(fusion, model, world_size=4, tokens=8, layers=LAYERS, **engine):
+    params = {"path": f"fixtures/vllm/{model}", "tokens": tokens, "context": CONTEXT}
+    return fusion.run(
+        MODEL, params={**params, "layers": layers, "engine": engine}, world_size=world_size
+    )
+
+
+def ops_of(plan):
+    return {op for launch in plan.ranks[0].launched() for op in launch.ops}
+
+
+def test_deepseek_with_expert_parallelism(fusion, vllm):
+    plan = decode(fusion, "deepseek-v3", 16, enable_expert_parallel=True, data_parallel_size=2)
+    layers = plan.ranks[0].step.serving.layers
+    assert [(x.stands_for, x.experts and x.experts.local) for x in layers] == [
+        *((2, None), (1, None), (57, 16), (1, 16))
+    ]
+    assert {len(x.group) for x in plan.launches if x.kind == "collective"} == {8}
+    assert 671e9 / 16 < plan.step.peak_bytes < 60e9 and plan.step.fits
+    fusion.assert_golden(plan)
+
+
+def test_lora(fusion, vllm):
+    plan = decode(fusion, "llama-70b", enable_lora=True)
+    assert {"lora_shrink", "lora_expand"} <= ops_of(plan)
+    fusion.assert_golden(plan)
+
+
+def test_a_multimodal_model_takes_embeddings(fusion, vllm):
+    plan = decode(fusion, "gemma-3-27b")
+    assert {x.attention.window for x in plan.ranks[0].step.serving.layers} == {0, 1024}
+    first = next(graph for graph in plan.graphs if graph.calls and "rsqrt" in graph.code)
+    assert not any("embedding" in launch.ops for launch in first.launches)
+    fusion.assert_golden(plan)
+
+
+def test_a_few_layers_are_priced_as_the_whole_model(fusion, vllm):
+    """Nothing is compiled, which is quick."""
+    engine = {"enforce_eager": True, "hf_overrides": {"num_hidden_layers": 6}, "max_num_seqs": 8}
+    cut, whole = (decode(fusion, "llama-70b", 1, layers=x, **engine) for x in (1, None))
+    assert len([*cut.ranks[0].launched()]) < len([*whole.ranks[0].launched()]) - 30
+    assert cut.step.busy_microseconds == pytest.approx(whole.step.busy_microseconds, rel=0.01)
+    assert cut.server.kv_cache_bytes == pytest.approx(whole.server.kv_cache_bytes, rel=0.01)
+    assert cut.batch_times() == pytest.approx(whole.batch_times(), rel=0.02)
+    assert [*cut.batch_times()] == [1, 2, 4, 8] and "argmax" in ops_of(cut)
+
+
+def test_speculative_decoding_verifies_its_drafts(fusion, vllm):
+    drafts = {"method": "mtp", "num_speculative_tokens": 1}
+    smaller = {"hf_overrides": {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}}
+    engine = {"speculative_config": drafts, "enforce_eager": True, "max_num_seqs": 4, **smaller}
+    plan = decode(fusion, "deepseek-v3", 1, tokens=4, **engine)
+    assert plan.ranks[0].step.serving.batch.tokens == 8
+    attends = [x for x in plan.ranks[0].launched() if "mla_attention" in x.ops[0]]
+    assert len(attends) == len(plan.ranks[0].step.serving.layers) + 1
 
 
 @pytest.mark.parametrize(
@@ -142,8 +204,11 @@ def test_model(fusion, vllm, case, scheduler):
         ({"engine": {"tensor_parallel_size": 2}}, "tensor_parallel_size must be 4 here"),
         ({"engine": {"max_num_batched_tokens": 64}}, "8192 tokens are more than"),
         ({"engine": {"dtype": "bf61"}}, "vLLM refuses"),
+        ({"engine": {"pipeline_parallel_size": 2}}, "cannot honour the engine argument pipeline"),
+        ({"engine": {"data_parallel_size": 3}}, "must divide the world size 4"),
+        ({"tokens": 8, "context": 8192}, "leaves no room in max_model_len"),
     ],
-    ids=["folder", "layers", "name", "world size", "tokens", "value"],
+    ids=["folder", "layers", "name", "world size", "tokens", "value", "stages", "dp", "context"],
 )
 def test_wrong_arguments_are_named(fusion, vllm, params, message):
     with pytest.raises(UsageError, match=message):
@@ -181,3 +246,27 @@ for fixes in ("", "all", "memory", ""):
     rows = [line.split()[1:] for line in said.splitlines() if line.startswith("key ")]
     assert rows[0] == ["{}", "False"] and rows[-1][0] == "{}"
     assert len({key for key, _ in rows}) == 3
+
+
+@pytest.mark.starts_ranks
+def test_a_program_with_vllms_cache(vllm, tmp_path):
+    if vllm != "0.11":
+        pytest.skip("the program builds vLLM's backend as 0.11 does")
+    program = [str(SAMPLES / "programs" / "vllm_cache.py"), str(tmp_path / "cache")]
+    starts = ["stock", "all", "all", "stock"]
+    said = subprocess.check_output([sys.executable, *program, *starts], text=True)
+    assert re.findall(r"compiled (\d), inherited by Ray: (\w+)", said) == [
+        *(("1", "False"), ("1", "True"), ("0", "True"), ("0", "False"))
+    ]
+    assert said.count("fusecheck has turned on: ") == 2
+    with pytest.raises(UsageError, match="has 2 caches"):
+        read_plan(str(tmp_path / "cache"))
+    cached = read_plan(str(tmp_path / "cache" / "rank_0_0"))
+    command = ["run", "--no-target", "--save", str(tmp_path / "plan.json"), *program, "stock"]
+    assert cli.main(command) == 0
+    recorded = Plan.load(tmp_path / "plan.json")
+    assert (
+        [x.kind for x in cached.launches]
+        == [x.kind for x in recorded.launches]
+        == ["cpp", "extern"]
+    )

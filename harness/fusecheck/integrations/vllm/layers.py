@@ -110,8 +110,10 @@ class Cut:
 
     def cache_bytes(self, specs: Mapping[str, Any], context: int) -> int:
         """What one request takes of the whole model's KV cache."""
+        mixers = self._config.compilation_config.static_forward_context
         return sum(
-            self._stands_for.get(self._number(name), 1) * _cache_of_a_request(spec, context)
+            self._stands_for.get(self._number(name), 1)
+            * _cache_of_a_request(spec, _window(mixers.get(name)), context)
             for name, spec in specs.items()
         )
 
@@ -157,15 +159,14 @@ def _bytes(tensors: Iterable[torch.Tensor]) -> int:
     return sum(x.numel() * x.element_size() for x in tensors)
 
 
-def _cache_of_a_request(spec: Any, context: int) -> int:
+def _cache_of_a_request(spec: Any, window: int, context: int) -> int:
     """A state-space layer has one page, as long as the longest request."""
-    window = _window(spec)
     tokens = min(context, window + spec.block_size) if window else context
     return int(-(-tokens // spec.block_size) * spec.page_size_bytes)
 
 
-def _window(spec: Any) -> int:
-    return next(filter(None, (getattr(spec, name, None) for name in _WINDOWS)), 0)
+def _window(module: Any) -> int:
+    return next(filter(None, (getattr(module, name, None) for name in _WINDOWS)), 0)
 
 
 def _attention(module: Any, spec: Any) -> Attention | None:
@@ -173,7 +174,7 @@ def _attention(module: Any, spec: Any) -> Attention | None:
         return None
     expanded = getattr(module, "qk_nope_head_dim", 0) + getattr(module, "qk_rope_head_dim", 0)
     sizes = module.num_heads, spec.num_kv_heads, spec.head_size
-    return Attention(*sizes, _window(spec), spec.page_size_bytes // spec.block_size, expanded)
+    return Attention(*sizes, _window(module), spec.page_size_bytes // spec.block_size, expanded)
 
 
 def _experts(layer: torch.nn.Module, replicas: int) -> Experts | None:

@@ -38,9 +38,11 @@ class Budget:
             runner.profile_run()
         memory = self._steps.end_call(counts=False).memory
         taken = (memory.peak_bytes if memory else 0) + self._cut.weights_left_out()
-        allowed = torch.cuda.get_device_properties(0).total_memory * cache.gpu_memory_utilization
-        self.left = cache.kv_cache_memory_bytes or int(allowed) - taken
-        self.specs = worker.get_kv_cache_spec()
+        self.left = cache.kv_cache_memory_bytes or int(worker.requested_memory) - taken
+        if hasattr(worker, "get_kv_cache_spec"):
+            self.specs = worker.get_kv_cache_spec()
+        else:
+            self.specs = {name: x.spec for name, x in worker.get_kv_cache_layer_configs().items()}
 
     def needed_by(self, batch: Batch) -> int:
         return batch.requests * self._cut.cache_bytes(self.specs, batch.context)

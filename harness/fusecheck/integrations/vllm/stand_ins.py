@@ -30,6 +30,7 @@ def stand_in(patches: Patches, config: Any) -> None:
     _replicas_have_the_same_batch(patches, config.parallel_config.data_parallel_rank)
     _no_processor(patches)
     _ops_without_fake_kernels(patches)
+    _no_flashinfer_sampling(patches)
     _weights_as_if_loaded(patches)
     # These build and time kernels, and change no launch of a step.
     for name in ("kernel_warmup", "warmup_kernels"):
@@ -141,3 +142,19 @@ def _ops_without_fake_kernels(patches: Patches) -> None:
     ):
         if hasattr(namespace := getattr(torch.ops, library), name):
             patches.replace(namespace, name, stand_in)
+
+
+def _no_flashinfer_sampling(patches: Patches) -> None:
+    """Only the worker's profiling run takes a top k, and FlashInfer would build kernels for it."""
+    if not find_spec("flashinfer"):
+        return
+
+    def sampled(scores: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return scores.new_empty(len(scores), dtype=torch.int32)
+
+    for module in map(import_module, ("flashinfer", "flashinfer.sampling")):
+        for name in [x for x in vars(module) if x.startswith(("top_k_", "top_p_"))]:
+            if "sampling_from" in name:
+                patches.replace(module, name, sampled)
+            elif name.endswith(("mask_logits", "renorm_probs")):
+                patches.replace(module, name, lambda scores, *_, **__: torch.empty_like(scores))

@@ -98,6 +98,8 @@ class _Dispatch(threading.local):
                 return collectives.run(func, args, self._values.note_invention)
         if func.overloadpacket in SHAPES and not kwargs:
             return SHAPES[func.overloadpacket](*args)
+        if "generator" in kwargs:  # Nothing is drawn, and some fake kernels refuse one.
+            kwargs = {**kwargs, "generator": None}
         if func is aten.index.Tensor:
             args = (args[0], self._without_masks(args[1]))
         try:
