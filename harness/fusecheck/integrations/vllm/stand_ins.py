@@ -38,7 +38,8 @@ def stand_in(patches: Patches, config: Any) -> None:
             patches.replace(gpu_worker, name, returns(None))
     patches.replace(gc, "collect", returns(0))  # vLLM asks for one around each CUDA graph.
     patches.replace(gc, "freeze", returns(None))
-    patches.replace(tqdm, "display", returns(None))
+    for name in ("display", "close"):
+        patches.replace(tqdm, name, returns(None))
 
 
 def _forget_the_last_engine(patches: Patches) -> None:

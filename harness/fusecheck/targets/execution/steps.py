@@ -35,6 +35,7 @@ class CallSteps:
         self._calls: list[list[int]] = []
         self._totals: list[list[Eager] | None] = []
         self._collectives: list[Collective] = []
+        self._is_driven = False
 
     @contextmanager
     def watching(self, compiles: bool) -> Iterator[None]:
@@ -46,6 +47,7 @@ class CallSteps:
             yield
 
     def drive(self, driver: Driver) -> None:
+        self._is_driven = True
         with self.watch.pushed():
             driver.fn(self)
 
@@ -53,7 +55,8 @@ class CallSteps:
         """A call that only warms up does not count."""
         tape, calls = self.watch.tape, self._recorder.take_calls()
         works, collectives = self.watch.totals.take()
-        self._collectives += collectives
+        if counts or not self._is_driven:  # An engine's first rank takes further steps alone.
+            self._collectives += collectives
         tape.begin_launch()
         step = step_of(tape, tape.first, tape.position, "call")
         if counts:
