@@ -74,7 +74,7 @@ class Recording:
         self._patches.replace(marker, "on_end", self._steps.mark)
         watch_runtime(self._patches, self._watch)
         when_imported("triton", lambda _: watch_triton(self._patches, self._watch))
-        when_imported("vllm.envs", bypass_vllms_cache)
+        when_imported("vllm.compilation.decorators", bypass_vllms_cache)
         when_imported("torch._dynamo", self._follow_dynamo)
         # Only then, so that Inductor is imported under the program's own settings.
         when_imported("torch._inductor.compile_fx", self._record)

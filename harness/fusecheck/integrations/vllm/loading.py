@@ -42,7 +42,7 @@ def import_vllm() -> None:
     os.environ.update(_VARIABLES)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     torch_settings.apply(_effects_of_import())
-    bypass_vllms_cache(import_module("vllm.envs"))
+    bypass_vllms_cache()
     if os.environ.get(plugin.VARIABLE):
         warnings.warn(f"{plugin.VARIABLE} turns fixes on in vLLM, also under stock", stacklevel=2)
     plugin.register()  # vLLM does so only once, and this rank serves many jobs.

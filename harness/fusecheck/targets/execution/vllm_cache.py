@@ -1,11 +1,12 @@
 """Keeping vLLM's own compile cache out of a capture, for workloads and programs alike."""
 
 import os
-from types import ModuleType
+from importlib import import_module
 
 
-def bypass_vllms_cache(envs: ModuleType) -> None:
+def bypass_vllms_cache(_: object = None) -> None:
     """A hit would skip Inductor. vLLM must still compile ahead of time where it usually does."""
+    envs = import_module("vllm.envs")
     for name in ("VLLM_USE_AOT_COMPILE", "VLLM_USE_MEGA_AOT_ARTIFACT"):
         if hasattr(envs, name):
             os.environ[name] = str(int(getattr(envs, name)))
