@@ -1,11 +1,13 @@
 """Why Dynamo left a line or a whole frame uncompiled."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
 from ..common.patches import Patches
+from ..plan.model import Incident
+from .frames import is_users, line_at
 
 _LIMIT = re.compile(r"recompile.?limit|BackendCompilerFailed|InductorError", re.IGNORECASE)
 
@@ -18,6 +20,8 @@ class BreakLog:
         """Dynamo counts no graph break where it gives up a frame, as within a loop or a `try`."""
         self._at_line: dict[tuple[str, int], str] = {}
         self._latest: str | None = None
+        self._sources: dict[str, dict[str, None]] = {}
+        """For each reason, the lines that it was given for."""
         patches.wrap(exc.Unsupported, "__init__", self._note_refusal)
         patches.wrap(convert_frame, "_compile", self._note_outcome)
 
@@ -25,11 +29,22 @@ class BreakLog:
         place = frame.f_code.co_filename, frame.f_lineno
         return self.skipped.get(frame.f_code) or self._at_line.get(place)
 
+    def incidents(self, reasons: Iterable[str]) -> list[Incident]:
+        return [
+            Incident(reason, source or None)
+            for reason in dict.fromkeys(reasons)
+            for source in self._sources.get(reason, [""])
+        ]
+
     def _note_refusal(self, stock: Callable[..., None], error: Any, *args: Any, **kw: Any) -> None:
         stock(error, *args, **kw)
         for place in error.real_stack or ():
             self._at_line[place.filename, place.lineno] = first_line(error.msg)
             self._latest = f"{first_line(error.msg)}, at {place.filename}:{place.lineno}"
+        for place in [x for x in error.real_stack or () if is_users(x.filename)][-1:]:
+            source = line_at(place.filename, place.lineno)
+            self._sources.setdefault(first_line(error.msg), {})[source] = None
+            self._sources[self._latest or ""] = {source: None}
 
     def _note_outcome(
         self, stock: Callable[..., Any], code: CodeType, *args: Any, **kw: Any
@@ -45,6 +60,8 @@ class BreakLog:
         finally:
             if self._latest and not (outcome and outcome.guarded_code):
                 self.skipped[code] = f"Dynamo skipped all of {code.co_name}: {self._latest}"
+                start = {line_at(code.co_filename, code.co_firstlineno): None}
+                self._sources[self.skipped[code]] = self._sources.get(self._latest, start)
         return outcome
 
 

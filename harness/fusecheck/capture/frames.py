@@ -1,5 +1,6 @@
 """Whose code a running frame is."""
 
+import linecache
 import sys
 import sysconfig
 import traceback
@@ -16,6 +17,10 @@ _STANDARD = sysconfig.get_path("stdlib") + "/"
 def is_users(file: str) -> bool:
     standard = file.startswith(_STANDARD) and "site-packages" not in file
     return not (standard or file.startswith(_LIBRARIES))
+
+
+def line_at(file: str, number: int) -> str:
+    return f"{file}:{number}: {linecache.getline(file, number).strip()}"
 
 
 def users_frame() -> FrameType | None:

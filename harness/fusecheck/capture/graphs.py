@@ -57,7 +57,7 @@ def describe_graph(
     ]
     for step in steps:
         step.creators = {node: provenance.creator(step.graph, node.node) for node in step.nodes}
-    dataflow, positions = provenance.describe(computed)
+    dataflow, positions, callers = provenance.describe(computed)
     returned = [*_returned_buffers(steps)]
     run = walk(module, sizes.symbols, {x.get_name(): sizes.bytes_of(x) for _, x in returned})
     launches, places = [], [*_places(steps, run.calls)]
@@ -87,6 +87,7 @@ def describe_graph(
     described = Graph(
         phase, launches, run.allocations, run.peak_bytes, code=code, dataflow=dataflow
     )
+    described.callers = callers
     described.at_peak = _alive_at_peak(run, provenance, graph)
     described.missed = find_misses(described, steps, sizes, refusals)
     price_misses(described, steps)

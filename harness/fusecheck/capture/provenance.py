@@ -72,18 +72,21 @@ class Provenance:
             found.add(creator)
         return found
 
-    def describe(self, launches: Sequence[set[Node]]) -> tuple[list[Op], dict[Node, int]]:
-        """The dataflow among the ops of `launches`, and each one's position in it."""
+    def describe(self, launches: Sequence[set[Node]]) -> tuple[list[Op], dict[Node, int], list[str]]:
+        """The dataflow among the ops of `launches`, each one's position in it, and their callers."""
         computed = set().union(*launches)
         graphs = list(dict.fromkeys(node.graph for nodes in launches for node in nodes))
         composites = {_original_name(node) for node in computed & self._unfusible_ops}
         ops: list[Op] = []
         positions: dict[Node, int] = {}
         carried: dict[Node, set[int]] = {}
+        callers: dict[str, int] = {}
         for node in (node for graph in graphs for node in graph.nodes):
             inputs = set().union(*(carried.get(arg, ()) for arg in node.all_input_nodes))
             if node in computed:
-                ops.append(Op(self._names(node, composites), sorted(inputs), source_line(node)))
+                source, *outer = _lines_of(node) or [""]
+                places = [callers.setdefault(line, len(callers)) for line in outer]
+                ops.append(Op(self._names(node, composites), sorted(inputs), source or None, places))
                 positions[node] = len(ops) - 1
                 inputs = {len(ops) - 1}
             elif isinstance(node.meta.get("val"), torch.SymInt):
@@ -91,11 +94,11 @@ class Provenance:
             carried[node] = inputs
             written = mutated_arguments(node.target, node.args, node.kwargs)
             carried.update({x: inputs for x in written if isinstance(x, Node)})
-        return ops, positions
+        return ops, positions, [*callers]
 
     def _names(self, node: Node, composites: set[str | None]) -> list[str]:
         own, original = _name(node.target), _original_name(node)
-        usual = _USUAL_NAMES.get(own, own)
+        usual = op_name(node)
         composite = original is None or original in composites or _COMPOSITE.search(original)
         if original is None or (composite and node not in self._unfusible_ops):
             names = [usual, own]  # The `exp` of a softmax must not pass for the softmax.
@@ -140,12 +143,22 @@ class Provenance:
 
 def source_line(node: Node) -> str | None:
     """The innermost line outside torch that led to `node`."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
-    if not frames:
-        return None
-    file, line, text = frames[-1]
-    return f"{file}:{line}: {text.strip()}"
+    return next(iter(_lines_of(node)), None)
+
+
+def _lines_of(node: Node) -> list[str]:
+    return users_lines(node.meta.get("stack_trace") or "")
+
+
+def users_lines(trace: str) -> list[str]:
+    """The lines of a printed stack that are outside torch. The innermost is first."""
+    frames = _FRAME.findall(trace)
+    frames = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames[-1:]
+    return [f"{file}:{line}: {text.strip()}" for file, line, text in reversed(frames)]
+
+
+def op_name(node: Node) -> str:
+    return _USUAL_NAMES.get(_name(node.target), _name(node.target))
 
 
 def _name(target: Any) -> str:

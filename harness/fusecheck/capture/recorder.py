@@ -1,6 +1,7 @@
 """Recording every graph that Inductor compiles within a block."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 from torch._dynamo import convert_frame
 from torch._dynamo import utils as dynamo_utils
 from torch._guards import CompileContext
+from torch._inductor import compile_fx
 from torch._inductor.codecache import BypassFxGraphCache, FxGraphCache
 from torch._inductor.graph import GraphLowering, SubgraphLowering
 from torch._inductor.output_code import CompiledFxGraph
@@ -15,12 +17,16 @@ from torch._inductor.output_code import CompiledFxGraph
 from ..common.errors import UsageError
 from ..common.patches import Patches, arguments_of
 from ..plan import Graph, RankPlan
+from ..plan.model import Settings
+from ..scheduler.failures import graphs_changed
 from .breaks import first_line
 from .conditions import add_cuda_graphs
 from .graphs import Described, describe_graph
+from .guards import failed_guards
 from .misses import RefusalLog
 from .provenance import Provenance
 from .schedule import Schedule, ScheduledLaunch
+from .settings import add_current
 from .step.graph_runs import run_graph
 from .step.tape import OTHER_THREADS, Tape
 from .step.totals import Totals
@@ -52,6 +58,7 @@ class Recorder:
         self._by_lowering: WeakKeyDictionary[Any, Described] = WeakKeyDictionary()
         self._by_compiled: dict[int, Described] = {}
         self._positions: dict[int, int] = {}
+        self._settings = Settings()
         self._depth = 0
         self._counted_twice = 0.0
         self._patches = Patches()
@@ -65,6 +72,7 @@ class Recorder:
             # A cache hit would skip the scheduler. Both caches ask this, whatever the options say.
             patches.wrap(FxGraphCache, "_check_can_cache", _refuse_cache)
             patches.wrap(convert_frame, "_compile", self._frame)
+            patches.wrap(compile_fx, "_compile_fx_inner", self._note_settings)
             patches.wrap(GraphLowering, "run", self._nested)
             patches.wrap(GraphLowering, "codegen", self._codegen)
             patches.wrap(CompiledFxGraph, "__init__", self._pair)
@@ -78,10 +86,15 @@ class Recorder:
     def rank_plan(self, rank: int) -> RankPlan:
         breaks = dynamo_utils.counters["graph_break"] - self._earlier_breaks
         failures = (item for items in dynamo_utils.guard_failures.values() for item in items)
+        reasons = [*map(first_line, breaks.elements()), *self._breaks.skipped.values()]
+        settings = replace(self._settings, fixes_that_acted=sorted(+graphs_changed))
         return RankPlan(
             rank,
             self.graphs,
-            graph_breaks=[*map(first_line, breaks.elements()), *self._breaks.skipped.values()],
+            graph_breaks=reasons,
+            breaks=self._breaks.incidents(reasons),
+            failed_guards=failed_guards(),
+            settings=settings if self.graphs else None,
             skipped_frames=len(self._breaks.skipped),
             recompiles=list(dict.fromkeys(first_line(getattr(x, "reason", x)) for x in failures)),
         )
@@ -104,6 +117,11 @@ class Recorder:
             return stock(*args, **kwargs)
         finally:
             self._counted_twice += _seconds_in(_BACKWARDS) - before
+
+    def _note_settings(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._depth:
+            add_current(self._settings)
+        return stock(*args, **kwargs)
 
     def _nested(self, stock: Callable[..., Any], *args: Any) -> Any:
         self._depth += 1

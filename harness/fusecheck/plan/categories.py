@@ -3,7 +3,7 @@
 import re
 
 CATEGORIES = {
-    "async_tp": "async TP is on, but has left an all-gather and its matmul apart",
+    "async_tp": "async TP is on, but has left a collective and its matmul apart",
     "collective": "one side is a collective",
     "extern": "one side is a library call or a custom op",
     "device": "the two run on different devices",

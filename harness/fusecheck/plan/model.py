@@ -21,6 +21,8 @@ class Op:
     """The ops whose results it uses, as earlier positions in `Graph.dataflow`."""
     source: str | None = None
     """The user's line, as `file:line: text`."""
+    callers: list[int] = field(default_factory=list, repr=False)
+    """The lines that led to it, as positions in `Graph.callers`. The innermost is first."""
 
 
 @dataclass
@@ -135,6 +137,7 @@ class Graph:
     """How many it takes. The host checks each before every run."""
     copied_bytes: int = 0
     """Of the inputs that CUDA graphs copy before a replay, since their addresses may change."""
+    callers: list[str] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         if self.times < 0:
@@ -173,6 +176,27 @@ class Totals:
 
 
 @dataclass
+class Incident:
+    """A graph break or a guard that failed, at one line."""
+
+    reason: str
+    source: str | None
+
+
+@dataclass
+class Settings:
+    """What a rank's graphs were compiled under."""
+
+    options: dict[str, str] = field(default_factory=dict)
+    defaults: dict[str, str] = field(default_factory=dict)
+    """The values and the defaults of Inductor's options, where the two differ."""
+    passes: list[str] = field(default_factory=list)
+    """The user's own graph passes."""
+    fixes: list[str] = field(default_factory=list)
+    fixes_that_acted: list[str] = field(default_factory=list)
+
+
+@dataclass
 class RankPlan:
     rank: int
     graphs: list[Graph]
@@ -196,6 +220,10 @@ class RankPlan:
     """True for a program without optimiser steps, whose counts follow the length of its run."""
     step: Step | None = field(default=None, repr=False)
     """None in a log, and in a plan of format 1 or 2."""
+    breaks: list[Incident] = field(default_factory=list, repr=False)
+    failed_guards: list[Incident] = field(default_factory=list, repr=False)
+    """Where `graph_breaks` and `recompiles` have happened."""
+    settings: Settings | None = field(default=None, repr=False)
 
     @property
     def has_details(self) -> bool:

@@ -53,6 +53,14 @@ class Memory:
     by_kind: dict[str, int] = field(default_factory=dict)
     by_line: list[Held] = field(default_factory=list, repr=False)
     """The largest first."""
+    curve: list[list[int]] = field(default_factory=list, repr=False)
+    """The allocated bytes over the step, thinned out. A point has a position in the step's order,
+    the number of that graph's launches that have run, and the bytes.
+    """
+
+    def __post_init__(self) -> None:
+        if any(len(point) != 3 for point in self.curve):
+            raise ValueError("each point of a memory curve must have three numbers")
 
 
 @dataclass

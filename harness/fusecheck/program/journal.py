@@ -23,6 +23,7 @@ from ..plan.step import Step
 from ..targets.outcome import Done, Raised
 
 _COUNT = struct.Struct("q")
+_TOTALS = "eager", "collectives", "graph_breaks", "skipped_frames", "breaks", "settings"
 
 
 class Journal:
@@ -116,7 +117,7 @@ def processes(folder: Path) -> Iterator[Process]:
             process.plan.eager = first_seen  # All that a process which was killed has told.
             if totals:
                 told = rank_from_json(totals)
-                for name in ("eager", "collectives", "graph_breaks", "skipped_frames"):
+                for name in _TOTALS:
                     setattr(process.plan, name, getattr(told, name))
             for number, graph in zip(numbers, process.plan.graphs, strict=True):
                 graph.calls = calls[number] if number < len(calls) else 0

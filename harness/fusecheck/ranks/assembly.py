@@ -84,6 +84,10 @@ def _hide_secrets(plan: Plan, found: frozenset[str]) -> None:
     quoting = (texts for x in plan.ranks for texts in (x.recompiles, x.graph_breaks, x.invented))
     for texts in (plan.notes, *quoting):
         texts[:] = [secrets.hide(text, found) for text in texts]
+    for incident in (x for rank in plan.ranks for x in (*rank.breaks, *rank.failed_guards)):
+        incident.reason = secrets.hide(incident.reason, found)
+    for options in (rank.settings.options for rank in plan.ranks if rank.settings):
+        options |= {name: secrets.hide(value, found) for name, value in options.items()}
 
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:

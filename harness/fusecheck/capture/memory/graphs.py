@@ -80,6 +80,7 @@ class GraphRun:
         dead, uses = Counter(ledger.take_dead()), Counter(self.inputs)
         inputs = dict(enumerate(self.inputs))
         made: dict[int, Buffer] = {}
+        ledger.within_graph = 0
         for action, number in self.history.actions:
             if action == "allocate":
                 name, size = self.history.buffers[number]
@@ -91,10 +92,12 @@ class GraphRun:
                 ledger.release(made.pop(number))
             elif action == "call" and number in self.buffers.launches:
                 use_workspace(self.buffers.launches[number])
+                ledger.within_graph += 1
             elif action == "drop" and (given := inputs.pop(number)):
                 # Two inputs can be views of one storage, which lives until both are dropped.
                 uses[given] -= 1
                 ledger.let_go([given] * (0 if uses[given] else dead.pop(given, 0)))
+        ledger.within_graph = None
         for tensor, (origin, number) in zip(outputs, self.history.outputs, strict=False):
             if tensor is not None and not ledger.buffer_of(storage := tensor.untyped_storage()):
                 # A described GPU gives each output a storage of its own, even a view of an input.

@@ -62,6 +62,8 @@ class Movement:
     reserved: int
     tensors: int
     is_overdrawn: bool
+    within_graph: int | None
+    """If a graph makes it, how many of that graph's launches have run."""
 
 
 class _Holder(weakref.ref[Any]):
@@ -84,6 +86,7 @@ class Ledger:
     is_in_backward: bool = False
     """Whether the latest launch was part of a backward."""
     tensor_bytes: int = 0
+    within_graph: int | None = None
     _holders: dict[int, _Holder] = field(default_factory=dict)
     _dead: deque[_Holder] = field(default_factory=deque)
     """A storage can die at any moment and on any thread, so its end is booked later."""
@@ -173,7 +176,5 @@ class Ledger:
         allocated, reserved = self.allocator.allocated, self.allocator.reserved
         self.peak_allocated = max(self.peak_allocated, allocated)
         self.peak_reserved = max(self.peak_reserved, reserved)
-        is_overdrawn = self.allocator.is_overdrawn
-        self.on_movement(
-            Movement(allocation, is_free, allocated, reserved, self.tensor_bytes, is_overdrawn)
-        )
+        state = allocated, reserved, self.tensor_bytes, self.allocator.is_overdrawn
+        self.on_movement(Movement(allocation, is_free, *state, self.within_graph))

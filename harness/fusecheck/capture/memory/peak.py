@@ -7,13 +7,19 @@ from ...plan.step import Held, Memory
 from .allocator import Allocator, Block
 from .ledger import COMMUNICATION, WORKSPACES, Allocation, Movement
 
-_LINES = 40
+_LINES, _STRETCHES_OF_A_CURVE = 40, 150
 
 
 def memory_of(
-    movements: Sequence[tuple[Movement, bool]], at_end: Collection[Allocation], capacity: int
+    movements: Sequence[tuple[Movement, bool]],
+    positions: Sequence[int],
+    at_end: Collection[Allocation],
+    capacity: int,
 ) -> Memory | None:
-    """Each movement comes with whether it counts. `at_end` is what is alive after the last."""
+    """Each movement comes with whether it counts, and `positions` has how many events precede it.
+
+    `at_end` is what is alive after the last.
+    """
     made = {x.allocation for x, _ in movements if not x.is_free}
     at_start = {*at_end, *(x.allocation for x, _ in movements)} - made
     # A steady step would find these there, as it does the optimiser's state.
@@ -21,11 +27,14 @@ def memory_of(
     blocks, tensors = sum(x.block_size for x in late), sum(map(_tensor_bytes, late))
     peak, peak_at = sum(x.block_size for x in at_start) + blocks, 0
     most_tensors = sum(map(_tensor_bytes, at_start)) + tensors
-    reserved, fits = peak, True
+    reserved, fits, curve = peak, True, [[0, 0, peak]]
     for at, (movement, counts) in enumerate(movements, 1):
         if movement.allocation in late and not movement.is_free:
             blocks -= movement.allocation.block_size
             tensors -= _tensor_bytes(movement.allocation)
+        if counts:
+            position = max(0, positions[at - 1] - (movement.within_graph is not None))
+            curve.append([position, movement.within_graph or 0, movement.allocated + blocks])
         if counts and not movement.is_free:
             if movement.allocated + blocks > peak:
                 peak, peak_at = movement.allocated + blocks, at
@@ -41,7 +50,17 @@ def memory_of(
         (alive.discard if movement.is_free else alive.add)(movement.allocation)
     memory = Memory(peak, reserved, most_tensors, fits and peak <= capacity, capacity)
     _add_shares(memory, alive, made - late)
+    memory.curve = _thinned(curve)
     return memory
+
+
+def _thinned(curve: list[list[int]]) -> list[list[int]]:
+    """Each stretch keeps its lowest and its highest point, so the peak stays."""
+    length, kept = len(curve) // _STRETCHES_OF_A_CURVE + 1, {0, len(curve) - 1}
+    for start in range(0, len(curve), length):
+        stretch = range(start, min(start + length, len(curve)))
+        kept.update(extreme(stretch, key=lambda at: curve[at][2]) for extreme in (min, max))
+    return [curve[at] for at in sorted(kept)]
 
 
 def _tensor_bytes(allocation: Allocation) -> int:

@@ -86,6 +86,8 @@ class Classifier:
         creators = [self._dependencies.steps[use.launch].creators.get(use.node) for use in uses]
         if launches[first].kind == "collective" and (reason := async_tp.obstacle(*creators)):
             return _verdict("async_tp", reason, uses)
+        if launches[last].kind == "collective" and (reason := async_tp.before_scatter(creators[1])):
+            return _verdict("async_tp", reason, uses)
         for kind, what in (
             ("collective", "a collective"),
             ("extern", "a call, not generated code"),

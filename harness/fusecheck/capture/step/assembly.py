@@ -1,6 +1,7 @@
 """From a stretch of the tape to a Step."""
 
 import bisect
+import itertools
 from collections.abc import Hashable, Sequence
 
 from ...common.text import count
@@ -26,7 +27,7 @@ def step_of(tape: Tape, start: int, end: int, found_by: str) -> Step:
     evaluated = len(launched) - len(runs)
     runs = [run for run in runs if not _makes_state(run)]
     step = _with_streams(runs)
-    step.found_by, step.memory = found_by, _memory(tape, entries, end, has_modes)
+    step.found_by, step.memory = found_by, _memory(tape, entries, runs, end, has_modes)
     step.inputs, step.host_ops = _inputs(runs), sum(run.host_ops for run in runs)
     step.left_out = [f"{count(evaluated, 'launch', 'launches')} of evaluation"] * bool(evaluated)
     step.unseen = list(tape.unseen)
@@ -50,7 +51,9 @@ def _makes_state(run: Ran) -> bool:
     return is_factory and any(buffer.is_lasting for buffer in run.made)
 
 
-def _memory(tape: Tape, entries: Sequence[Entry], end: int, has_modes: bool) -> Memory | None:
+def _memory(
+    tape: Tape, entries: Sequence[Entry], runs: Sequence[Ran], end: int, has_modes: bool
+) -> Memory | None:
     if tape.ledger.allocator is None:
         return None
     at_end = set(tape.ledger.live)
@@ -62,7 +65,10 @@ def _memory(tape: Tape, entries: Sequence[Entry], end: int, has_modes: bool) -> 
         for x in entries
         if isinstance(x.what, Movement)
     ]
-    return memory_of(movements, at_end, tape.ledger.allocator.capacity)
+    kept = set(runs)
+    made = itertools.accumulate(isinstance(x.what, Ran) and x.what in kept for x in entries)
+    positions = [int(n) for n, x in zip(made, entries, strict=True) if isinstance(x.what, Movement)]
+    return memory_of(movements, positions, at_end, tape.ledger.allocator.capacity)
 
 
 def _with_streams(runs: Sequence[Ran]) -> Step:

@@ -1,7 +1,6 @@
 """Where in the program an eager launch comes from, and why it was not compiled."""
 
 import functools
-import linecache
 import sys
 from dataclasses import dataclass
 from types import FrameType
@@ -9,7 +8,7 @@ from types import FrameType
 import torch
 
 from ..breaks import BreakLog
-from ..frames import is_users
+from ..frames import is_users, line_at
 
 _DYNAMO = "/torch/_dynamo/eval_frame.py"
 _PARALLEL = "/torch/distributed/fsdp/", "/torch/nn/parallel/distributed.py"
@@ -39,8 +38,7 @@ def locate(breaks: BreakLog | None) -> Origin:
     while frame is not None and (origin.place == "outside" or origin.source is None):
         file, name = frame.f_code.co_filename, frame.f_code.co_name
         if origin.source is None and _is_users(file):
-            text = linecache.getline(file, frame.f_lineno).strip()
-            origin.source = f"{file}:{frame.f_lineno}: {text}"
+            origin.source = line_at(file, frame.f_lineno)
         elif origin.source is None and "/_aot_autograd/" in file:
             reason = BY_AOT_AUTOGRAD
         elif origin.source is None and not origin.is_in_module:

@@ -16,10 +16,10 @@ _OPTION = "post_grad_custom_post_pass"
 
 class _InTurn(CustomGraphPass):
     def __init__(self, passes: Sequence[Callable[[Any], object]]) -> None:
-        self._passes = passes
+        self.passes = passes
 
     def __call__(self, graph: Any) -> None:
-        for rewrite in self._passes:
+        for rewrite in self.passes:
             rewrite(graph)
 
     def uuid(self) -> None:

@@ -8,7 +8,9 @@ import torch
 from torch._dynamo import convert_frame, eval_frame
 
 from ...common.patches import Patches
+from ...plan.settings import FORCED_OPTIONS, OVERRIDES
 from ...scheduler import fixed_scheduler
+from .overrides import overriding
 from .torch_settings import checked_options
 
 # Choices made by timing or from earlier runs cannot be reproduced. A user's options still win.
@@ -23,12 +25,16 @@ _held: list[tuple[Any, Mapping[str, Any]]] = []
 def inductor_set_up(scheduler: str, options: Mapping[str, Any], *, pinned: bool) -> Iterator[None]:
     """`pinned` is false for a program that is only recorded, and must run as it would alone."""
     config = torch._inductor.config
-    asked = checked_options(config, options, "Inductor")
+    overrides = {name: options[name] for name in OVERRIDES if name in options}
+    plain = {name: value for name, value in options.items() if name not in overrides}
+    asked = checked_options(config, plain | overrides.get(FORCED_OPTIONS, {}), "Inductor")
     with Patches() as patches:
         patches.enter_context(config.patch(_INDUCTOR if pinned else {}))
         patches.enter_context(held(config, asked))
         if scheduler == "fixed":
             patches.enter_context(fixed_scheduler())
+        if overrides:
+            patches.enter_context(overriding(overrides))
         yield
 
 
