@@ -20,6 +20,7 @@ from torch.fx import Node
 from ..common.patches import Patches
 from ..common.schemas import mutated_arguments
 from ..plan import Op
+from .dtypes import dtype_names
 
 _TAG = "_fusecheck_op"
 _USUAL_NAMES = {
@@ -72,8 +73,10 @@ class Provenance:
             found.add(creator)
         return found
 
-    def describe(self, launches: Sequence[set[Node]]) -> tuple[list[Op], dict[Node, int], list[str]]:
-        """The dataflow among the ops of `launches`, each one's position in it, and their callers."""
+    def describe(
+        self, launches: Sequence[set[Node]]
+    ) -> tuple[list[Op], dict[Node, int], list[str]]:
+        """The dataflow among the ops of `launches`, their positions in it, and their callers."""
         computed = set().union(*launches)
         graphs = list(dict.fromkeys(node.graph for nodes in launches for node in nodes))
         composites = {_original_name(node) for node in computed & self._unfusible_ops}
@@ -86,7 +89,10 @@ class Provenance:
             if node in computed:
                 source, *outer = _lines_of(node) or [""]
                 places = [callers.setdefault(line, len(callers)) for line in outer]
-                ops.append(Op(self._names(node, composites), sorted(inputs), source or None, places))
+                ops.append(
+                    Op(self._names(node, composites), sorted(inputs), source or None, places)
+                )
+                ops[-1].dtype = _dtype_of(node)
                 positions[node] = len(ops) - 1
                 inputs = {len(ops) - 1}
             elif isinstance(node.meta.get("val"), torch.SymInt):
@@ -155,6 +161,11 @@ def users_lines(trace: str) -> list[str]:
     frames = _FRAME.findall(trace)
     frames = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames[-1:]
     return [f"{file}:{line}: {text.strip()}" for file, line, text in reversed(frames)]
+
+
+def _dtype_of(node: Node) -> str:
+    value = node.meta.get("val")
+    return "".join(dtype_names({value.dtype}, False)) if isinstance(value, torch.Tensor) else ""
 
 
 def op_name(node: Node) -> str:

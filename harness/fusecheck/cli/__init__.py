@@ -42,21 +42,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(options.command(options))
-    except FusecheckError as error:
-        print(printable(secrets.hide(f"fusecheck: {error}", hidden)), file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         sys.stdout = None
-        return 0
-    except OSError as error:
+        return int(getattr(options, "status_without_verdict", 0))
+    except Exception as error:
+        status = _report(error, options, hidden)
+        return int(getattr(options, "status_without_verdict", status))
+
+
+def _report(error: Exception, options: argparse.Namespace, hidden: frozenset[str]) -> int:
+    """Tell the user, and return the exit status."""
+    if isinstance(error, FusecheckError):
+        print(printable(secrets.hide(f"fusecheck: {error}", hidden)), file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    if isinstance(error, OSError):
         print(f"fusecheck: {error}", file=sys.stderr)
         return 2 if options.command.__module__.endswith(".diff") else 1  # There, 1 is a verdict.
-    except MemoryError:
+    if isinstance(error, MemoryError):
         print("fusecheck: out of memory", file=sys.stderr)
         return 3
-    except Exception:
-        traceback.print_exc()
-        print("fusecheck: this is a fault in fusecheck, and no verdict", file=sys.stderr)
-        return 3
+    traceback.print_exception(error)
+    print("fusecheck: this is a fault in fusecheck, and no verdict", file=sys.stderr)
+    return 3

@@ -3,99 +3,146 @@
 import argparse
 import dataclasses
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from typing import Any
 
+from ..common import secrets
 from ..common.errors import FusecheckError, UsageError
 from ..common.files import write_atomically
 from ..common.text import printable
 from ..plan import Plan
+from ..plan.change import Change
 from ..report.diff import Diff, Inconclusive, diff
-from ..report.progress import progress
-from ..runner import Runner
-from ..workload.job import SCHEDULERS
-from . import sources
-from .options import add_assignments, add_workload_options, output_file, run_arguments
+from ..report.markdown import diff_comment, failure_comment
+from ..report.narrowing import narrow
+from ..report.parameters import Parameters
+from . import diff_options
+from .base import revision_beside_working_tree
+from .options import run_arguments
+from .sides import Compiler, Side, as_wrong_usage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("before", metavar="BEFORE", help=sources.SOURCE_HELP)
-    add(
-        "after", metavar="AFTER", nargs="?", help="default: BEFORE again, under the --after options"
-    )
-    add_workload_options(parser)
-    add("--python", metavar="PATH", help="compile in another environment")
-    add("--after-scheduler", choices=SCHEDULERS, help="default: fixed, if nothing else differs")
-    add_assignments(parser, "--after-config", "OPTION=VALUE", "an Inductor option for AFTER alone")
-    add_assignments(parser, "--after-param", "NAME=VALUE", "an argument for AFTER alone")
-    add("--after-python", metavar="PATH", help="compile AFTER in another environment")
-    add("--json", action="store_true", help="print the changes as one JSON object")
-    add("--html", type=output_file, metavar="PATH", help="write a self-contained page")
+    diff_options.add_to(parser)
 
 
 def main(options: argparse.Namespace) -> int:
+    try:
+        found = _compare(options)
+    except FusecheckError as error:
+        if options.markdown:  # An earlier run's comment must not pass for this one's.
+            message = secrets.hide(str(error), secrets.find(options.words))
+            write_atomically(options.markdown, failure_comment(message))
+        raise
+    if options.markdown:
+        write_atomically(options.markdown, diff_comment(found))
+    if options.html:
+        from ..report.html import diff_page
+
+        write_atomically(options.html, diff_page(found))
+    print(json.dumps(_as_json(found)) if options.json else printable(found.text(options.all)))
+    return int(found.regressed)
+
+
+def _sides(options: argparse.Namespace) -> tuple[Side, Side]:
+    if options.before is None:
+        raise UsageError("give what to compare: a workload, a program or two plans")
+    if options.base is not None and options.after:
+        raise UsageError("--base gives the first side, so name only one source")
     first = run_arguments(options)
     differs = options.after or options.after_config or options.after_param or options.after_python
-    if not options.after and sources.is_file(options.before):
-        raise UsageError(f"{options.before} is a file, so give a second plan to compare it with")
+    differs = differs or options.base is not None
     second = first | {
         "scheduler": options.after_scheduler or (options.scheduler if differs else "fixed"),
         "config": first["config"] | dict(options.after_config),
         "params": first["params"] | dict(options.after_param),
     }
+    program = tuple(options.program), options.steps
+    before = Side(options.before, first, options.python, *program)
+    after = Side(
+        options.after or options.before, second, options.after_python or options.python, *program
+    )
+    if before.is_saved and not options.after and options.base is None:
+        raise UsageError(f"{options.before} is a file, so give a second plan to compare it with")
     if not differs and second == first:
         raise UsageError("both sides are the same: give AFTER or one of the --after options")
-    with Runner(options.target) as runner:
+    before.check()
+    after.check()
+    return before, after
 
-        def plan(source: str, python: str | None, arguments: dict[str, Any]) -> Plan:
-            if sources.is_file(source):
-                with _as_wrong_usage():
-                    return sources.read_plan(source)
-            sources.check_is_workload(source)
-            if python:
-                return sources.plan_from_other_python(python, source, options.target, arguments)
-            with progress(f"compiling {source}"):
-                return runner.run(source, **arguments)
 
-        before = plan(options.before, options.python, first)
-        after = plan(
-            options.after or options.before, options.after_python or options.python, second
-        )
-    with _as_wrong_usage():
+def _compare(options: argparse.Namespace) -> Diff:
+    sides, revision = _sides(options), None
+    # A program runs at least twice here, and only a described GPU keeps that from the user's files.
+    target = options.target or ("h100" if options.program else None)
+    with ExitStack() as stack, closing(Compiler(target)) as compiler:
+        if options.base is not None:
+            revision = stack.enter_context(
+                revision_beside_working_tree(options.base, *sides, compiler.is_described)
+            )
+            sides, plans = (revision.before, revision.after), revision.plans(compiler)
+        elif options.program and not compiler.is_described:
+            raise UsageError(
+                "without --base, diff runs a program only on a described GPU such as h100, which "
+                "keeps it from your files: save each side with `fusecheck run`, and compare those"
+            )
+        else:
+            plans = compiler.plan(sides[0]), compiler.plan(sides[1])
+        found = _judged(*plans, is_quiet=options.json)
+        if revision:
+            revision.add_to(found)
+        if options.narrow and found.changes and not any(side.is_saved for side in sides):
+            _narrow(found, sides, compiler)
+    return found
+
+
+def _judged(before: Plan, after: Plan, is_quiet: bool) -> Diff:
+    with as_wrong_usage():
         try:
-            changes = diff(before, after)
+            return diff(before, after)
         except Inconclusive as error:  # What did match is still worth reading.
-            if not options.json:
+            if not is_quiet:
                 print(printable(str(error.diff)), flush=True)
             raise
-    if options.html:
-        from ..report.html import diff_page
 
-        write_atomically(options.html, diff_page(changes))
-    print(json.dumps(_as_json(changes)) if options.json else printable(str(changes)))
-    return int(changes.regressed)
+
+def _narrow(found: Diff, sides: tuple[Side, Side], compiler: Compiler) -> None:
+    before, after = sides
+    is_one_source = before.source == after.source
+    params = [side.arguments["params"] if is_one_source else {} for side in sides]
+    is_same_code = is_one_source and before.python == after.python and not before.checkout
+    has_told = False
+
+    def compile(side: int, params: Mapping[str, Any] | None, more: dict[str, Any]) -> Plan:
+        nonlocal has_told
+        if not has_told:
+            print("looking for the settings that matter (--no-narrow skips this)", file=sys.stderr)
+        has_told = True
+        return compiler.plan(sides[side].with_other(params, more), "trying other settings")
+
+    found.narrowed = narrow(found, compile, Parameters(*params), is_same_code)
 
 
 def _as_json(found: Diff) -> dict[str, Any]:
-    fields = ("verdict", "summary", "details", "ranks", "times", "rule", "microseconds")
-    sides = {"before": found.before, "after": found.after}
     rows = found.profile.rows.items() if found.profile else ()
+    steps = map(dataclasses.asdict, found.steps)
     return {
         "format": 1,
         "regressed": found.regressed,
-        "changes": [{name: getattr(change, name) for name in fields} for change in found.changes],
-        "microseconds": {side: plan.microseconds for side, plan in sides.items()},
-        "step": {side: dataclasses.asdict(plan.step) for side, plan in sides.items()},
+        "changes": [*map(_change_as_json, found.changes)],
+        "microseconds": {"before": found.before.microseconds, "after": found.after.microseconds},
+        "step": dict(zip(("before", "after"), steps, strict=True)),
         "launches": [{"rank": rank, **dataclasses.asdict(x)} for rank, own in rows for x in own],
+        "narrowed": dataclasses.asdict(found.narrowed),
     }
 
 
-@contextmanager
-def _as_wrong_usage() -> Iterator[None]:
-    """An input that cannot be judged must not get a regression's exit status."""
-    try:
-        yield
-    except FusecheckError as error:
-        raise UsageError(str(error)) from None
+def _change_as_json(change: Change) -> dict[str, Any]:
+    fields = "verdict", "summary", "ranks", "times", "rule", "microseconds", "source"
+    return {name: getattr(change, name) for name in fields} | {
+        "details": change.explanation(everything=True),
+        "causes": [{"text": x.text, "sources": x.sources} for x in change.causes],
+        "effects": [{name: getattr(x, name) for name in fields} for x in change.effects],
+    }

@@ -105,6 +105,7 @@ def _line(proposal: Proposal) -> str:
     verdict = proposal.verdict
     return printable(
         f"{verdict.label}: {proposal.title}, torch {proposal.release}: {verdict.summary}"
+        + f", at {verdict.source}" * bool(verdict.source)
     )
 
 

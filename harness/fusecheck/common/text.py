@@ -9,6 +9,11 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
+def listed(names: Iterable[str], limit: int = 6) -> str:
+    shown = [*names]
+    return ", ".join(shown[:limit]) + f" and {len(shown) - limit} more" * (len(shown) > limit)
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in ranks]
     return f"rank{'' if len(numbers) == 1 else 's'} {', '.join(numbers)}"

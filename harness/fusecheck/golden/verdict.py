@@ -8,20 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..common.files import from_plain_data
-from ..common.text import count, duration, megabytes
+from ..common.text import count, duration, megabytes, short_source
 from ..plan import Plan, RankPlan
 from ..plan.change import VERDICTS, Change
 from ..plan.changes import comparable_totals
 from ..plan.details import lacking
 from ..plan.outline import Ranks, as_one, in_format, outline, rank_groups
 from ..plan.price.launches import Pricer
+from ..plan.step import fullest_memory
 from ..plan.text_diff import short_diff
 from ..plan.verdict import SIZES_ALONE, Judgement, judge
 from .format import Golden, format_of, has_calls
 from .matching import holds
 from .reader import ranks_of
 
-_CHANGES_SHOWN, _DETAILS_SHOWN = 4, 12
+_CHANGES_SHOWN, _FEW_LAUNCHES = 4, 12
+_UNNOTICED = 0.002
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Verdict:
     reasons: list[str]
     diff: str
     totals: str = ""
+    source: str = ""
+    """The user's line of the worst change."""
 
     def __str__(self) -> str:
         return "\n".join(filter(None, [*self.reasons, self.diff]))
@@ -137,35 +141,47 @@ def _judge(before: str | None, after: Plan | str) -> Verdict:
     reasons = [line for change in changes[:_CHANGES_SHOWN] for line in _told(change, new)]
     if rest := changes[_CHANGES_SHOWN:]:
         reasons.append(f"and {count(len(rest), 'more change')}")
-    reasons.append(_time(judged, after.step.microseconds if isinstance(after, Plan) else None))
     first = changes[0]
-    summary = first.summary + f" ({first.times} times)" * (first.times > 1)
-    return Verdict(first.verdict, summary, reasons, short_diff(before, text), _totals(old, new))
+    opening = _time(judged, after.step.microseconds if isinstance(after, Plan) else None)
+    # That the step does not fit matters more than its time.
+    reasons.insert(len(reasons) if first.rule == "fit" else 0, opening + _peaks(old, new))
+    diff, line = short_diff(before, text), short_source(first.source or "")
+    return Verdict(first.verdict, first.brief, reasons, diff, _totals(old, new), line)
 
 
 def _time(judged: Judgement, microseconds: float | None) -> str:
-    """It gives no amount, since the recorded launches are priced too roughly for one."""
+    """The recorded launches are priced roughly, so the time before gets the range of both ways."""
     now = f"; it now takes about {duration(microseconds or 0)}" * bool(microseconds)
     if judged.sizes == SIZES_ALONE:
         return f"{judged.sizes}, so the step's time is not judged{now}"
     if judged.sign is None:
         why = judged.sizes or "a golden file holds no times, and `fusecheck diff` prices both sides"
-        return f"cannot tell whether the step is slower: {why}"
-    return f"by its price the step is {('no slower', 'slower', 'faster')[judged.sign]}{now}"
+        return f"cannot tell whether the step is slower: {why}{now}"
+    judgement = f"by its price the step is {('no slower', 'slower', 'faster')[judged.sign]}"
+    if not (microseconds and judged.ratios):
+        return judgement + now
+    if judged.sign and all(abs(ratio - 1) < _UNNOTICED for ratio in judged.ratios):
+        return f"{judgement} on the GPU, though the host hides that here{now}"
+    before = sorted(microseconds / ratio for ratio in judged.ratios if ratio)
+    was = " to ".join(dict.fromkeys(map(duration, before)))
+    return f"{judgement}: it took roughly {was}, and now takes about {duration(microseconds)}"
+
+
+def _peaks(*sides: Sequence[RankPlan]) -> str:
+    memories = [fullest_memory(x.step for x in ranks if x.step) for ranks in sides]
+    peaks = [megabytes(memory.tensor_bytes) for memory in memories if memory]
+    return f"; tensors at its peak: {' -> '.join(peaks)}" * (len(peaks) == len(sides))
 
 
 def _told(change: Change, ranks: Sequence[RankPlan]) -> list[str]:
-    details = list(change.details)
-    if len(details) > _DETAILS_SHOWN:  # The cause comes last.
-        details[_DETAILS_SHOWN - 4 : -3] = ["..."]
-    return [change.heading + _place(change, ranks), *(f"  {detail}" for detail in details)]
+    return [change.heading + _place(change, ranks), *(f"  {x}" for x in change.explanation())]
 
 
 def _place(change: Change, ranks: Sequence[RankPlan]) -> str:
     """Which of many like layers it is in."""
     for graph in (graph for rank in ranks for graph in rank.graphs):
         for at, launch in enumerate(graph.launches, 1):
-            if change.after and launch is change.after[0] and len(graph.launches) > _DETAILS_SHOWN:
+            if change.after and launch is change.after[0] and len(graph.launches) > _FEW_LAUNCHES:
                 return f", {'first ' * (change.times > 1)}at launch {at} of {len(graph.launches)}"
     return ""
 

@@ -1,13 +1,26 @@
 """One change between two plans, and whether it is for the worse."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..common.text import duration, name_ranks
+from ..common.text import count, duration, name_ranks, short_source
 from .launch import Launch
 
 VERDICTS = ("regression", "improvement", "neutral")
 SETBACK = "setback"
+OVERLAP, HOST = "overlap", "host"
+_CAUSES_SHOWN, _EFFECTS_SHOWN, _DETAILS_SHOWN = 3, 5, 13
+
+
+@dataclass(frozen=True)
+class Cause:
+    text: str
+    """Empty where only the place is known."""
+    sources: tuple[str, ...] = ()
+    edit: str = ""
+    """The text of its line, if a change in that line's work is the cause."""
+    is_weak: bool = False
+    """True unless that line is new and these launches compute it."""
 
 
 @dataclass
@@ -27,16 +40,78 @@ class Change:
 
     Such a change is a setback, even where the host or the cache hides it at these sizes.
     """
-    microseconds: float | None = None
-    """How much longer its launches take in a step, where both sides have exact prices."""
+    causes: list[Cause] = field(default_factory=list)
+    is_explained: bool = field(default=False, repr=False)
+    """True if its cause is certain, so that no edited line is looked for."""
+    effects: list["Change"] = field(default_factory=list, repr=False)
+    """The other changes that have its cause. Its time includes theirs."""
+    topic: str = field(default="", repr=False)
+    """Changes with the same one are told together, unless an edit explains them."""
+    precedence: int = field(default=0, repr=False)
+    """Of changes that are told together, the one with the highest gives the heading."""
+    reshapes_graphs: bool = field(default=False, repr=False)
+    moves_launches: bool = field(default=False, repr=False)
+    """Whether it changes the graphs or their runs, and whether that makes launches come and go."""
+    delays: str = field(default="", repr=False)
+    """`OVERLAP` or `HOST`, if it changes how long the GPU waits for communication or the host."""
+    cost: float = 0
+    waiting: float = 0
+    """How many microseconds longer its launches take in a step, and the GPU waits."""
+    is_priced: bool = field(default=False, repr=False)
+    is_rough: bool = field(default=False, repr=False)
+    """Whether those times mean anything, and whether a side lacks what a full price needs."""
+
+    @property
+    def microseconds(self) -> float | None:
+        """How much longer a step takes for it, where both sides have exact prices."""
+        return round(self.cost + self.waiting, 2) if self.is_priced and not self.is_rough else None
+
+    @property
+    def source(self) -> str | None:
+        """The user's line, as `file:line: text`."""
+        return next((source for cause in self.causes for source in cause.sources), None)
+
+    @property
+    def time(self) -> str:
+        more = (self.cost + self.waiting) * self.is_priced
+        amount = f"{'roughly ' * self.is_rough}{duration(abs(more))}"
+        return f"{amount} {'more' if more > 0 else 'less'}" * (abs(more) >= 0.05)
+
+    @property
+    def label(self) -> str:
+        where = f" on {name_ranks(self.ranks)}" if self.ranks else ""
+        return self.verdict + where + f", {self.times} times" * (self.times > 1)
 
     @property
     def heading(self) -> str:
-        where = f" on {name_ranks(self.ranks)}" if self.ranks else ""
-        times = f", {self.times} times" * (self.times > 1)
-        more = self.microseconds or 0
-        cost = f" ({duration(abs(more))} {'more' if more > 0 else 'less'})" * (abs(more) >= 0.05)
-        return f"{self.verdict}{where}{times}: {self.summary}{cost}"
+        return f"{self.label}: {self.summary}" + f" ({self.time})" * bool(self.time)
+
+    @property
+    def brief(self) -> str:
+        """The heading without the verdict."""
+        remarks = ", ".join(filter(None, [f"{self.times} times" * (self.times > 1), self.time]))
+        return self.summary + f" ({remarks})" * bool(remarks)
+
+    def explanation(self, everything: bool = False) -> list[str]:
+        """What stands under its heading."""
+        return [*self.cause_lines(everything), *self.evidence(everything)]
+
+    def cause_lines(self, everything: bool = False) -> Iterator[str]:
+        latest: tuple[str, ...] = ()
+        for cause in self.causes[: None if everything else _CAUSES_SHOWN]:
+            places = map(short_source, cause.sources if cause.sources != latest else ())
+            yield from [cause.text] * bool(cause.text)
+            yield from (f"  {x}" if cause.text else f"at {x}" for x in places)
+            latest = cause.sources
+
+    def evidence(self, everything: bool = False) -> Iterator[str]:
+        effects = self.effects[: None if everything else _EFFECTS_SHOWN]
+        yield from (f"also: {effect.brief}" for effect in effects)
+        if rest := len(self.effects) - len(effects):
+            yield f"also: {count(rest, 'smaller change')}"
+        yield from (details := self.details[: None if everything else _DETAILS_SHOWN])
+        if rest := len(self.details) - len(details):
+            yield f"and {count(rest, 'more line')}"
 
 
 RULES = {

@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from ..common.sequences import align
 from ..common.text import count, megabytes
-from . import eager
-from .change import Change, by_price, by_rule
+from .blame import Blame
+from .change import HOST, Cause, Change, by_price, by_rule
+from .eager_changes import eager_changes
 from .launch import Launch
 from .memory import NOISE, alive_at_peak
 from .model import Graph, RankPlan, Totals
-from .outline import beyond, format_for, in_format
-from .regroupings import detail_changes, regroupings, without
-from .step_changes import condition_changes, peak_change, step_changes
+from .outline import format_for, in_format, launch_line
+from .overlaps import overlap_in_graph, overlaps_in_step
+from .pairing import keys_of_equals, pair_up
+from .regroupings import ASYNC_TP, detail_changes, regroupings, without
+from .step_changes import condition_changes, memory_changes, peak_change
 
 
 def comparable_totals(*ranks: RankPlan) -> list[Totals]:
@@ -30,89 +33,103 @@ def are_counted(*ranks: RankPlan) -> bool:
     return all(graph.calls is not None for rank in ranks for graph in rank.graphs)
 
 
-def changes_between(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]:
+def changes_between(old: RankPlan, new: RankPlan, exact: bool) -> list[Change]:
     """Of ranks that are `comparable`. Unless `exact`, launches are told apart by kind alone."""
+    blame = Blame(old, new, exact)
+    changes = [*eager_changes(old, new, blame), *_compiled_changes(old, new, blame)]
     if old.graphs and not new.graphs:
-        yield by_rule("eager", "nothing is compiled any more")
-    yield from _eager_changes(old, new)
-    yield from _compiled_changes(old, new, exact)
+        changes.append(_of_graphs(by_rule("eager", "nothing is compiled any more"), 4))
     if old.step and new.step:
-        yield from step_changes(old.step, new.step)
+        changes += (*memory_changes(old.step, new.step), *overlaps_in_step(old.step, new.step))
+    # Code that moves into a graph or out of one passes for an edit, unless its lines are known.
+    is_recut = any(change.moves_launches for change in changes)
+    blame.exact &= not is_recut or bool(blame.old.texts and old.graphs and new.graphs)
+    blame.add_lines(changes)
+    return changes
 
 
-def _eager_changes(old: RankPlan, new: RankPlan) -> Iterator[Change]:
-    if old.step and new.step:
-        was, now = eager.works_of(old.step), eager.works_of(new.step)
-        sides = [[*step.eager_launches(), *step.further] for step in (old.step, new.step)]
-    elif old.eager is None:
-        return
-    elif new.eager is None:
-        yield by_price("eager work was not seen, so it is not compared")
-        return
-    else:
-        was, now = old.eager, new.eager
-        sides = [[x.as_launch() for x in side for _ in range(x.times or 1)] for side in (was, now)]
-    counted = all(work.times for work in (*was, *now))
-    calls = " -> ".join(str(sum(work.times for work in side)) for side in (was, now))
-    moved = " -> ".join(megabytes(sum(work.bytes for work in side)) for side in (was, now))
-    totals = f": {calls} calls, moving {moved}" * counted
-    more, less = eager.grown(was, now, counted, NOISE), eager.grown(now, was, counted, NOISE)
-    if more or less:
-        amounts = [(len(side), sum(x.bytes for x in side)) for side in sides]
-        way = "less" if not more else "more" if amounts[1] > amounts[0] or not less else "other"
-        gone, come = beyond(sides[1], sides[:1]), beyond(sides[0], sides[1:])
-        yield by_price(
-            f"{way} work runs in eager{totals}", [*eager.explained(more or less)], gone, come
-        )
+def _of_graphs(change: Change, precedence: int, moves_launches: bool = True) -> Change:
+    change.reshapes_graphs, change.moves_launches, change.delays = True, moves_launches, HOST
+    change.precedence = precedence
+    return change
 
 
-def _compiled_changes(old: RankPlan, new: RankPlan, exact: bool) -> Iterator[Change]:
-    if exact and (more := len(new.graph_breaks) - len(old.graph_breaks)):
-        reasons = [r for r in dict.fromkeys(new.graph_breaks) if r not in old.graph_breaks]
+def _compiled_changes(old: RankPlan, new: RankPlan, blame: Blame) -> Iterator[Change]:
+    if blame.exact and (more := len(new.graph_breaks) - len(old.graph_breaks)):
         summary = f"graph breaks: {len(old.graph_breaks)} -> {len(new.graph_breaks)}"
-        yield by_price(summary, reasons * (more > 0), leaning=more)
+        change = _of_graphs(by_price(summary, leaning=more), 3)
+        change.causes = blame.breaks()
+        yield change
     for phase in dict.fromkeys(graph.phase for graph in (*old.graphs, *new.graphs)):
         olds, news = (
             [g for g in rank.graphs if g.phase == phase and not g.is_outside_steps]
             for rank in (old, new)
         )
-        if len(olds) != len(news):
-            summary = f"{phase} graphs: {len(olds)} -> {len(news)}"
-            again = [sum(graph.recompiled for graph in side) for side in (olds, news)]
-            if again[1] > again[0]:
-                yield by_rule("recompile", summary, [*new.recompiles][:3])
-            else:
-                yield by_price(summary, leaning=len(news) - len(olds))
-            groups = [(olds, news)]
-        else:
+        if are_paired := len(olds) == len(news):
             groups = [([a], [b]) for a, b in zip(olds, news, strict=True)]
+        else:
+            summary = f"{phase} graphs: {len(olds)} -> {len(news)}"
+            again = sum(x.recompiled for x in news) - sum(x.recompiled for x in olds)
+            if again > 0:
+                change = by_rule("recompile", f"a function is compiled again; {summary}")
+                change.causes = blame.guards()
+                if len(new.graph_breaks) > len(old.graph_breaks):
+                    yield _of_graphs(change, 2)  # A frame that a break has cut off is often shared.
+                else:
+                    yield change
+                    news = _without_recompiled(news, min(again, len(news) - len(olds)))
+            else:
+                yield _of_graphs(by_price(summary, leaning=len(news) - len(olds)), 2)
+            groups = [(olds, news)]
         for before, after in groups:
-            paired = len(before) == len(after) == 1 and are_counted(old, new)
-            has_steps = all(rank.steps or rank.step for rank in (old, new))
-            if paired and has_steps and (more := after[0].times - before[0].times):
-                often = f"{count(after[0].times, 'time')} a step, not {before[0].times}"
-                yield by_price(f"a {phase} graph runs {often}", leaning=more)
-            if exact and before and after:
-                yield from condition_changes(before, after)
-                if not all(rank.step and rank.step.memory for rank in (old, new)):
-                    yield from _peak_change(before, after)
-            for change in _graph_changes(before, after, exact):
-                change.times = max(after[0].times, 1) if paired and change.after else 1
-                yield change
+            yield from _changes_of_group(old, new, before, after, are_paired, blame)
 
 
-def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) -> Iterator[Change]:
+def _without_recompiled(graphs: list[Graph], number: int) -> list[Graph]:
+    """The launches of a function's second compilation are no new work."""
+    recompiled = [x for x in graphs if x.recompiled]
+    further = set(map(id, recompiled[len(recompiled) - max(0, number) :]))
+    return [graph for graph in graphs if id(graph) not in further]
+
+
+def _changes_of_group(
+    old: RankPlan,
+    new: RankPlan,
+    before: list[Graph],
+    after: list[Graph],
+    are_paired: bool,
+    blame: Blame,
+) -> Iterator[Change]:
+    paired = are_paired and are_counted(old, new)
+    has_steps = all(rank.steps or rank.step for rank in (old, new))
+    if paired and has_steps and (more := after[0].times - before[0].times):
+        often = f"{count(after[0].times, 'time')} a step, not {before[0].times}"
+        change = by_price(f"a {after[0].phase} graph runs {often}", leaning=more)
+        yield _at_start(_of_graphs(change, 1, moves_launches=False), after)
+    if blame.exact and before and after:
+        yield from (_at_start(x, after) for x in condition_changes(before, after))
+        if not all(rank.step and rank.step.memory for rank in (old, new)):
+            yield from _peak_change(before, after)
+    for change in _graph_changes(before, after, blame):
+        change.times = max(after[0].times, 1) if paired and (change.before or change.after) else 1
+        yield change
+
+
+def _at_start(change: Change, graphs: Sequence[Graph]) -> Change:
+    """A change of whole graphs is placed at their first line."""
+    if line := next((op.source for graph in graphs for op in graph.dataflow if op.source), None):
+        change.causes.append(Cause("", (line,)))
+    return change
+
+
+def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], blame: Blame) -> Iterator[Change]:
     old, new = ([x for graph in graphs for x in graph.launches] for graphs in (olds, news))
 
     def key(launch: Launch) -> tuple[str, ...]:
-        return (launch.kind, *launch.ops) if exact else (launch.kind,)
+        return (launch.kind, *launch.ops) if blame.exact else (launch.kind,)
 
-    overlaps = {
-        id(launch): graph.overlapped(at)
-        for graph in (*olds, *news)
-        for at, launch in enumerate(graph.launches)
-        if launch.kind == "collective"
-    }
+    places = {id(x): (g, at) for g in (*olds, *news) for at, x in enumerate(g.launches)}
+    fusions = {sum(x.is_async_tp for x in side) for side in (old, new)}
     was, now = (
         Counter(_collective(x) for x in side if x.kind == "collective") for side in (old, new)
     )
@@ -121,31 +138,25 @@ def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], exact: bool) ->
         sides = [[x for x in side if _collective(x) == op] for side in (old, new)]
         moved_before, moved_after = (sum(x.bytes for x in side) for side in sides)
         if now[op] > was[op] and moved_after <= (1 + NOISE) * moved_before:
-            yield by_rule("split", summary, [], *sides)
+            change = by_rule("split", summary, [], *sides)
         else:
-            yield by_price(summary, [], *sides, leaning=now[op] - was[op])
+            change = by_price(summary, [], *sides, leaning=now[op] - was[op])
+        change.causes, change.topic = blame.misses(*sides), ASYNC_TP * (len(fusions) > 1)
+        # The first launch that is new gives the change its place, if no edit does.
+        arrivals = {id(x) for x in pair_up(old, new, [launch_line]).come}
+        change.after.sort(key=lambda x: id(x) not in arrivals)
+        yield change
         yield from detail_changes(sides[0][0], sides[1][0])
         old, new = without(old, sides[0]), without(new, sides[1])
-    gone: list[Launch] = []
-    come: list[Launch] = []
-    for same, these, those in align([*map(key, old)], [*map(key, new)]):
-        if not same:
-            gone += old[these]
-            come += new[those]
-        elif exact:
-            for a, b in zip(old[these], new[those], strict=True):
-                yield from _launch_changes(a, b, overlaps)
-    # What is in both lists has only moved.
-    unmatched: dict[tuple[str, ...], list[Launch]] = {}
-    for launch in reversed(come):
-        unmatched.setdefault(key(launch), []).append(launch)
-    moved = [(a, unmatched[key(a)].pop()) for a in gone if unmatched.get(key(a))]
-    if moved:
-        yield by_price(f"the order of {count(len(moved), 'launch', 'launches')} changed")
-    for a, b in moved if exact else ():
-        yield from _launch_changes(a, b, overlaps)
-    taken = [launch for pair in moved for launch in pair]
-    yield from regroupings(without(gone, taken), without(come, taken), olds, news)
+    left = pair_up(old, new, [*keys_of_equals(blame.old, blame.new) * blame.exact, key])
+    for a, b in left.pairs if blame.exact else ():
+        yield from _launch_changes(a, b)
+        if b.kind == "collective":
+            yield from overlap_in_graph(places[id(a)], places[id(b)])
+    stretches = align([*map(key, old)], [*map(key, new)])
+    if moved := len(left.pairs) - sum(x.stop - x.start for same, x, _ in stretches if same):
+        yield by_price(f"the order of {count(moved, 'launch', 'launches')} changed")
+    yield from regroupings(left, blame)
 
 
 def _collective(launch: Launch) -> str:
@@ -159,21 +170,14 @@ def _peak_change(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[Chang
     yield from peak_change(was, now, f"peak memory: {megabytes(was)} -> {megabytes(now)}", alive)
 
 
-def _launch_changes(
-    old: Launch, new: Launch, overlaps: dict[int, list[Launch]]
-) -> Iterator[Change]:
+def _launch_changes(old: Launch, new: Launch) -> Iterator[Change]:
+    summary = ""
     if abs(new.bytes - old.bytes) > NOISE * old.bytes:
         summary = f"this launch moves {megabytes(new.bytes)}, not {megabytes(old.bytes)}"
-        yield by_price(summary, [str(new)], [old], [new])
     elif old.size != new.size and old.is_kernel:
-        yield by_price(
-            f"this launch has the size {new.size}, not {old.size}", [str(new)], [old], [new]
-        )
+        summary = f"this launch has the size {new.size}, not {old.size}"
+    if summary:
+        change = by_price(summary, [str(new)], [old], [new])
+        change.topic = summary
+        yield change
     yield from detail_changes(old, new)
-    was, now = (overlaps.get(id(launch), []) for launch in (old, new))
-    hidden = [(sum(x.is_matmul for x in side), bool(side)) for side in (was, now)]
-    if hidden[0] != hidden[1]:
-        what = ", ".join(dict.fromkeys(op for x in max(was, now, key=len) for op in x.ops))[:200]
-        is_lost = hidden[1] < hidden[0]
-        summary = f"this collective {'lost' if is_lost else 'gained'} overlap with {what}"
-        yield by_price(summary, [str(new)], [old], [new], 1 if is_lost else -1)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..common.text import count, megabytes, short_source
 from .details import details_of
+from .launch import Launch
 from .model import Eager, RankPlan
-from .step import Step
 
 _LINES_SHOWN = 4
 
@@ -23,13 +23,13 @@ def by_op(works: Iterable[Eager]) -> list[Eager]:
     return [*ops, *(total for total in totals.values() if total.kind == "collective")]
 
 
-def works_of(step: Step) -> list[Eager]:
-    """The step's launches outside its graphs, each as a total of one call."""
+def works_of(launches: Iterable[Launch]) -> list[Eager]:
+    """Launches outside the graphs, each as a total of one call."""
     return [
         Eager(
             x.ops[0], x.kind, 1, x.bytes, x.dtypes or [], x.group, x.reduce_op, x.source, x.reason
         )
-        for x in (*step.eager_launches(), *step.further)
+        for x in launches
     ]
 
 

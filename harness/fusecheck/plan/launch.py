@@ -13,6 +13,12 @@ ATOMICS, UNALIGNED, SYNCS = "atomics", "unaligned", "blocks the host"
 PAGEABLE, REPLAYED, NO_KERNEL = "pageable", "in a CUDA graph", "no kernel"
 TRAITS = ATOMICS, UNALIGNED, SYNCS, PAGEABLE, REPLAYED, NO_KERNEL
 
+OUTSIDE, FOR_A_GRADIENT = "it is outside torch.compile", "it stores or reduces a gradient"
+OF_EAGER_CODE = "it is the backward of eager code"
+ROUTINE_REASONS = "", OUTSIDE, FOR_A_GRADIENT
+"""Why a launch runs in eager, where Dynamo has had no part in that."""
+
+_COPIES = {"copy", "copy_", "clone", "contiguous", "to_gpu", "to_host", "_foreach_copy_"}
 _MATMUL = re.compile(r"(^|_)((b|add|baddb)?mm|matmul|gemm|linear)(_|$)")
 _LIBRARY = re.compile(r"convolution|attention|_rnn")
 
@@ -93,6 +99,15 @@ class Launch:
     def is_heavy(self) -> bool:
         """Whether it is a matmul, a convolution or attention, which can hide a collective."""
         return self.is_matmul or any(_LIBRARY.search(op) for op in self.ops)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it only moves elements, and computes nothing."""
+        return self.kind == "copy" or _COPIES.issuperset(self.ops)
+
+    @property
+    def is_async_tp(self) -> bool:
+        return self.kind == "collective" and self.is_matmul
 
     def add_trait(self, trait: str, holds: object = True) -> None:
         if holds:

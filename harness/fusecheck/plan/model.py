@@ -23,6 +23,8 @@ class Op:
     """The user's line, as `file:line: text`."""
     callers: list[int] = field(default_factory=list, repr=False)
     """The lines that led to it, as positions in `Graph.callers`. The innermost is first."""
+    dtype: str = ""
+    """Of its result."""
 
 
 @dataclass

@@ -137,6 +137,9 @@ class Step:
     def eager_launches(self) -> list[Launch]:
         return [event.launch for event in self.in_order() if event.launch]
 
+    def eager_and_further(self) -> list[Launch]:
+        return [*self.eager_launches(), *self.further]
+
 
 def fullest_memory(steps: Iterable[Step]) -> Memory | None:
     memories = (step.memory for step in steps if step.memory)

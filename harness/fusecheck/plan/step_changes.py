@@ -1,26 +1,25 @@
-"""What changed in a step beside its graphs' launches and the amount of its eager work."""
+"""What changed in a step's memory, and in the conditions under which its graphs run."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..common.text import count, megabytes, short_source
-from .change import Change, by_price, by_rule, verdict_of
-from .launch import Launch
+from ..common.text import count, megabytes
+from .change import HOST, Cause, Change, by_price, by_rule, verdict_of
+from .lines import text_of
 from .memory import NOISE, held_at_peak, peak_text
 from .model import Graph
-from .outline import beyond
-from .regroupings import detail_changes
 from .step import Memory, Step
 
 _LETTER = re.compile(r"\b(?!x\b)([a-z])\1*\b")
+_HOLDERS_NAMED = 2
 
 
-def step_changes(old: Step, new: Step) -> Iterator[Change]:
+def memory_changes(old: Step, new: Step) -> Iterator[Change]:
     if old.memory and new.memory:
-        yield from _memory_changes(old.memory, new.memory)
-    yield from _launch_changes(*([*step.eager_launches(), *step.further] for step in (old, new)))
-    yield from _overlap_changes(old, new)
+        for change in _memory_changes(old.memory, new.memory):
+            change.causes = _holders(old.memory, new.memory)
+            yield change
 
 
 def _memory_changes(old: Memory, new: Memory) -> Iterator[Change]:
@@ -34,7 +33,27 @@ def _memory_changes(old: Memory, new: Memory) -> Iterator[Change]:
     elif new.fits and not old.fits:
         yield Change("improvement", f"the step now fits; {amounts}", rule="fit")
     else:
-        yield from peak_change(old.tensor_bytes, new.tensor_bytes, amounts, held_at_peak(new))
+        yield from peak_change(old.tensor_bytes, new.tensor_bytes, amounts, held_at_peak(new, 3))
+
+
+def _holders(old: Memory, new: Memory) -> list[Cause]:
+    """The lines whose share of the peak has moved the most, in the way that the peak has."""
+    if not (old.by_line and new.by_line):
+        return []
+    sign = 1 if new.tensor_bytes > old.tensor_bytes else -1
+    moved, names = Counter[str](), dict[str, str | None]()
+    for memory, factor in ((old, -sign), (new, sign)):
+        for held in memory.by_line:
+            moved[key := text_of(held.source) or held.kind] += factor * held.bytes
+            names[key] = held.source
+    causes, least = [], abs(new.tensor_bytes - old.tensor_bytes) / 5
+    for key, size in (x for x in moved.most_common(_HOLDERS_NAMED) if x[1] > least):
+        amount = f"{megabytes(size)} {'more' if sign > 0 else 'less'} at the peak"
+        if source := names[key]:
+            causes.append(Cause(f"because: this line holds {amount}", (source,)))
+        else:
+            causes.append(Cause(f"because: {key} take {amount}"))
+    return causes
 
 
 def peak_change(was: int, now: int, summary: str, alive: list[str]) -> Iterator[Change]:
@@ -42,47 +61,29 @@ def peak_change(was: int, now: int, summary: str, alive: list[str]) -> Iterator[
         yield Change(verdict_of(now - was), summary, alive * (now > was), rule="peak")
 
 
-def _launch_changes(old: Sequence[Launch], new: Sequence[Launch]) -> Iterator[Change]:
-    """Each launch that went is set beside one of the same op and size that came."""
-    come: dict[tuple[str, ...], list[Launch]] = {}
-    for launch in reversed(beyond(old, [new])):
-        come.setdefault((launch.kind, launch.size, *launch.ops), []).append(launch)
-    for launch in beyond(new, [old]):
-        if successors := come.get((launch.kind, launch.size, *launch.ops)):
-            for change in detail_changes(launch, successor := successors.pop()):
-                change.details += [short_source(successor.source)] if successor.source else []
-                yield change
-
-
-def _overlap_changes(old: Step, new: Step) -> Iterator[Change]:
-    was, now = (
-        Counter((x.launch.ops[0] if x.launch else "a graph", x.overlapped) for x in step.in_order())
-        for step in (old, new)
-    )
-    for op in dict.fromkeys(op for op, _ in now):
-        lost = min(was[op, True] - now[op, True], now[op, False] - was[op, False])
-        gained = min(now[op, True] - was[op, True], was[op, False] - now[op, False])
-        if (times := max(lost, gained)) > 0:
-            what = f"{count(times, 'call')} of {op} {'lost' if lost > 0 else 'gained'} overlap"
-            exposed = (x.launch for x in new.events if x.launch and not x.overlapped and lost > 0)
-            lines = dict.fromkeys(x.source for x in exposed if x.ops[0] == op)
-            sources = [*map(short_source, filter(None, lines))][:3]
-            yield by_price(what, sources, leaning=1 if lost > 0 else -1)
-
-
 def condition_changes(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[Change]:
     """Whether CUDA graphs take these graphs, and which sizes they serve."""
+    for change in _cuda_graph_changes(olds, news):
+        known = {x.not_in_cuda_graphs for x in olds}
+        reasons = dict.fromkeys(x.not_in_cuda_graphs for x in news)
+        change.causes = [Cause(f"because: {x}") for x in reasons if x and x not in known]
+        change.delays = HOST
+        yield change
+    yield from _size_changes(olds, news)
+
+
+def _cuda_graph_changes(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[Change]:
     was, now = (_cuda_graphs(graphs) for graphs in (olds, news))
-    reasons = [
-        *dict.fromkeys(f"because: {x.not_in_cuda_graphs}" for x in news if x.not_in_cuda_graphs)
-    ]
     if was[0] != now[0]:
         summary = f"CUDA graphs {'now' if now[0] else 'no longer'} take the {news[0].phase} graph"
-        yield by_price(summary, leaning=-1) if now[0] else by_rule("eager", summary, reasons)
+        yield by_price(summary, leaning=-1) if now[0] else by_rule("eager", summary)
     elif was[0] and was != now and len(olds) == len(news):
         pieces = f"{count(now[1], 'piece')}, not {was[1]}"
         summary = f"CUDA graphs take {'part of ' * now[2]}a {news[0].phase} graph, in {pieces}"
-        yield by_price(summary, reasons, leaning=1 if now > was else -1)
+        yield by_price(summary, leaning=1 if now > was else -1)
+
+
+def _size_changes(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[Change]:
     before, after = ({x for graph in graphs for x in graph.guards} for graphs in (olds, news))
     if added := sorted(after - before):
         # Bounds that keep an index within 32 bits move with every size.

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from .change import SETBACK, VERDICTS, Change, by_rule, verdict_of
+from .change import SETBACK, Change, by_rule, verdict_of
 from .changes import are_counted, changes_between, comparable
+from .entries import add_waiting, entries_of, ranked
 from .model import RankPlan
 from .outline import rank_groups, rank_outline
 from .price.launches import Pricer
@@ -20,13 +21,15 @@ SIZES_ALONE, OTHER_SIZES = "only the sizes of the inputs changed", "the inputs h
 @dataclass
 class Judgement:
     changes: list[Change]
-    """The worst first."""
+    """The worst first. Those with one cause are one, with the others as its effects."""
     sign: int | None
     """Of the change in the step's time. None if the plans cannot tell it."""
     sizes: str = ""
     """`SIZES_ALONE` or `OTHER_SIZES`, if the inputs differ."""
     is_exact: bool = True
     """Whether both sides have all that a price needs."""
+    ratios: Sequence[float] = ()
+    """The new step's time over the old one's, by each way of pricing them."""
 
 
 def judge(
@@ -40,18 +43,26 @@ def judge(
     pairs = [_comparable(*pair) for pair in _paired_ranks(before, after)]
     scales = Scales(pairs, pricers, world_size, exact)
     sizes = max((_sizes(*pair) for pair in pairs), key=["", SIZES_ALONE, OTHER_SIZES].index)
-    changes = _folded(pairs, exact)
+    by_rank = _folded(pairs, exact)
+    changes = [change for own in by_rank.values() for change in own]
     is_same = not changes and all(rank_outline(old) == rank_outline(new) for old, new in pairs)
     is_level = sizes == SIZES_ALONE or (is_same and not scales.is_full)
     signs = {0} if is_level else scales.of_step()
     sign = agreed(signs)
     if sign is not None and ((sizes == OTHER_SIZES and sign < 1) or not (sign or scales.is_full)):
         sign = 0 if is_same or sizes == SIZES_ALONE else None
-    costs = {id(change): _weigh(change, scales, sign, sizes) for change in changes}
+    has_times = exact and all(rank.step and rank.step.memory for pair in pairs for rank in pair)
+    shifts = scales.shifts if has_times else {}
+    for rank in shifts.keys() & by_rank:
+        add_waiting(by_rank[rank], shifts[rank])
+    for change in changes:
+        _weigh(change, scales, sign, sizes, has_times)
     if sizes != SIZES_ALONE and -1 not in signs:
         for change in (x for x in changes if x.leaning > 0 and x.verdict == "neutral"):
             change.verdict, change.rule = "regression", SETBACK
-    if sign and not any(x.verdict == verdict_of(sign) and x.rule != "peak" for x in changes):
+    is_told = any(x.verdict == verdict_of(sign or 0) and x.rule != "peak" for x in changes)
+    changes = [x for at, own in by_rank.items() for x in entries_of(own, scales, shifts.get(at))]
+    if sign and not is_told:
         changes.append(
             Change(verdict_of(sign), f"the step is {'slower' if sign > 0 else 'faster'}")
         )
@@ -62,17 +73,15 @@ def judge(
     if sign is None or any(x.rule == "fit" and x.verdict == "regression" for x in changes):
         for change in (x for x in changes if x.verdict == "improvement"):
             change.verdict = "neutral"
-    changes.sort(
-        key=lambda x: (VERDICTS.index(x.verdict), x.rule != "fit", -abs(costs.get(id(x), 0)))
-    )
-    return Judgement(changes, sign, sizes, scales.is_full)
+    return Judgement(ranked(changes), sign, sizes, scales.is_full, scales.ratios)
 
 
-def _weigh(change: Change, scales: Scales, step: int | None, sizes: str) -> float:
-    """Settle its verdict, and return what its launches cost."""
+def _weigh(change: Change, scales: Scales, step: int | None, sizes: str, has_times: bool) -> None:
+    """Settle its cost and its verdict."""
     own, cost = scales.of_launches(change.before, change.after)
-    change.microseconds = (
-        round(cost, 2) if scales.is_full and (change.before or change.after) else None
+    change.cost, change.is_rough = cost, not scales.is_full
+    change.is_priced = bool(change.before or change.after or change.waiting) and (
+        scales.is_full or (has_times and own is not None)
     )
     if change.rule == "peak" and (
         sizes == SIZES_ALONE or (sizes and change.verdict != "regression")
@@ -84,9 +93,8 @@ def _weigh(change: Change, scales: Scales, step: int | None, sizes: str) -> floa
         own == -1 or is_staged or (own is None and step != 1 and cost < 0)
     ):
         change.verdict, change.rule = "neutral", ""
-    if not change.rule and step and (change.leaning or cost) * step > 0:
+    if not change.rule and step and (change.leaning or cost + change.waiting) * step > 0:
         change.verdict = verdict_of(step)
-    return cost
 
 
 def _paired_ranks(before: Sequence[RankPlan], after: Sequence[RankPlan]) -> Iterator[Pair]:
@@ -116,25 +124,25 @@ def _comparable(old: RankPlan, new: RankPlan) -> Pair:
     return told(old), told(new)
 
 
-def _folded(pairs: Sequence[Pair], exact: bool) -> list[Change]:
-    """Ranks that changed alike are told once, and so are the layers of one."""
+def _folded(pairs: Sequence[Pair], exact: bool) -> dict[int, list[Change]]:
+    """Ranks that changed alike are told once, under the first. So are the layers of one."""
     groups: dict[tuple[str, str], tuple[Pair, list[int]]] = {}
     for pair in pairs:
         groups.setdefault((rank_outline(pair[0]), rank_outline(pair[1])), (pair, []))[1].append(
             pair[1].rank
         )
-    changes: list[Change] = []
+    changes: dict[int, list[Change]] = {}
     for pair, ranks in groups.values():
-        folded: dict[tuple[str, ...], Change] = {}
+        folded: dict[tuple[object, ...], Change] = {}
         for change in changes_between(*pair, exact):
             change.ranks = ranks if len(groups) > 1 else []
             change.before, change.after = change.before * change.times, change.after * change.times
-            first = folded.setdefault((change.summary, *change.details), change)
+            first = folded.setdefault((change.summary, *change.details, *change.causes), change)
             if first is not change:
                 first.times += change.times
                 first.before += change.before
                 first.after += change.after
-        changes += folded.values()
+        changes[ranks[0]] = list(folded.values())
     return changes
 
 

@@ -12,6 +12,7 @@ from .price.demand import fitted
 from .price.launches import EAGER, NO_SIZES, Price, Pricer
 from .price.playout import play
 from .price.queue import PriceOf, Queued, queue_of
+from .price.timeline import IDLE, Timeline
 from .step import Event, Step
 
 Pair = tuple[RankPlan, RankPlan]
@@ -31,6 +32,17 @@ class _Difference:
         return int(self.microseconds > self.error / 2) - int(self.microseconds < -self.error)
 
 
+@dataclass(frozen=True)
+class Shift:
+    """By how many microseconds one rank's step has grown. The three parts add up to that."""
+
+    busy: float
+    """The sum of its launches."""
+    exposed: float
+    """What no longer runs beside something else."""
+    idle: float
+
+
 class Scales:
     """Weighs two sides. If one tells less than a capture does, they are weighed in two ways.
 
@@ -45,6 +57,10 @@ class Scales:
         self.is_full = exact and not any(_lacks_work(*pair) for pair in pairs)
         self._pairs = pairs if self.is_full else [_filled_in(*pair) for pair in pairs]
         self._world_size = world_size
+        self.shifts: dict[int, Shift] = {}
+        """By rank, once the step has been weighed. They are from the first way."""
+        self.ratios: list[float] = []
+        """For each way, the new step's time over the old one's. Empty if other calls count too."""
         graphs = [graph for pair in self._pairs for rank in pair for graph in rank.graphs]
         self._examples = {id(x): graph.examples for graph in graphs for x in graph.launches}
         self._ways: list[tuple[PriceOf, PriceOf]] = [(pricers[0].price, pricers[1].price)]
@@ -95,13 +111,20 @@ class Scales:
             for pair in zip(olds, news, strict=True)
         ]
         on_host = sum(x.host for q in news for x in q) - sum(x.host for q in olds for x in q)
-        was, now = (max(self._times(queues, host)) for queues in (olds, news))
+        played = [self._played(queues, host) for queues in (olds, news)]
+        self.shifts = self.shifts or {b.rank: _shift(a, b) for a, b in zip(*played, strict=True)}
+        was, now = (max(x.microseconds for x in side) for side in played)
+        if was and not any(_has_other_calls(rank) for pair in self._pairs for rank in pair):
+            self.ratios.append(now / was)
         # Less than half a launch of the host's time, such as an allocation, decides nothing.
         of_host = min(abs(on_host), abs(now - was))
         host_error = max(_HOST_ERROR * of_host, min(host["kernel"], 3 * of_host))
         wall = _Difference(now - was, math.hypot(max(errors), host_error, _NOTICED * was))
-        was_alone, now_alone = (self._times([*map(_at_once, x)], host) for x in (olds, news))
-        gpu = _Difference(sum(now_alone) - sum(was_alone), sum(errors) + NOISE)
+        was_alone, now_alone = (
+            sum(x.microseconds for x in self._played([*map(_at_once, side)], host))
+            for side in (olds, news)
+        )
+        gpu = _Difference(now_alone - was_alone, sum(errors) + NOISE)
         outweighs = abs(gpu.microseconds) > abs(wall.microseconds) * len(olds)
         if gpu.sign == -wall.sign and outweighs and wall.microseconds < _CLEARLY_SLOWER * was:
             return max(0, gpu.sign)  # The host hides it here, but would not in a larger step.
@@ -109,9 +132,21 @@ class Scales:
         by_host = _Difference(on_host, 0.9 * host["kernel"]).sign * is_gpu_level
         return wall.sign or gpu.sign or by_host
 
-    def _times(self, queues: Sequence[list[Queued]], host: Mapping[str, float]) -> list[float]:
+    def _played(self, queues: Sequence[list[Queued]], host: Mapping[str, float]) -> list[Timeline]:
         ranks = {new.rank: queue for (_, new), queue in zip(self._pairs, queues, strict=True)}
-        return [x.microseconds for x in play(ranks, host, self._world_size)]
+        return play(ranks, host, self._world_size)
+
+
+def _has_other_calls(rank: RankPlan) -> bool:
+    return not rank.step or len(_all_of(rank, 0, True).order) > len(rank.step.order)
+
+
+def _shift(old: Timeline, new: Timeline) -> Shift:
+    busy, idle = (
+        new.busy_microseconds - old.busy_microseconds,
+        new.parts()[IDLE] - old.parts()[IDLE],
+    )
+    return Shift(busy, new.microseconds - old.microseconds - busy - idle, idle)
 
 
 def agreed(signs: Iterable[int]) -> int | None:
@@ -139,7 +174,7 @@ def _at_once(queue: Sequence[Queued]) -> list[Queued]:
 
 
 def _lacks_work(*ranks: RankPlan) -> bool:
-    """Whether one is from a golden file or an older release, or has no estimates where the other has."""
+    """Whether one is from a golden file or an older release, or alone lacks estimates."""
     has_work = {any(x.work for x in rank.launches()) for rank in ranks if any(rank.launches())}
     is_generated = all(any(x.is_kernel for x in rank.launches()) for rank in ranks)
     return not all(x.step and x.step.found_by for x in ranks) or (

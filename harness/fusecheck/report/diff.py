@@ -1,18 +1,33 @@
 """Two Plans side by side, as `fusecheck diff` prints them."""
 
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from ..common.errors import FusecheckError
-from ..common.text import duration, megabytes
-from ..plan import Plan, RankPlan
-from ..plan.change import Change
+from ..common.text import count, duration, megabytes
+from ..plan import Plan, RankPlan, Totals
+from ..plan.change import VERDICTS, Change
 from ..plan.changes import are_counted, comparable_totals
 from ..plan.details import WHOLE_STEP, lacking
 from ..plan.outline import format_for
 from ..plan.plan import EXCERPT
+from ..plan.settings import differing_settings
 from ..plan.verdict import SIZES_ALONE, judge
 from .phrases import misfits, title
 from .profiles import Comparison, beside_plan, beside_profile
+from .settings import Narrowed
+from .step import is_paced_by_host
+
+_CHANGES_SHOWN, _KERNELS = 10, "Generated kernels"
+
+
+class Figure(NamedTuple):
+    name: str
+    before: str
+    after: str
+    change: str
 
 
 class Inconclusive(FusecheckError):
@@ -29,44 +44,72 @@ class Diff:
     remarks: list[str] = field(default_factory=list)
     profile: Comparison | None = None
     """Set if a side is a profiler's trace."""
+    narrowed: Narrowed = field(default_factory=lambda: Narrowed([]))
+    origins: tuple[str, str] = "", ""
+    """Where each side's code comes from, if that is what tells them apart."""
 
     @property
     def regressed(self) -> bool:
-        return any(change.verdict == "regression" for change in self.changes)
+        return self.verdict == "regression"
+
+    @property
+    def verdict(self) -> str:
+        return min((x.verdict for x in self.changes), key=VERDICTS.index, default="neutral")
+
+    @property
+    def outcome(self) -> str:
+        if self.profile and self.profile.doubts and not self.regressed:
+            return "inconclusive"
+        return "a regression" if self.regressed else "no regression"
+
+    @functools.cached_property
+    def steps(self) -> tuple[Totals, Totals]:
+        return self.before.step, self.after.step
+
+    @property
+    def titles(self) -> list[str]:
+        sides = zip(self.origins, (self.before, self.after), strict=True)
+        return [f"{origin}, " * bool(origin) + title(plan) for origin, plan in sides]
 
     def totals(self) -> str:
-        verdict = "a regression" if self.regressed else "no regression"
         if self.profile:
-            return "inconclusive" if self.profile.doubts and not self.regressed else verdict
+            return self.outcome
         ranks = self.before.ranks[0], self.after.ranks[0]
         old, new = comparable_totals(*ranks)
         repeats = are_counted(*ranks) and any(g.calls != 1 for r in ranks for g in r.graphs)
         moved = f"moving {megabytes(old.bytes)} -> {megabytes(new.bytes)}"
-        peaks = [x for x in (self.before.step.peak_bytes, self.after.step.peak_bytes) if x]
-        moved += f", peak {' -> '.join(map(megabytes, peaks))}" * (len(peaks) == 2)
-        return f"{old.kernels} -> {new.kernels} kernels{' a step' * repeats}, {moved}: {verdict}"
+        return (
+            f"{old.kernels} -> {new.kernels} kernels{' a step' * repeats}, {moved}: {self.outcome}"
+        )
+
+    def figures(self) -> list[Figure]:
+        """What both sides tell of their step."""
+        how = "measured" if self.after.is_profiled else "estimated"
+        is_timed_alike = self.before.is_profiled == self.after.is_profiled
+        rows: list[tuple[str, Sequence[Any], Callable[[Any], str]]] = [
+            (f"The step's time ({how})", [x.microseconds for x in self.steps], duration),
+            ("The sum of its launches", [x.busy_microseconds for x in self.steps], duration),
+        ][: 2 * is_timed_alike]
+        if all(peaks := [x.peak_bytes for x in self.steps]):
+            rows.append(("Peak memory", peaks, megabytes))
+        elif not (self.before.is_imported or self.after.is_imported):
+            sides = self.before, self.after
+            peaks = [max((x.peak_bytes for x in plan.graphs), default=0) for plan in sides]
+            rows.append(("The largest peak of a graph", peaks, megabytes))
+        found = [
+            Figure(name, as_text(was), as_text(now), f"{now / was - 1:+.1%}")
+            for name, (was, now), as_text in rows
+            if was and now
+        ]
+        if not self.profile:
+            old, new = (
+                x.kernels for x in comparable_totals(self.before.ranks[0], self.after.ranks[0])
+            )
+            found.append(Figure(_KERNELS, str(old), str(new), f"{new - old:+}"))
+        return found
 
     @property
-    def time(self) -> str | None:
-        was, now = self.before.step, self.after.step
-        if self.before.is_profiled != self.after.is_profiled:
-            return None
-        if not (was.microseconds and now.microseconds and was.busy_microseconds):
-            return None
-        step = _from_to(was.microseconds, now.microseconds)
-        busy = _from_to(was.busy_microseconds, now.busy_microseconds or 0)
-        how = "measured" if self.after.is_profiled else "estimated"
-        return f"the step takes {step}, and its launches {busy} ({how})"
-
-    def heading(self, change: Change) -> str:
-        return change.heading
-
-    def __str__(self) -> str:
-        lines = [f"before: {title(self.before)}", f"after:  {title(self.after)}", ""]
-        lines[:0] = misfits(self.after)
-        for change in self.changes:
-            lines += [self.heading(change), *(f"  {detail}" for detail in change.details)]
-        lines += [] if self.changes or self.profile else ["no change"]
+    def notes(self) -> list[str]:
         plans = self.before, self.after
         notes = (note for x in plans if x.is_imported or x.is_profiled for note in x.notes)
         older = (
@@ -74,13 +117,30 @@ class Diff:
             for plan in plans
             if not plan.is_imported and (added := lacking(format_for(plan.ranks[0]), WHOLE_STEP))
         )
-        lines += [""] * bool(lines[-1])
-        lines += [*self.remarks, *filter(None, [self.time]), self.totals()]
-        return "\n".join([*lines, *dict.fromkeys([*notes, *older])])
+        return list(dict.fromkeys([*notes, *older]))
 
+    def text(self, everything: bool = False) -> str:
+        """With `everything`, no change is cut short or left out."""
+        figures = (x for x in self.figures() if x.name != _KERNELS)
+        opening = [f"{x.name.lower()}: {x.before} -> {x.after} ({x.change})" for x in figures]
+        opening += [f"before: {self.titles[0]}", f"after:  {self.titles[1]}"]
+        changes = []
+        for change in (shown := self.changes[: None if everything else _CHANGES_SHOWN]):
+            changes += [change.heading, *(f"  {line}" for line in change.explanation(everything))]
+        if rest := self.changes[len(shown) :]:
+            worse = sum(x.verdict == "regression" for x in rest)
+            among = f", with {count(worse, 'regression')} among them" * bool(worse)
+            changes.append(f"and {count(len(rest), 'more change')}{among} (--all shows them)")
+        parts = [
+            [*misfits(self.after), *opening],
+            [*self.narrowed.lines()],
+            changes or ["no change"] * (not self.profile),
+            [*self.remarks, self.totals(), *self.notes],
+        ]
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
-def _from_to(was: float, now: float) -> str:
-    return f"{duration(was)} -> {duration(now)} ({now / was - 1:+.1%})"
+    def __str__(self) -> str:
+        return self.text()
 
 
 def diff(before: Plan, after: Plan) -> Diff:
@@ -91,6 +151,10 @@ def diff(before: Plan, after: Plan) -> Diff:
     pricers = before.pricer, after.pricer
     judged = judge(before.ranks, after.ranks, pricers, after.world_size, exact)
     found = Diff(before, after, judged.changes)
+    if judged.changes:
+        found.narrowed = Narrowed(differing_settings(before, after))
+    if judged.changes and any(x and is_paced_by_host(x) for x in (before.timeline, after.timeline)):
+        found.remarks.append("the host sets the pace, so it may hide some of the launches' time")
     if judged.sizes == SIZES_ALONE:
         found.remarks.append(f"{judged.sizes}, so the step's time is not judged")
     elif judged.sign is None and judged.changes:

@@ -15,11 +15,12 @@ from pygments.lexers import get_lexer_by_name
 
 from ..common import text
 from ..plan import Graph, Launch, Plan
-from . import phrases
+from . import charts, phrases
 from .diagram import lay_out
 from .diff import Diff, diff
 from .misses import cost_of, fixable_misses
 from .step import measured_kernels, opening
+from .waste import waste_of
 
 
 @dataclass
@@ -60,6 +61,12 @@ def _render(heading: str, **content: Any) -> str:
         text=text,
         phrases=phrases,
         lay_out=lay_out,
+        chart_of=charts.chart_of,
+        WIDTH=charts.WIDTH,
+        HEIGHT=charts.HEIGHT,
+        class_of=lambda part: f"part-{part.partition(' ')[0]}",
+        graphs_by_change=_graphs_by_change,
+        waste_of=waste_of,
         fixable_misses=fixable_misses,
         cost_of=cost_of,
         step_lines=_step_lines,
@@ -69,6 +76,15 @@ def _render(heading: str, **content: Any) -> str:
         changed_launches=lambda d: {id(x) for c in d.changes for x in (*c.before, *c.after)},
     )
     return templates.get_template("page.html.jinja").render(heading=heading, **content)
+
+
+def _graphs_by_change(plan: Plan, changed: set[int]) -> dict[str, list[tuple[list[int], Graph]]]:
+    found: dict[str, list[tuple[list[int], Graph]]] = {"changed": [], "same": []}
+    for ranks, graphs in phrases.distinct_ranks(plan):
+        for graph in graphs:
+            is_same = changed.isdisjoint(map(id, graph.launches))
+            found["same" if is_same else "changed"].append((ranks, graph))
+    return found
 
 
 def _step_lines(plan: Plan) -> list[str]:

@@ -109,7 +109,7 @@ def remarks(plan: Plan, everything: bool = False) -> Iterator[str]:
         yield from (whose + line for line in _totals(rank))
     yield from (f"graph break: {reason}" for reason in dict.fromkeys(plan.ranks[0].graph_breaks))
     step = plan.ranks[0].step
-    if works := works_of(step) if step else plan.ranks[0].eager_between_graphs:
+    if works := works_of(step.eager_and_further()) if step else plan.ranks[0].eager_between_graphs:
         yield f"in eager, {count(sum(work.times for work in works), 'call')}:"
         yield from (f"  {line}" for line in explained(works, None if everything else 6))
     yield from _memory(plan, everything)

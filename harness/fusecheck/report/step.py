@@ -32,8 +32,12 @@ def share(part: float, whole: float) -> str:
     return f"{fraction:.1%}" if 0 < fraction < 0.0995 else f"{fraction:.0%}"
 
 
+def is_paced_by_host(timeline: Timeline) -> bool:
+    return timeline.host_microseconds > 0.95 * timeline.microseconds
+
+
 def _remarks(timeline: Timeline) -> Iterator[str]:
-    if timeline.host_microseconds > 0.95 * timeline.microseconds:
+    if is_paced_by_host(timeline):
         yield "  the host sets the pace, so another processor gives another time"
     guesses = timeline.guesses()
     rough = share(sum(guesses.values()), timeline.busy_microseconds)

@@ -8,6 +8,7 @@ from ..common.sequences import runs
 from ..common.text import count, megabytes, name_ranks, printable, short_source
 from ..plan import Graph, Launch, Plan, RankPlan
 from ..plan.details import group_text
+from ..plan.outline import as_one
 from ..plan.price.launches import Pricer
 from ..plan.price.steps import slowest
 from .misses import Entry, cost_of, fixable_misses
@@ -21,6 +22,7 @@ from .phrases import (
     unavoidable,
 )
 from .step import measured_kernels, opening
+from .waste import Waste, waste_of
 
 _LAUNCHES_SHOWN, _MISSES_SHOWN, _NAME_WIDTH = 40, 6, 100
 
@@ -39,10 +41,13 @@ def explanation(plan: Plan, everything: bool = False) -> str:
         lines += ["", f"{name_ranks(ranks)}:"] if len(groups) > 1 else [""]
         for graph in graphs:
             lines += [graph_heading(graph), *_launches(_with_prices(graph, pricer), everything)]
+        alike = [rank for rank in plan.ranks if rank.rank in ranks]
         if everything:
-            lines += _step(next(rank for rank in plan.ranks if rank.rank == ranks[0]), pricer)
-        if graphs and not plan.is_imported:
-            lines += ["", *_misses(graphs, everything, steps.get(ranks[0]))]
+            lines += _step(alike[0], pricer)
+        if not plan.is_imported:
+            waste = waste_of(as_one(alike), pricer)
+            misses = [*_misses(graphs, everything, steps.get(ranks[0]), bool(waste))]
+            lines += [*[""] * bool(misses or waste), *misses, *_waste(waste, everything)]
     return printable("\n".join([*lines, "", *remarks(plan, everything)]).rstrip())
 
 
@@ -120,11 +125,24 @@ def _distinct_launches(graph: Graph) -> Iterator[str]:
         yield f"{first + 1:>5} {line}" + f", {1 + len(others)} times" * bool(others)
 
 
-def _misses(graphs: list[Graph], everything: bool, step: float | None) -> Iterator[str]:
+def _waste(found: list[Waste], everything: bool) -> Iterator[str]:
+    yield from ["copies and syncs, which no fusion removes:"] * bool(found)
+    shown = found if everything else found[:_MISSES_SHOWN]
+    yield from (f"  {line}" for waste in shown for line in waste.lines())
+    if rest := found[len(shown) :]:
+        yield f"  and {len(rest)} more (--all shows them)"
+
+
+def _misses(
+    graphs: list[Graph], everything: bool, step: float | None, has_waste: bool
+) -> Iterator[str]:
     entries = fixable_misses(graphs)
     shown = entries if everything else entries[:_MISSES_SHOWN]
     total = cost_of(entries, step)
-    yield f"fixable misses, costing {total}:" if entries else "no fixable misses"
+    if entries:
+        yield f"fixable misses, costing {total}:"
+    elif graphs and not has_waste:
+        yield "no fixable misses"
     for entry in shown:
         yield from _miss(entry, len(graphs) > 1, step)
     if rest := entries[len(shown) :]:

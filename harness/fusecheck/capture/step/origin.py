@@ -7,6 +7,7 @@ from types import FrameType
 
 import torch
 
+from ...plan.launch import FOR_A_GRADIENT, OF_EAGER_CODE, OUTSIDE
 from ..breaks import BreakLog
 from ..frames import is_users, line_at
 
@@ -54,11 +55,11 @@ def locate(breaks: BreakLog | None) -> Origin:
     if node is not None and node.name().endswith("AccumulateGrad"):
         origin.is_gradient_hook = True
     if origin.is_gradient_hook:
-        origin.reason = "it stores or reduces a gradient"
+        origin.reason = FOR_A_GRADIENT
     elif node is not None and not node.name().startswith("CompiledFunction"):
-        origin.reason = f"it is the backward of eager code ({node.name()})"
+        origin.reason = f"{OF_EAGER_CODE} ({node.name()})"
     elif origin.place == "inside":
         origin.reason = reason or "Dynamo left this line to eager"
     else:
-        origin.reason = reason if node is not None and reason else "it is outside torch.compile"
+        origin.reason = reason if node is not None and reason else OUTSIDE
     return origin

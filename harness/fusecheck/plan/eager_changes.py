@@ -1,0 +1,124 @@
+"""What changed in the work that runs outside the graphs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ..common.text import listed, megabytes
+from . import eager
+from .blame import Blame
+from .change import HOST, Cause, Change, by_price
+from .launch import OF_EAGER_CODE, ROUTINE_REASONS, SYNCS, Launch
+from .lines import text_of
+from .memory import NOISE
+from .model import Eager, RankPlan
+from .outline import beyond
+from .pairing import Pairing, keys_of_equals, pair_up
+from .regroupings import detail_changes
+
+_LAUNCHES_LISTED = 4
+
+
+def eager_changes(old: RankPlan, new: RankPlan, blame: Blame) -> Iterator[Change]:
+    if old.step and new.step:
+        was, now = old.step.eager_and_further(), new.step.eager_and_further()
+        left = pair_up(was, now, keys_of_equals(blame.old, blame.new))
+        if any(_grown_and_shrunk(eager.works_of(was), eager.works_of(now))):
+            yield from (_line_change(*group) for group in _by_line(left))
+        yield from _detail_changes(left)
+    elif old.eager is not None and new.eager is None:
+        yield by_price("eager work was not seen, so it is not compared")
+    elif old.eager is not None and new.eager is not None:
+        yield from _change_of_totals(old.eager, new.eager)
+
+
+def _grown_and_shrunk(was: list[Eager], now: list[Eager]) -> tuple[list[Eager], list[Eager]]:
+    counted = all(work.times for work in (*was, *now))
+    return eager.grown(was, now, counted, NOISE), eager.grown(now, was, counted, NOISE)
+
+
+def _by_line(left: Pairing) -> list[tuple[list[Launch], list[Launch]]]:
+    """What went joins what came for the same line, or else with the same op or at its place."""
+    groups: dict[str, tuple[list[Launch], list[Launch]]] = {}
+    homes: dict[str | int, str] = {}
+    for launch in left.come:
+        groups.setdefault(key := _origin(launch), ([], []))[1].append(launch)
+        homes = {launch.ops[0]: key, left.places[id(launch)]: key} | homes
+    arrivals = set(groups)
+    for launch in left.gone:
+        if not (key := _origin(launch)) or key not in arrivals:
+            key = homes.get(launch.ops[0], homes.get(left.places[id(launch)], key))
+        groups.setdefault(key, ([], []))[0].append(launch)
+    return list(groups.values())
+
+
+def _origin(launch: Launch) -> str:
+    """All lines that Dynamo has left out for one reason count as one."""
+    if launch.reason.startswith(OF_EAGER_CODE):
+        return OF_EAGER_CODE
+    return text_of(launch.source) if launch.reason in ROUTINE_REASONS else launch.reason
+
+
+def _line_change(gone: list[Launch], come: list[Launch]) -> Change:
+    was, now = (Counter(x.ops[0] for x in side) for side in (gone, come))
+    syncs = [sum(SYNCS in x.traits for x in side) for side in (gone, come)]
+    moved = [megabytes(sum(x.bytes for x in side)) for side in (gone, come)]
+    more, less = _calls(now - was), _calls(was - now)
+    if more and syncs[1] - syncs[0] >= (now - was).total():
+        summary = f"the host now waits for the GPU in eager: {more}"
+    elif more and not gone and all(x.is_copy for x in come):
+        summary = f"a new copy in eager moves {moved[1]}: {more}"
+    elif more and less:
+        summary = f"other work runs in eager: {more}, in place of {less}"
+    elif more or less:
+        summary = f"{'more' if more else 'less'} work runs in eager: {more or less}"
+    elif moved[0] != moved[1]:
+        summary = f"in eager, {_calls(now)} now moves {moved[1]}, not {moved[0]}"
+    else:
+        summary = f"in eager, {_calls(now)} now runs with other dtypes or arguments"
+    change = by_price(summary, [], gone, come)
+    change.delays = HOST * (syncs[0] != syncs[1])
+    first = max(come or gone, key=lambda x: x.bytes)
+    if first.reason in ROUTINE_REASONS or _calls(now) == _calls(was):
+        for sign, side in (("-", gone), ("+", come)):
+            change.details += [*dict.fromkeys(f"{sign} {x}" for x in side)][:_LAUNCHES_LISTED]
+        return change
+    lead = "because" if come else "it ran in eager because"
+    change.causes = [Cause(f"{lead}: {first.reason}", (*filter(None, [first.source]),))]
+    change.details, change.is_explained = [*eager.explained(eager.works_of(come or gone))], True
+    return change
+
+
+def _calls(ops: Counter[str]) -> str:
+    return listed(f"{times}x {op}" for op, times in ops.most_common())
+
+
+def _detail_changes(left: Pairing) -> Iterator[Change]:
+    """Each launch that went is set beside one of the same op and size that came."""
+    come: dict[tuple[str, ...], list[Launch]] = {}
+    for launch in reversed(left.come):
+        come.setdefault((launch.kind, launch.size, *launch.ops), []).append(launch)
+    for launch in left.gone:
+        if successors := come.get((launch.kind, launch.size, *launch.ops)):
+            yield from detail_changes(launch, successors.pop())
+
+
+def _change_of_totals(was: list[Eager], now: list[Eager]) -> Iterator[Change]:
+    """For plans without a step, which hold only each op's totals."""
+    more, less = _grown_and_shrunk(was, now)
+    if not (more or less):
+        return
+    sides = [_as_launches(side) for side in (was, now)]
+    calls = " -> ".join(str(sum(work.times for work in side)) for side in (was, now))
+    moved = " -> ".join(megabytes(sum(work.bytes for work in side)) for side in (was, now))
+    totals = f": {calls} calls, moving {moved}" * all(work.times for work in (*was, *now))
+    amounts = [(len(side), sum(x.bytes for x in side)) for side in sides]
+    way = "less" if not more else "more" if amounts[1][0] > amounts[0][0] or not less else "other"
+    gone, come = beyond(sides[1], sides[:1]), beyond(sides[0], sides[1:])
+    details = [*eager.explained(more or less)]
+    change = by_price(f"{way} work runs in eager{totals}", details, gone, come)
+    change.is_explained = True
+    yield change
+
+
+def _as_launches(works: Sequence[Eager]) -> list[Launch]:
+    return [work.as_launch() for work in works for _ in range(work.times or 1)]

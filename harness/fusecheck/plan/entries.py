@@ -1,0 +1,147 @@
+"""The entries of a report: the changes that have one cause, told as one and ranked by cost."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from .change import HOST, OVERLAP, SETBACK, VERDICTS, Cause, Change
+from .launch import Launch
+from .weighing import Scales, Shift
+
+_STRUCTURE = "the graphs themselves"
+
+
+def add_waiting(changes: Sequence[Change], shift: Shift) -> None:
+    """Share what the step has lost or won between its launches among the changes that can do so."""
+    for kind, time in ((OVERLAP, shift.exposed), (HOST, shift.idle)):
+        suspects = [x for x in changes if x.delays == kind and x.leaning * time >= 0]
+        foremost = max((x.precedence for x in suspects), default=0)
+        suspects = [x for x in suspects if x.precedence == foremost]
+        for change in suspects:
+            change.waiting = time * change.times / sum(x.times for x in suspects)
+
+
+def entries_of(changes: Sequence[Change], scales: Scales, shift: Shift | None) -> list[Change]:
+    """Of the changes of one set of ranks, whose verdicts are settled."""
+    entries = [_merged(group, scales) for group in _by_cause(changes)]
+    # Where launches have moved between graphs that run unequally often, only the whole tells.
+    if shift and not any(x.rule == "recompile" and not x.reshapes_graphs for x in changes):
+        for entry in (x for x in entries if x.reshapes_graphs):
+            entry.cost = shift.busy - sum(x.cost for x in entries if x is not entry)
+            entry.is_priced = True
+    return entries
+
+
+def ranked(entries: Sequence[Change]) -> list[Change]:
+    """The worst first. What has only followed, as a higher peak has, comes after its cause."""
+
+    def key(entry: Change) -> tuple[int, bool, bool, float]:
+        time = entry.cost + entry.waiting
+        size = {"regression": time, "improvement": -time}.get(entry.verdict, abs(time))
+        return VERDICTS.index(entry.verdict), entry.rule != "fit", entry.rule == "peak", -size
+
+    return sorted(entries, key=key)
+
+
+def _by_cause(changes: Sequence[Change]) -> list[list[Change]]:
+    """Changes belong together if they share an edit, a launch or a topic, even through others."""
+    is_recut = any(x.reshapes_graphs and x.moves_launches for x in changes)
+    leaders: dict[Hashable, Hashable] = {}
+
+    def leader(token: Hashable) -> Hashable:
+        while (above := leaders.setdefault(token, token)) != token:
+            leaders[token], token = leaders[above], above
+        return token
+
+    for change in changes:
+        for token in _tokens(change, is_recut):
+            leaders[leader(token)] = leader(id(change))
+    groups: dict[Hashable, list[Change]] = {}
+    for change in changes:
+        groups.setdefault(leader(id(change)), []).append(change)
+    return list(groups.values())
+
+
+def _tokens(change: Change, is_recut: bool) -> Iterator[Hashable]:
+    is_edited = any(x.edit and not x.is_weak for x in change.causes)
+    yield from map(id, (*change.before, *change.after))
+    yield from (x.edit for x in change.causes if x.edit)
+    if change.reshapes_graphs or (is_recut and (change.before or change.after) and not is_edited):
+        yield _STRUCTURE
+    elif change.topic and not is_edited:
+        yield change.topic
+
+
+def _merged(changes: list[Change], scales: Scales) -> Change:
+    if len(changes) == 1:
+        return replace(changes[0], causes=_distinct(changes[0].causes))
+    lead, *others = sorted(changes, key=_how_telling, reverse=True)
+    worst = min(lead, *others, key=lambda x: VERDICTS.index(x.verdict))
+    before, after = _each_once([x.before for x in changes]), _each_once([x.after for x in changes])
+    sign, cost = scales.of_launches(before, after)
+    effects: dict[str, Change] = {}
+    for change in (lead, *others):
+        first = effects.get(change.summary)
+        effects[change.summary] = _with_more(first, change) if first else change
+    # Once the graphs are cut in other places, it tells nothing that their launches have changed.
+    evidence = [x for x in (lead, *others) if x.is_explained or not lead.moves_launches]
+    roots = [x for x in (lead, *others) if x.reshapes_graphs and x.causes and lead.moves_launches]
+    causes = [x for change in roots or (lead, *others) for x in change.causes]
+    return replace(
+        effects.pop(lead.summary),
+        verdict=worst.verdict,
+        rule=worst.rule,
+        before=before,
+        after=after,
+        cost=cost,
+        waiting=sum(x.waiting for x in changes),
+        is_priced=any(x.is_priced for x in changes) and sign is not None,
+        causes=_distinct(causes),
+        details=_joined([x.details for x in evidence]),
+        effects=list(effects.values()),
+    )
+
+
+def _how_telling(change: Change) -> tuple[object, ...]:
+    has_rule = change.rule not in ("", SETBACK)
+    time = round(abs(change.cost + change.waiting), 1)
+    severity = -VERDICTS.index(change.verdict)
+    is_regrouping = [x.ops for x in change.before] != [x.ops for x in change.after]
+    return change.precedence, severity, has_rule, time, is_regrouping, change.leaning > 0
+
+
+def _with_more(first: Change, more: Change) -> Change:
+    cost, waiting = first.cost + more.cost, first.waiting + more.waiting
+    return replace(first, times=first.times + more.times, cost=cost, waiting=waiting)
+
+
+def _distinct(causes: list[Cause]) -> list[Cause]:
+    """An edit is told once, and a bare place only where no cause is known."""
+    found: dict[Hashable, Cause] = {}
+    for cause in sorted(causes, key=lambda x: x.is_weak):
+        found.setdefault(cause.edit or cause.text or cause, cause)
+    explained = {x.sources for x in found.values() if x.text and not x.is_weak}
+    told = [x for x in found.values() if x.text and not (x.is_weak and x.sources in explained)]
+    return told or list(found.values())
+
+
+def _joined(details: list[list[str]]) -> list[str]:
+    """Without what an earlier one has said. An indented line belongs to the one above it."""
+    lines: list[str] = []
+    said: set[str] = set()
+    for own in details:
+        is_new = True
+        for line in own:
+            is_new = is_new if line[:1] == " " else line.removeprefix("+ ") not in said
+            lines += [line] * is_new
+        said.update(line.removeprefix("+ ") for line in own)
+    return lines
+
+
+def _each_once(sides: list[list[Launch]]) -> list[Launch]:
+    """Each launch as often as the change that has it most often does."""
+    times, launches = Counter[int](), {id(x): x for side in sides for x in side}
+    for side in sides:
+        for number, own in Counter(map(id, side)).items():
+            times[number] = max(times[number], own)
+    return [launches[number] for number in times.elements()]
