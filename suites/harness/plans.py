@@ -3,7 +3,9 @@
 from importlib import metadata
 
 from fusecheck import Graph, Launch, Plan, RankPlan
+from fusecheck.costs.machine import H100
 from fusecheck.plan import Access, Missed, Op
+from fusecheck.plan.step import Event, Memory, Step
 
 
 def graph(ops, *launches):
@@ -28,6 +30,27 @@ def plan(*graphs, torch="2.11.0"):
     """One rank for each graph."""
     ranks = [RankPlan(rank, [each]) for rank, each in enumerate(graphs)]
     return Plan("seam", torch, "h100", "h100", "stock", len(ranks), ranks)
+
+
+def step(*launches, peak=10**9):
+    """A priced plan. A launch is its ops as `name@line`, and its megabytes."""
+    made, dataflow = [], []
+    for ops, megabytes in launches:
+        pairs = [op.split("@") for op in ops.split()]
+        computes = [*range(len(dataflow), len(dataflow) + len(pairs))]
+        dataflow += [
+            Op([name], [at - 1] * bool(at), f"model.py:{at + 1}: {line}")
+            for at, (name, line) in zip(computes, pairs, strict=True)
+        ]
+        names, moved = sorted({name for name, _ in pairs}), int(megabytes * 1e6)
+        launch = Launch("pointwise", names, moved, str(moved // 4), computes=computes)
+        launch.dtypes = ["bf16"]
+        made.append(launch)
+    memory = Memory(peak, peak, peak, True, curve=[[0, 0, peak // 2], [0, len(made) - 1, peak]])
+    built = plan(Graph("inference", made, 2, 64, code="call()", dataflow=dataflow, calls=1))
+    built.ranks[0].step = Step([Event(graph=0)], [0], memory=memory, found_by="call")
+    built.machine = H100
+    return built
 
 
 INSTALLED = metadata.version("torch")

@@ -16,7 +16,7 @@ _STANDARD = sysconfig.get_path("stdlib") + "/"
 
 def is_users(file: str) -> bool:
     standard = file.startswith(_STANDARD) and "site-packages" not in file
-    return not (standard or file.startswith(_LIBRARIES))
+    return not (standard or file.startswith(_LIBRARIES) or "/triton/runtime/" in file)
 
 
 def line_at(file: str, number: int) -> str:

@@ -14,8 +14,8 @@ from ..common.files import write_atomically
 from ..common.text import printable
 from ..plan import Plan
 from ..plan.change import Change
+from ..report.comment import diff_comment, failure_comment
 from ..report.diff import Diff, Inconclusive, diff
-from ..report.markdown import diff_comment, failure_comment
 from ..report.narrowing import narrow
 from ..report.parameters import Parameters
 from . import diff_options
@@ -111,7 +111,7 @@ def _judged(before: Plan, after: Plan, is_quiet: bool) -> Diff:
 def _narrow(found: Diff, sides: tuple[Side, Side], compiler: Compiler) -> None:
     before, after = sides
     is_one_source = before.source == after.source
-    params = [side.arguments["params"] if is_one_source else {} for side in sides]
+    parameters = Parameters(*(side.arguments["params"] if is_one_source else {} for side in sides))
     is_same_code = is_one_source and before.python == after.python and not before.checkout
     has_told = False
 
@@ -122,7 +122,7 @@ def _narrow(found: Diff, sides: tuple[Side, Side], compiler: Compiler) -> None:
         has_told = True
         return compiler.plan(sides[side].with_other(params, more), "trying other settings")
 
-    found.narrowed = narrow(found, compile, Parameters(*params), is_same_code)
+    found.narrowed = narrow(found, compile, parameters, is_same_code)
 
 
 def _as_json(found: Diff) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The two sides of a `diff`, and compiling one."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -80,10 +81,7 @@ class Compiler:
                 source=_moved_source(checkout, side.source),
                 command=redirection.moved(checkout, side.command),
                 arguments=redirection.moved(checkout, dict(side.arguments)),
-                python=(side.python
-                and os.sep in side.python
-                and os.path.abspath(side.python))
-                or side.python,
+                python=side.python and os.path.abspath(shutil.which(side.python) or side.python),
             )
         with redirection.inside(checkout) if checkout else nullcontext():
             if side.is_saved:

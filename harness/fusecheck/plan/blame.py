@@ -40,12 +40,14 @@ class Blame:
     def edits(self, before: Sequence[Launch], after: Sequence[Launch]) -> list[Cause]:
         """The lines that have added ops to these launches, or have changed."""
         added = _edited_lines(self.old, self.new, before, after) if self.exact else {}
-        causes = []
+        causes, known = [], {op for launch in before for op in launch.ops}
         for line, ops in [*added.items()][:_LINES_NAMED]:
-            is_old = text_of(line) in self.old.texts
-            what = (
-                f"{'now also runs' if is_old else 'adds'} {listed(ops)}" if ops else "has changed"
-            )
+            if not (is_old := text_of(line) in self.old.texts):
+                what = f"adds {listed(ops)}" if ops else "has changed"
+            elif known.issuperset(ops):
+                what = f"now runs {listed(ops)} more often"
+            else:
+                what = f"now also runs {listed(ops)}"
             if ops or not is_old:
                 causes.append(Cause(f"because: this line {what}", (line,), text_of(line), is_old))
         return causes

@@ -79,10 +79,20 @@ def _compiled_changes(old: RankPlan, new: RankPlan, blame: Blame) -> Iterator[Ch
                     yield change
                     news = _without_recompiled(news, min(again, len(news) - len(olds)))
             else:
-                yield _of_graphs(by_price(summary, leaning=len(news) - len(olds)), 2)
+                leaning = (len(news) - len(olds)) * (not _compiles_more(old, new))
+                change = _of_graphs(by_price(summary, leaning=leaning), 2)
+                yield _at_start(change, news or olds)
             groups = [(olds, news)]
         for before, after in groups:
             yield from _changes_of_group(old, new, before, after, are_paired, blame)
+
+
+def _compiles_more(old: RankPlan, new: RankPlan) -> bool:
+    """Graphs that take over work from eager are no setback."""
+    if not (old.step and new.step) or len(new.graph_breaks) > len(old.graph_breaks):
+        return False
+    has_less_in_eager = len(new.step.eager_launches()) < len(old.step.eager_launches())
+    return has_less_in_eager and len(new.graphs) > len(old.graphs)
 
 
 def _without_recompiled(graphs: list[Graph], number: int) -> list[Graph]:
@@ -104,7 +114,7 @@ def _changes_of_group(
     has_steps = all(rank.steps or rank.step for rank in (old, new))
     if paired and has_steps and (more := after[0].times - before[0].times):
         often = f"{count(after[0].times, 'time')} a step, not {before[0].times}"
-        change = by_price(f"a {after[0].phase} graph runs {often}", leaning=more)
+        change = by_price(f"the {after[0].phase} graph runs {often}", leaning=more)
         yield _at_start(_of_graphs(change, 1, moves_launches=False), after)
     if blame.exact and before and after:
         yield from (_at_start(x, after) for x in condition_changes(before, after))
@@ -140,8 +150,11 @@ def _graph_changes(olds: Sequence[Graph], news: Sequence[Graph], blame: Blame) -
         if now[op] > was[op] and moved_after <= (1 + NOISE) * moved_before:
             change = by_rule("split", summary, [], *sides)
         else:
-            change = by_price(summary, [], *sides, leaning=now[op] - was[op])
-        change.causes, change.topic = blame.misses(*sides), ASYNC_TP * (len(fusions) > 1)
+            change = by_price(summary, [], sides[0], sides[1], now[op] - was[op])
+        change.causes, change.topic = (
+            blame.misses(sides[0], sides[1]),
+            ASYNC_TP * (len(fusions) > 1),
+        )
         # The first launch that is new gives the change its place, if no edit does.
         arrivals = {id(x) for x in pair_up(old, new, [launch_line]).come}
         change.after.sort(key=lambda x: id(x) not in arrivals)

@@ -22,8 +22,9 @@ def eager_changes(old: RankPlan, new: RankPlan, blame: Blame) -> Iterator[Change
     if old.step and new.step:
         was, now = old.step.eager_and_further(), new.step.eager_and_further()
         left = pair_up(was, now, keys_of_equals(blame.old, blame.new))
+        reasons = _new_reasons(old, new, left.come) | _new_reasons(new, old, left.gone)
         if any(_grown_and_shrunk(eager.works_of(was), eager.works_of(now))):
-            yield from (_line_change(*group) for group in _by_line(left))
+            yield from (_line_change(*x, reasons) for x in _by_line(left, reasons))
         yield from _detail_changes(left)
     elif old.eager is not None and new.eager is None:
         yield by_price("eager work was not seen, so it is not compared")
@@ -36,29 +37,41 @@ def _grown_and_shrunk(was: list[Eager], now: list[Eager]) -> tuple[list[Eager], 
     return eager.grown(was, now, counted, NOISE), eager.grown(now, was, counted, NOISE)
 
 
-def _by_line(left: Pairing) -> list[tuple[list[Launch], list[Launch]]]:
+def _new_reasons(one: RankPlan, other: RankPlan, launches: Sequence[Launch]) -> set[str]:
+    """Why Dynamo has left out these launches of `other`, unless that holds for `one` too."""
+    known = {*ROUTINE_REASONS, *(x.reason for x in one.launched())}
+    if len(other.graph_breaks) <= len(one.graph_breaks):
+        compiled = {text_of(op.source) for graph in one.graphs for op in graph.dataflow}
+        known |= set(other.graph_breaks) - {
+            x.reason for x in launches if text_of(x.source) in compiled
+        }
+    return {launch.reason for launch in launches} - known
+
+
+def _by_line(left: Pairing, reasons: set[str]) -> list[tuple[list[Launch], list[Launch]]]:
     """What went joins what came for the same line, or else with the same op or at its place."""
     groups: dict[str, tuple[list[Launch], list[Launch]]] = {}
     homes: dict[str | int, str] = {}
     for launch in left.come:
-        groups.setdefault(key := _origin(launch), ([], []))[1].append(launch)
-        homes = {launch.ops[0]: key, left.places[id(launch)]: key} | homes
+        groups.setdefault(key := _origin(launch, reasons), ([], []))[1].append(launch)
+        homes.setdefault(launch.ops[0], key)
+        homes.setdefault(left.places[id(launch)], key)
     arrivals = set(groups)
     for launch in left.gone:
-        if not (key := _origin(launch)) or key not in arrivals:
+        if not (key := _origin(launch, reasons)) or key not in arrivals:
             key = homes.get(launch.ops[0], homes.get(left.places[id(launch)], key))
         groups.setdefault(key, ([], []))[0].append(launch)
     return list(groups.values())
 
 
-def _origin(launch: Launch) -> str:
-    """All lines that Dynamo has left out for one reason count as one."""
+def _origin(launch: Launch, reasons: set[str]) -> str:
+    """All lines that Dynamo has left out for one of `reasons` count as one."""
     if launch.reason.startswith(OF_EAGER_CODE):
         return OF_EAGER_CODE
-    return text_of(launch.source) if launch.reason in ROUTINE_REASONS else launch.reason
+    return launch.reason if launch.reason in reasons else text_of(launch.source)
 
 
-def _line_change(gone: list[Launch], come: list[Launch]) -> Change:
+def _line_change(gone: list[Launch], come: list[Launch], reasons: set[str]) -> Change:
     was, now = (Counter(x.ops[0] for x in side) for side in (gone, come))
     syncs = [sum(SYNCS in x.traits for x in side) for side in (gone, come)]
     moved = [megabytes(sum(x.bytes for x in side)) for side in (gone, come)]
@@ -78,7 +91,7 @@ def _line_change(gone: list[Launch], come: list[Launch]) -> Change:
     change = by_price(summary, [], gone, come)
     change.delays = HOST * (syncs[0] != syncs[1])
     first = max(come or gone, key=lambda x: x.bytes)
-    if first.reason in ROUTINE_REASONS or _calls(now) == _calls(was):
+    if first.reason not in reasons or _calls(now) == _calls(was):
         for sign, side in (("-", gone), ("+", come)):
             change.details += [*dict.fromkeys(f"{sign} {x}" for x in side)][:_LAUNCHES_LISTED]
         return change

@@ -21,9 +21,14 @@ def add_waiting(changes: Sequence[Change], shift: Shift) -> None:
             change.waiting = time * change.times / sum(x.times for x in suspects)
 
 
-def entries_of(changes: Sequence[Change], scales: Scales, shift: Shift | None) -> list[Change]:
-    """Of the changes of one set of ranks, whose verdicts are settled."""
-    entries = [_merged(group, scales) for group in _by_cause(changes)]
+def entries_of(
+    changes: Sequence[Change], scales: Scales, shift: Shift | None, is_faster: bool
+) -> list[Change]:
+    """Of the changes of one set of ranks, which have been weighed."""
+    groups = _by_cause(changes)
+    for group in groups if is_faster else ():
+        _excuse_splits(group, scales)
+    entries = [_merged(group, scales) for group in groups]
     # Where launches have moved between graphs that run unequally often, only the whole tells.
     if shift and not any(x.rule == "recompile" and not x.reshapes_graphs for x in changes):
         for entry in (x for x in entries if x.reshapes_graphs):
@@ -63,7 +68,7 @@ def _by_cause(changes: Sequence[Change]) -> list[list[Change]]:
 
 
 def _tokens(change: Change, is_recut: bool) -> Iterator[Hashable]:
-    is_edited = any(x.edit and not x.is_weak for x in change.causes)
+    is_edited = any(map(_is_edit, change.causes))
     yield from map(id, (*change.before, *change.after))
     yield from (x.edit for x in change.causes if x.edit)
     if change.reshapes_graphs or (is_recut and (change.before or change.after) and not is_edited):
@@ -72,21 +77,44 @@ def _tokens(change: Change, is_recut: bool) -> Iterator[Hashable]:
         yield change.topic
 
 
+def _excuse_splits(changes: list[Change], scales: Scales) -> None:
+    """An edit that is clearly a gain may take more kernels, as the scales of fp8 do."""
+    splits = [x for x in changes if x.rule == "split" and any(map(_is_edit, x.causes))]
+    if splits and scales.of_launches(*_all_launches(changes))[0] == -1:
+        for change in splits:
+            change.verdict, change.rule = "neutral", ""
+
+
+def _is_edit(cause: Cause) -> bool:
+    return bool(cause.edit) and not cause.is_weak
+
+
+def _all_launches(changes: list[Change]) -> tuple[list[Launch], list[Launch]]:
+    return _each_once([x.before for x in changes]), _each_once([x.after for x in changes])
+
+
 def _merged(changes: list[Change], scales: Scales) -> Change:
     if len(changes) == 1:
         return replace(changes[0], causes=_distinct(changes[0].causes))
     lead, *others = sorted(changes, key=_how_telling, reverse=True)
     worst = min(lead, *others, key=lambda x: VERDICTS.index(x.verdict))
-    before, after = _each_once([x.before for x in changes]), _each_once([x.after for x in changes])
+    before, after = _all_launches(changes)
     sign, cost = scales.of_launches(before, after)
     effects: dict[str, Change] = {}
+    told: set[int] = set()
     for change in (lead, *others):
+        own = set(map(id, (*change.before, *change.after)))
+        if own and own <= told:  # The time of its launches has been given already.
+            change = replace(change, cost=0)
+        told |= own
         first = effects.get(change.summary)
         effects[change.summary] = _with_more(first, change) if first else change
     # Once the graphs are cut in other places, it tells nothing that their launches have changed.
     evidence = [x for x in (lead, *others) if x.is_explained or not lead.moves_launches]
-    roots = [x for x in (lead, *others) if x.reshapes_graphs and x.causes and lead.moves_launches]
-    causes = [x for change in roots or (lead, *others) for x in change.causes]
+    roots = [x for x in (lead, *others) if x.reshapes_graphs]
+    causes = [
+        x for change in (roots if lead.moves_launches else (lead, *others)) for x in change.causes
+    ]
     return replace(
         effects.pop(lead.summary),
         verdict=worst.verdict,
@@ -107,7 +135,7 @@ def _how_telling(change: Change) -> tuple[object, ...]:
     time = round(abs(change.cost + change.waiting), 1)
     severity = -VERDICTS.index(change.verdict)
     is_regrouping = [x.ops for x in change.before] != [x.ops for x in change.after]
-    return change.precedence, severity, has_rule, time, is_regrouping, change.leaning > 0
+    return change.precedence, severity, has_rule, time, is_regrouping or change.leaning > 0
 
 
 def _with_more(first: Change, more: Change) -> Change:

@@ -22,6 +22,7 @@ def overlap_in_graph(old: Place, new: Place) -> Iterator[Change]:
         summary = f"this collective {'lost' if is_lost else 'gained'} overlap with {what}"
         change = by_price(summary, [str(after)], [before], [after], 1 if is_lost else -1)
         change.delays, change.causes = OVERLAP, [_why_awaited(*new)] * is_lost
+        change.precedence = int(is_lost)
         yield change
 
 

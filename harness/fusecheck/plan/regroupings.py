@@ -21,17 +21,19 @@ def detail_changes(old: Launch, new: Launch) -> Iterator[Change]:
         is_priced = rule in ("", SETBACK)
         change = by_price(*told, leaning=bool(rule)) if is_priced else by_rule(rule, *told)
         change.topic, change.delays = what, HOST * (SYNCS in what or PAGEABLE in what)
+        change.precedence = int(SYNCS in what and SYNCS in new.traits)
         yield change
 
 
 def regroupings(left: Pairing, blame: Blame) -> Iterator[Change]:
-    gone, come = left.gone, left.come
+    gone, come, topics = left.gone, left.come, dict[frozenset[str], str]()
     for whole, parts in (splits := _covered(gone, come)):
         summary = f"this kernel split into {len(parts)}, {_traffic([whole], parts)}"
         details = [str(whole), *(f"into {part}" for part in parts)]
         change = by_rule("split", summary, details, [whole], parts)
         change.causes = blame.misses([whole], parts, is_split=True)
-        change.topic = _topic([whole], blame)
+        change.topic = _topic([whole], blame) or str(whole)
+        topics |= {frozenset(part.ops): change.topic for part in parts}
         yield change
     told = [launch for whole, parts in splits for launch in (whole, *parts)]
     gone, come = without(gone, told), without(come, told)
@@ -42,6 +44,13 @@ def regroupings(left: Pairing, blame: Blame) -> Iterator[Change]:
         yield change
     told = [launch for whole, parts in fusions for launch in (whole, *parts)]
     gone, come = without(gone, told), without(come, told)
+    for olds, news in _by_place(gone, come, left.places):
+        change = _replacement(olds, news, blame)
+        # What passes for a piece of another kernel may be this one, joined with that piece.
+        if not news and olds[0].is_kernel:
+            pieces = (x for x in topics if 2 * len(x.intersection(olds[0].ops)) > len(olds[0].ops))
+            change.topic = next((topics[x] for x in pieces), change.topic)
+        yield change
     if len(gone) == len(come):
         for old, new in zip(gone, come, strict=True):
             yield from detail_changes(old, new) if old.kind == new.kind else ()
@@ -49,8 +58,6 @@ def regroupings(left: Pairing, blame: Blame) -> Iterator[Change]:
         change = by_rule("wider float", "this launch works in fp64", [str(wide[0])])
         change.after = wide[:1]
         yield change
-    for group in _by_place(gone, come, left.places):
-        yield _replacement(*group, blame)
 
 
 def _traffic(old: Sequence[Launch], new: Sequence[Launch]) -> str:

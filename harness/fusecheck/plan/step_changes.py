@@ -79,7 +79,7 @@ def _cuda_graph_changes(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterato
         yield by_price(summary, leaning=-1) if now[0] else by_rule("eager", summary)
     elif was[0] and was != now and len(olds) == len(news):
         pieces = f"{count(now[1], 'piece')}, not {was[1]}"
-        summary = f"CUDA graphs take {'part of ' * now[2]}a {news[0].phase} graph, in {pieces}"
+        summary = f"CUDA graphs take {'part of ' * now[2]}the {news[0].phase} graph, in {pieces}"
         yield by_price(summary, leaning=1 if now > was else -1)
 
 
@@ -88,15 +88,15 @@ def _size_changes(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[Chan
     if added := sorted(after - before):
         # Bounds that keep an index within 32 bits move with every size.
         is_narrower = {*map(_without_bound, after)} - {*map(_without_bound, before)}
-        summary = f"a {news[0].phase} graph now serves only sizes with {' and '.join(added)}"
+        summary = f"the {news[0].phase} graph now serves only sizes with {' and '.join(added)}"
         yield by_rule("static size", summary) if is_narrower else by_price(summary)
     elif dropped := sorted(before - after):
-        yield by_price(f"a {news[0].phase} graph no longer needs {' and '.join(dropped)}")
+        yield by_price(f"the {news[0].phase} graph no longer needs {' and '.join(dropped)}")
     (letters, ops), (kept, new_ops) = map(_letters_and_ops, (olds, news))
     # A size may also go with the op whose data it followed, or be split among several graphs.
     if len(kept) < len(letters) and ops <= new_ops and len(olds) <= len(news):
         summary = (
-            f"a {news[0].phase} graph has {count(len(kept), 'dynamic size')}, not {len(letters)}"
+            f"the {news[0].phase} graph has {count(len(kept), 'dynamic size')}, not {len(letters)}"
         )
         yield by_rule("static size", summary, ["each new size now compiles it again"])
 

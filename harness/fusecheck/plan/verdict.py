@@ -61,7 +61,11 @@ def judge(
         for change in (x for x in changes if x.leaning > 0 and x.verdict == "neutral"):
             change.verdict, change.rule = "regression", SETBACK
     is_told = any(x.verdict == verdict_of(sign or 0) and x.rule != "peak" for x in changes)
-    changes = [x for at, own in by_rank.items() for x in entries_of(own, scales, shifts.get(at))]
+    changes = [
+        x
+        for at, own in by_rank.items()
+        for x in entries_of(own, scales, shifts.get(at), sign == -1)
+    ]
     if sign and not is_told:
         changes.append(
             Change(verdict_of(sign), f"the step is {'slower' if sign > 0 else 'faster'}")

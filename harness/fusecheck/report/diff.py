@@ -85,11 +85,12 @@ class Diff:
     def figures(self) -> list[Figure]:
         """What both sides tell of their step."""
         how = "measured" if self.after.is_profiled else "estimated"
-        is_timed_alike = self.before.is_profiled == self.after.is_profiled
-        rows: list[tuple[str, Sequence[Any], Callable[[Any], str]]] = [
-            (f"The step's time ({how})", [x.microseconds for x in self.steps], duration),
-            ("The sum of its launches", [x.busy_microseconds for x in self.steps], duration),
-        ][: 2 * is_timed_alike]
+        rows: list[tuple[str, Sequence[Any], Callable[[Any], str]]] = []
+        if self.before.is_profiled == self.after.is_profiled:
+            rows += [
+                (f"The step's time ({how})", [x.microseconds for x in self.steps], duration),
+                ("The sum of its launches", [x.busy_microseconds for x in self.steps], duration),
+            ]
         if all(peaks := [x.peak_bytes for x in self.steps]):
             rows.append(("Peak memory", peaks, megabytes))
         elif not (self.before.is_imported or self.after.is_imported):

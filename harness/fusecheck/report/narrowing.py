@@ -110,7 +110,7 @@ class _Narrowing:
 
         if shows(()):
             return [[]]
-        sets, rest = [], [*settings]
+        sets, rest = list[list[Setting]](), [*settings]
         while not sets or (rest and shows(rest)):
             needed = _needed([], rest, shows)
             sets.append(needed if shows(needed) else rest)

@@ -11,10 +11,20 @@ class Mutation:
     told: str = ""
     """What the failure must say."""
     options: dict = field(default_factory=dict)
+    effect: str = ""
+    """If the edited line launches nothing itself, a part of the line on which it acts."""
+
+    @property
+    def blamed(self):
+        """Parts of the lines, of which a report's first entry must name one."""
+        written = (
+            x.strip() for old, new in self.edits for x in new.splitlines() if x.strip() not in old
+        )
+        return [self.effect] if self.effect else list(written)
 
 
-def on(model, *texts, told="", **options):
-    return Mutation(model, list(pairwise(texts))[::2], told, options)
+def on(model, *texts, told="", effect="", **options):
+    return Mutation(model, list(pairwise(texts))[::2], told, options, effect)
 
 
 def before(line, *new):
@@ -69,7 +79,9 @@ REGRESSIONS = {
     "a fusion limit": on("llama", max_fusion_size=1),
     "a sort in the path": on("llama", LOGITS, f"{LOGITS}.sort(-1).values"),
     "a scan in the path": on("llama", *gated("g.cumsum(1)")),
-    "attention spelled out": on("llama", "self.config._attn_implementation,", '"eager",'),
+    "attention spelled out": on(
+        "llama", "self.config._attn_implementation,", '"eager",', effect="attn_weights"
+    ),
     "a matmul for each half": on(
         "llama",
         LOGITS,
@@ -122,7 +134,11 @@ REGRESSIONS = {
         told="skipped all of",
     ),
     "a disabled function": on(
-        "llama", "def rotate_half", "@torch.compiler.disable\ndef rotate_half", told="in eager"
+        "llama",
+        "def rotate_half",
+        "@torch.compiler.disable\ndef rotate_half",
+        told="in eager",
+        effect="rotate_half(q)",
     ),
     "a print": on("llama", *before(LOGITS, "print(end='')"), told="graph breaks"),
     "a disabled layer in training": on(

@@ -43,6 +43,12 @@ def test_a_regression_is_caught(capture, original, tmp_path, name):
     assert (problem or "").startswith("regression"), problem or f"passes as\n{after}"
     assert (change := diff(before, after)).regressed
     assert mutation.told in f"{change}\n{problem}"
+    first = change.changes[0]
+    assert first.verdict == "regression" and first.source, change
+    if mutation.edits:
+        assert any(text in first.source for text in mutation.blamed), change
+    # A golden file has no lines to tell the edited one by, but its failure still has a place.
+    assert store.propose(golden, after).verdict.source, problem
 
 
 @pytest.mark.parametrize("name", every_fourth(REFUSED))

@@ -6,7 +6,9 @@ import pytest
 
 from fixtures.misses import missed_fusion
 from fusecheck import cli
-from suites.harness.plans import fused, split
+from fusecheck.report.diff import diff
+from fusecheck.report.html import diff_page
+from suites.harness.plans import fused, split, step
 
 pytestmark = pytest.mark.starts_ranks
 
@@ -70,6 +72,29 @@ def test_before_stands_beside_after_and_text_stays_text(visit, tmp_path):
     assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
     assert page.locator("#injected, img").count() == 0
     assert text in page.locator(".after h2").inner_text()
+
+
+def test_the_page_opens_with_the_change_and_folds_the_rest(visit, tmp_path):
+    layers = [(f"op{at}@line{at}", 100) for at in range(300)]
+    before = step(*layers, ("exp@loss", 500))
+    after = step(*layers, ("tanh@cap exp@loss", 20000), peak=2 * 10**9)
+    for side in (before, after):
+        side.graphs.insert(0, step(("sin@elsewhere", 1)).graphs[0])
+        side.ranks[0].step.events[0].graph = 1
+    (tmp_path / "d.html").write_text(diff_page(diff(before, after)))
+    page = visit(tmp_path / "d.html")
+    assert "1.0 GB\t2.0 GB" in page.locator(".figures").inner_text()
+    assert "model.py:301: cap" in page.locator(".change").first.inner_text()
+    ends = [x.bounding_box()["x"] for x in page.locator(".timeline .end").all()]
+    assert len(ends) == 2 and ends[0] < ends[1]
+    marked = page.locator(".timeline rect.marked").last.bounding_box()
+    assert marked["x"] + marked["width"] == pytest.approx(ends[1], abs=3)
+    tops = [x.bounding_box()["y"] for x in page.locator(".memory polyline").all()]
+    assert len(tops) == 2 and tops[1] < tops[0]
+    assert page.locator(".after rect.box:visible").count() == 2
+    assert page.locator(".after .changed:visible").bounding_box()["y"] < 1000
+    page.locator(".after summary", has_text="1 unchanged graph").click()
+    assert page.locator(".after rect.box:visible").count() == 3
 
 
 def test_a_pytest_run_puts_failures_first_and_stock_beside_fixed(project, visit):

@@ -25,3 +25,4 @@ def test_a_slower_step_is_a_regression(h100, tmp_path, workload):
     after.save(tmp_path / "after.json")
     change = diff(before, Plan.load(tmp_path / "after.json"))
     assert change.regressed and TOLD[workload] in str(change)
+    assert "edits.py:" in change.changes[0].source, change
