@@ -91,8 +91,10 @@ def _is_program(options: argparse.Namespace, rest: Sequence[str]) -> bool:
     flags = {word.partition("=")[0] for word in rest}
     is_rerun = options.base is not None or options.after_config or options.after_scheduler
     is_rerun = is_rerun or flags & {"--base", "--after-config", "--after-scheduler"}
-    if not is_rerun or not os.path.isfile(options.before):
+    if not is_rerun:
         return False
+    if not os.path.isfile(options.before):  # Some commit of a bisection may lack the script.
+        return bool(options.before.endswith(".py"))
     with open(options.before, "rb") as file:
         start = file.read(4096)
     is_script = options.before.endswith(".py") or start.startswith(b"#!")

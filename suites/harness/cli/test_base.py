@@ -186,6 +186,7 @@ def test_a_plan_that_is_kept_in_the_repository(repository, capsys):
         ("--base main -- train.py --steps 9", "train.py --steps 9", 3),
         ("--base main --steps 2 -m net.train --lr 1", "-m net.train --lr 1", 2),
         ("--base main -m net.train -- --steps 9", "-m net.train --steps 9", 3),
+        ("--base main gone.py --lr 1", "gone.py --lr 1", 3),
         ("--base main head.py:head --steps 9", "", 9),
     ],
 )
@@ -240,9 +241,9 @@ def test_a_new_file_that_runs_nothing_of_the_base_gives_no_verdict(repository):
 @pytest.mark.extended
 def test_bisect_finds_the_commit_past_a_broken_one(repository):
     good = git("rev-parse", "HEAD")
-    commit({"src/net/model.py": "def loss(:"})
-    commit({"src/net/model.py": MODEL + "# mended"})
     guilty = commit({"src/net/model.py": CAPPED})
+    commit({"src/net/model.py": "def loss(:"})
+    commit({"src/net/model.py": CAPPED + "# mended"})
     write({"new_workload.py": WORKLOAD})
     git("bisect", "start", "HEAD", good)
     check = sys.executable, "-m", "fusecheck", "diff", "--target=h100", "--base", good

@@ -41,7 +41,8 @@ def test_a_regression_is_caught(capture, original, tmp_path, name):
     store.update(golden, before := original(mutation.model))
     problem, _ = store.check(golden, after := capture(mutation))
     assert (problem or "").startswith("regression"), problem or f"passes as\n{after}"
-    assert (change := diff(before, after)).regressed
+    change = diff(before, after)
+    assert change.regressed
     assert mutation.told in f"{change}\n{problem}"
     first = change.changes[0]
     assert first.verdict == "regression" and first.source, change

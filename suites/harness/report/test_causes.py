@@ -104,10 +104,10 @@ def test_only_the_new_one_of_two_like_breaks_is_named():
 
 
 def test_an_edit_that_is_a_clear_gain_may_take_more_kernels():
-    before = step(("add@norm mean@norm mul@norm", 100), ("mm@linear", 5000))
-    parts = ("add@norm mean@norm amax@scale", 100), ("add@norm mul@norm div@scale", 100)
-    assert diff(before, step(*parts, ("scaled_mm@scale", 1000))).verdict == "improvement"
-    assert diff(before, step(*parts, ("mm@linear", 1000))).changes[0].rule == "split"
+    before = step(("mm@linear", 5000), ("add@norm mean@norm mul@norm clamp@norm", 100))
+    parts = ("add@norm mean@norm amax@scale", 100), ("mul@norm clamp@norm div@scale", 100)
+    assert diff(before, step(("scaled_mm@scale", 1000), *parts)).verdict == "improvement"
+    assert diff(before, step(("mm@linear", 1000), *parts)).changes[0].rule == "split"
 
 
 def test_compiling_what_ran_in_eager_is_no_setback():
