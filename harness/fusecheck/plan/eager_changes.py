@@ -38,14 +38,13 @@ def _grown_and_shrunk(was: list[Eager], now: list[Eager]) -> tuple[list[Eager], 
 
 
 def _new_reasons(one: RankPlan, other: RankPlan, launches: Sequence[Launch]) -> set[str]:
-    """Why Dynamo has left out these launches of `other`, unless that holds for `one` too."""
-    known = {*ROUTINE_REASONS, *(x.reason for x in one.launched())}
-    if len(other.graph_breaks) <= len(one.graph_breaks):
-        compiled = {text_of(op.source) for graph in one.graphs for op in graph.dataflow}
-        known |= set(other.graph_breaks) - {
-            x.reason for x in launches if text_of(x.source) in compiled
-        }
-    return {launch.reason for launch in launches} - known
+    """Why Dynamo has left out these launches of `other`, where that is news beside `one`."""
+    compiled = {text_of(op.source) for graph in one.graphs for op in graph.dataflow}
+    known = {launch.reason for launch in one.launched()}
+    if compiled and len(other.graph_breaks) <= len(one.graph_breaks):
+        known.update(other.graph_breaks)
+    found = {x.reason for x in launches if x.reason not in known or text_of(x.source) in compiled}
+    return found - set(ROUTINE_REASONS)
 
 
 def _by_line(left: Pairing, reasons: set[str]) -> list[tuple[list[Launch], list[Launch]]]:

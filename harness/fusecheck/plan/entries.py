@@ -144,13 +144,13 @@ def _with_more(first: Change, more: Change) -> Change:
 
 
 def _distinct(causes: list[Cause]) -> list[Cause]:
-    """An edit is told once, and a bare place only where no cause is known."""
+    """An edit is told once, and a bare place only where no cause has one."""
     found: dict[Hashable, Cause] = {}
     for cause in sorted(causes, key=lambda x: x.is_weak):
         found.setdefault(cause.edit or cause.text or cause, cause)
     explained = {x.sources for x in found.values() if x.text and not x.is_weak}
     told = [x for x in found.values() if x.text and not (x.is_weak and x.sources in explained)]
-    return told or list(found.values())
+    return told + [x for x in found.values() if not x.text] * (not any(x.sources for x in told))
 
 
 def _joined(details: list[list[str]]) -> list[str]:
