@@ -73,7 +73,9 @@ def lay_out_samples(folder):
 
 def run(command, capfd):
     is_plain = not re.search(r"[|<>$;&*]", command.text.partition(" # ")[0])
-    if command.words[0] == "fusecheck" and is_plain:
+    # The shared ranks still have the modules that they imported before an example's edit.
+    needs_new_ranks = command.words[1:3] == ["diff", "--base"]
+    if command.words[0] == "fusecheck" and is_plain and not needs_new_ranks:
         status = main(command.words[1:])
     else:
         status = subprocess.run(["bash", "-ec", command.text], stdin=subprocess.DEVNULL).returncode

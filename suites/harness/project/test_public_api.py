@@ -78,7 +78,14 @@ ENTRY_POINTS = {
     ("torch_dynamo_backends", "fusecheck"),
     ("vllm.general_plugins", "fusecheck"),
 }
-CAUGHT_INSIDE = {"Unreadable", "CannotInterpret", "Invalid", "Unsupported", "Unprovable"}
+CAUGHT_INSIDE = {
+    "Unreadable",
+    "CannotInterpret",
+    "Invalid",
+    "Unsupported",
+    "Unprovable",
+    "Inconclusive",
+}
 
 
 @pytest.mark.parametrize("path", IMPORT_PATHS)
