@@ -12,6 +12,7 @@ from fusecheck.plan.settings import FORCED_OPTIONS
 from fusecheck.report.diff import diff
 from fusecheck.report.narrowing import narrow
 from fusecheck.report.parameters import Parameters
+from suites.extended import sampled
 from suites.harness.conftest import ROOT
 from suites.harness.plans import step
 from suites.harness.step.edits import empty, norm
@@ -130,7 +131,7 @@ def test_options_are_not_blamed_for_an_edit(narrowed):
 
 
 @pytest.mark.starts_ranks
-@pytest.mark.parametrize("order", [1, -1], ids=["added", "dropped"])
+@pytest.mark.parametrize("order", sampled([1, -1], -1), ids=["added", "dropped"])
 def test_graph_passes(narrowed, order):
     passes = [does_nothing, drops_the_sort, does_nothing_either]
     found = narrowed(sorts, *[{}, {"params": {"passes": passes}}][::order])
