@@ -16,7 +16,7 @@ from fusecheck.plan.step import Event, Step
 from fusecheck.report.comment import diff_comment
 from fusecheck.report.diff import diff
 from fusecheck.report.terminal import explanation
-from suites.harness.plans import step
+from suites.harness.plans import INSTALLED, step
 from suites.harness.step import edits
 
 NORM, LOSS = ("mean@norm mul@norm", 200), ("exp@loss sum@loss", 900)
@@ -196,6 +196,10 @@ def pending_input(env, after):
 
 
 @pytest.mark.starts_ranks
+@pytest.mark.skipif(
+    not INSTALLED.startswith("2.11."),
+    reason="2.8's guard names no class, and 2.16 has no such guard",
+)
 def test_a_recompile_names_its_guard_and_no_launch(h100):
     before, after = (h100.run(pending_input, params={"after": x}) for x in (False, True))
     (change,) = diff(before, after).changes
