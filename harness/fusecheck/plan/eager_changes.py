@@ -15,7 +15,7 @@ from .outline import beyond
 from .pairing import Pairing, keys_of_equals, pair_up
 from .regroupings import detail_changes
 
-_LAUNCHES_LISTED = 4
+_LAUNCHES_LISTED, _OPS_NAMED = 4, 6
 
 
 def eager_changes(old: RankPlan, new: RankPlan, blame: Blame) -> Iterator[Change]:
@@ -24,7 +24,11 @@ def eager_changes(old: RankPlan, new: RankPlan, blame: Blame) -> Iterator[Change
         left = pair_up(was, now, keys_of_equals(blame.old, blame.new))
         reasons = _new_reasons(old, new, left.come) | _new_reasons(new, old, left.gone)
         if any(_grown_and_shrunk(eager.works_of(was), eager.works_of(now))):
-            yield from (_line_change(*x, reasons) for x in _by_line(left, reasons))
+            totals = [Counter(x.ops[0] for x in side) for side in (was, now)]
+            for gone, come in _by_line(left, reasons):
+                change = _line_change(gone, come, reasons)
+                change.details += _totals_of(come, totals[0], totals[1])
+                yield change
         yield from _detail_changes(left)
     elif old.eager is not None and new.eager is None:
         yield by_price("eager work was not seen, so it is not compared")
@@ -100,8 +104,15 @@ def _line_change(gone: list[Launch], come: list[Launch], reasons: set[str]) -> C
     return change
 
 
+def _totals_of(come: list[Launch], was: Counter[str], now: Counter[str]) -> list[str]:
+    """For the ops that ran before too, or that the summary has had no room for."""
+    ops = [op for op in dict.fromkeys(x.ops[0] for x in come) if now[op] > was[op]]
+    told = [f"{now[x]}x {x} (before: {was[x]})" for x in ops if was[x] or len(ops) > _OPS_NAMED]
+    return [f"in all, the step now has {listed(told, 4 * _OPS_NAMED)}"] * bool(told)
+
+
 def _calls(ops: Counter[str]) -> str:
-    return listed(f"{times}x {op}" for op, times in ops.most_common())
+    return listed((f"{times}x {op}" for op, times in ops.most_common()), _OPS_NAMED)
 
 
 def _detail_changes(left: Pairing) -> Iterator[Change]:

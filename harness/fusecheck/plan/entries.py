@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from .change import HOST, OVERLAP, SETBACK, VERDICTS, Cause, Change
-from .launch import Launch
+from .launch import SYNCS, Launch
 from .weighing import Scales, Shift
 
 _STRUCTURE = "the graphs themselves"
@@ -14,11 +14,16 @@ _STRUCTURE = "the graphs themselves"
 def add_waiting(changes: Sequence[Change], shift: Shift) -> None:
     """Share what the step has lost or won between its launches among the changes that can do so."""
     for kind, time in ((OVERLAP, shift.exposed), (HOST, shift.idle)):
-        suspects = [x for x in changes if x.delays == kind and x.leaning * time >= 0]
+        suspects = [x for x in changes if x.delays == kind and _direction(x) * time >= 0]
         foremost = max((x.precedence for x in suspects), default=0)
         suspects = [x for x in suspects if x.precedence == foremost]
         for change in suspects:
             change.waiting = time * change.times / sum(x.times for x in suspects)
+
+
+def _direction(change: Change) -> int:
+    syncs = [sum(SYNCS in x.traits for x in side) for side in (change.before, change.after)]
+    return change.leaning or syncs[1] - syncs[0]
 
 
 def entries_of(

@@ -105,7 +105,7 @@ def _lanes(timeline: Timeline) -> dict[str, list[Span]]:
         own = f"stream {span.stream}" if isinstance(span.stream, int) else str(span.stream)
         name = names.setdefault(span.stream, own if len(names) < _LANES - 1 else "other streams")
         lanes.setdefault(name, []).append(span)
-    return lanes
+    return dict(sorted(lanes.items(), key=lambda x: (not x[0].startswith("stream"), x[0])))
 
 
 def _blocks(spans: Sequence[Span], origin: float, scale: float) -> list[Block]:
