@@ -25,7 +25,7 @@ void AOTInductorModel::run_impl(
 
 @pytest.fixture(scope="module")
 def captured(h100):
-    return h100.run(seams.norm_quant)
+    return h100.run(seams.tensor_parallel)
 
 
 @pytest.fixture(scope="module")

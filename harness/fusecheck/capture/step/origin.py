@@ -1,15 +1,15 @@
 """Where in the program an eager launch comes from, and why it was not compiled."""
 
 import functools
-import linecache
 import sys
 from dataclasses import dataclass
 from types import FrameType
 
 import torch
 
+from ...plan.launch import FOR_A_GRADIENT, OF_EAGER_CODE, OUTSIDE
 from ..breaks import BreakLog
-from ..frames import is_users
+from ..frames import is_users, line_at
 
 _DYNAMO = "/torch/_dynamo/eval_frame.py"
 _PARALLEL = "/torch/distributed/fsdp/", "/torch/nn/parallel/distributed.py"
@@ -39,8 +39,7 @@ def locate(breaks: BreakLog | None) -> Origin:
     while frame is not None and (origin.place == "outside" or origin.source is None):
         file, name = frame.f_code.co_filename, frame.f_code.co_name
         if origin.source is None and _is_users(file):
-            text = linecache.getline(file, frame.f_lineno).strip()
-            origin.source = f"{file}:{frame.f_lineno}: {text}"
+            origin.source = line_at(file, frame.f_lineno)
         elif origin.source is None and "/_aot_autograd/" in file:
             reason = BY_AOT_AUTOGRAD
         elif origin.source is None and not origin.is_in_module:
@@ -56,11 +55,11 @@ def locate(breaks: BreakLog | None) -> Origin:
     if node is not None and node.name().endswith("AccumulateGrad"):
         origin.is_gradient_hook = True
     if origin.is_gradient_hook:
-        origin.reason = "it stores or reduces a gradient"
+        origin.reason = FOR_A_GRADIENT
     elif node is not None and not node.name().startswith("CompiledFunction"):
-        origin.reason = f"it is the backward of eager code ({node.name()})"
+        origin.reason = f"{OF_EAGER_CODE} ({node.name()})"
     elif origin.place == "inside":
         origin.reason = reason or "Dynamo left this line to eager"
     else:
-        origin.reason = reason if node is not None and reason else "it is outside torch.compile"
+        origin.reason = reason if node is not None and reason else OUTSIDE
     return origin

@@ -16,8 +16,12 @@ _COPIES = "copy", "_to_copy", "clone", "contiguous", "to", "reshape", "flatten"
 _COPIES_PIECES = "split_with_sizes_copy", "chunk_cat", "_chunk_cat", "all_gather_copy_in"
 """FSDP's kernels, which move whole vectors between a bucket and its parameters."""
 _LISTS_WRITTEN = {
-    **{"_fused_adam": 3, "_fused_adamw": 3, "_fused_sgd": 2, "_fused_adagrad": 2},
-    **{"_foreach_copy": 0, "_foreach_zero": 0},  # These two do not read what they write.
+    "_fused_adam": 3,
+    "_fused_adamw": 3,
+    "_fused_sgd": 2,
+    "_fused_adagrad": 2,
+    "_foreach_copy": 0,
+    "_foreach_zero": 0,  # These two do not read what they write.
 }
 _ELEMENTS_A_CYCLE = 16
 """What one SM gets through of a plain op, before the fit."""
