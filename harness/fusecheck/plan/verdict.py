@@ -154,17 +154,18 @@ def _sizes(old: RankPlan, new: RankPlan) -> str:
     """Whether the inputs have other sizes, and whether that is all."""
     was, now = (rank.step and rank.step.inputs for rank in (old, new))
     launches = [[*rank.launched()] if rank.step else [*rank.launches()] for rank in (old, new)]
-    if not (was and now):  # An older plan tells only that the same launches have other sizes.
+    batches = {x.step.serving.batch for x in (old, new) if x.step and x.step.serving}
+    if len(batches) < 2 and not (was and now):
+        # An older plan tells only that the same launches have other sizes.
         ops, sizes = (
             [[(x.kind, x.ops, with_size and x.size) for x in side] for side in launches]
             for with_size in (False, True)
         )
         return SIZES_ALONE if ops[0] == ops[1] and sizes[0] != sizes[1] else ""
-    shapes = [[(x.size, *(y.size for y in x.operands)) for x in side] for side in launches]
-    is_alike = was.elements == now.elements or was.tensors != now.tensors or shapes[0] == shapes[1]
-    batches = {x.step.serving.batch for x in (old, new) if x.step and x.step.serving}
-    if is_alike and len(batches) < 2:
-        return ""
+    if len(batches) < 2 and was and now:
+        shapes = [[(x.size, *(y.size for y in x.operands)) for x in side] for side in launches]
+        if was.elements == now.elements or was.tensors != now.tensors or shapes[0] == shapes[1]:
+            return ""
     calls = [
         Counter((*x.ops, *(x.dtypes or ())) for x in side if not x.is_kernel and x.ops != ["sum"])
         for side in launches

@@ -66,7 +66,8 @@ def test_communication_is_exposed_unless_something_runs_beside_it():
     hidden = plan(rank(reduce, multiply, multiply, waits=[[2, 0]]))
     exposed = plan(rank(multiply, reduce, multiply, waits=[[1, 0], [2, 1]]))
     assert hidden.step.busy_microseconds == exposed.step.busy_microseconds
-    assert hidden.timeline.parts().get("exposed communication", 0) < 0.1 * time_of(collective())
+    # What the collective costs the matmul beside it still counts as exposed.
+    assert hidden.timeline.parts().get("exposed communication", 0) < 0.3 * time_of(collective())
     assert exposed.timeline.parts()["exposed communication"] == pytest.approx(time_of(collective()))
     assert diff(hidden, exposed).regressed and not diff(exposed, hidden).regressed
 

@@ -45,8 +45,8 @@ class Session:
         self._drafts, scheduler = draft_tokens(config), config.scheduler_config
         longest = config.model_config.max_model_len - 1 - self._drafts
         prompts = -(-tokens // longest)
-        self._wanted = Batch(tokens, tokens, context) if context else None
-        self._wanted = self._wanted or Batch(prompts, tokens, -(-tokens // prompts))
+        prefill = Batch(prompts, tokens, -(-tokens // prompts))
+        self._wanted = Batch(tokens, tokens, context) if context else prefill
         most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // (1 + self._drafts))
         context = context or min(_USUAL_CONTEXT, longest)
         has_table = context > 1 and not rank  # The first rank's stands for all.
@@ -157,11 +157,9 @@ class Session:
         for event in plan.step.events:
             if event.graph is not None and event.is_replayed:
                 plan.graphs[event.graph].cuda_graphs = 1
-        if len(layer_starts([*plan.launched()], len(self._layers))) < len(self._layers):
-            if any(layer.stands_for > 1 for layer in self._layers):
-                raise UsageError(
-                    "cannot tell this model's layers apart in a step: give no `layers`"
-                )
+        found = len(layer_starts([*plan.launched()], len(self._layers)))
+        if found < len(self._layers) and any(layer.stands_for > 1 for layer in self._layers):
+            raise UsageError("cannot tell this model's layers apart in a step: give no `layers`")
         batches = [self._steps[batch] for batch in self._table if batch in self._steps]
         engine, left = f"vllm {metadata.version('vllm')}", self._budget.left
         context = self._table[0].context if self._table else self._wanted.context

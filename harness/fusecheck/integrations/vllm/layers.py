@@ -147,7 +147,7 @@ def chosen(kinds: Sequence[Hashable], at_least: int) -> dict[int, int]:
     return stands_for
 
 
-def _kind(layer: torch.nn.Module) -> Hashable:
+def _kind(layer: torch.nn.Module) -> object:
     modules = tuple(
         (name, type(x), *(repr(getattr(x, window, None)) for window in _WINDOWS))
         for name, x in layer.named_modules()
