@@ -55,6 +55,8 @@ class Runner:
         """How long the slowest rank spent compiling in the last run."""
         self.graphs_changed: Counter[str] = Counter()
         """For each fix, how many graphs it changed in the last run, on the first rank."""
+        self.listing_log: str | None = None
+        """If set, the file in which graphs are listed, for a reproducer of a run that fails."""
 
     @functools.cached_property
     def found(self) -> Found:
@@ -90,6 +92,7 @@ class Runner:
             "allow_eager": allow_eager,
         }
         job = Job.of(workload, params or {}, config or {}, world_size, scheduler, **checks)
+        job = dataclasses.replace(job, listing_log=self.listing_log)
         self._check_options(job)
         self.graphs_changed = Counter()
         if self.target in DESCRIBED:

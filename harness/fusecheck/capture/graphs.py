@@ -22,6 +22,7 @@ from .collectives import group_among, reduce_op_among
 from .conditions import guards_of
 from .costs import add_estimate, price_misses
 from .dtypes import dtype_names, dtypes_of
+from .listing import list_lowered
 from .memory.graphs import Buffers
 from .misses import RefusalLog, find_misses
 from .provenance import Provenance, source_line
@@ -88,8 +89,10 @@ def describe_graph(
         phase, launches, run.allocations, run.peak_bytes, code=code, dataflow=dataflow
     )
     described.at_peak = _alive_at_peak(run, provenance, graph)
-    described.missed = find_misses(described, steps, sizes, refusals)
+    described.missed = find_misses(described, steps, sizes, refusals, positions)
     price_misses(described, steps)
+    if any(miss.fixable for miss in described.missed):
+        described.listing = _listing(graph, steps, [*positions], provenance)
     # These come last, since they may give letters to further sizes.
     for launch, step in zip(launches, steps, strict=True):
         with V.set_graph_handler(step.graph):
@@ -119,6 +122,18 @@ def describe_graph(
     return Described(
         described, buffers, outside, [*map(sizes.bytes_of, graph.graph_inputs.values())]
     )
+
+
+def _listing(
+    graph: Any, steps: Sequence[ScheduledLaunch], dataflow: Sequence[Any], provenance: Provenance
+) -> str:
+    graphs = list(dict.fromkeys(node.graph for node in dataflow))
+    stored = {creator for step in steps for creator in step.creators.values()}
+    shape_env = graph.sizevars.shape_env
+    try:
+        return list_lowered(graphs, shape_env, provenance.lowered, stored, dataflow).packed()
+    except Exception:  # Only a reproducer needs it, and says so if it is missing.
+        return ""
 
 
 def _stored_dtypes(step: ScheduledLaunch) -> set[torch.dtype]:

@@ -43,12 +43,15 @@ class Provenance:
         self._creators: dict[tuple[int, str], Node] = {}
         self._unfusible_ops: set[Node] = set()
         self._graphs: list[Any] = []  # Keeps the ids in `_creators` from being reused.
+        self.lowered: dict[Node, Any] = {}
+        """Inductor's value for each op."""
+        patches.wrap(GraphLowering, "run_node", self._lower)
         patches.wrap(ir.Loops, "__post_init__", self._tag)
         patches.wrap(ir.Pointwise, "make_loader", self._traceable_loader)
         patches.wrap(GraphLowering, "register_operation", self._register)
 
     def clear(self) -> None:
-        for notes in (self._creators, self._unfusible_ops, self._graphs):
+        for notes in (self._creators, self._unfusible_ops, self._graphs, self.lowered):
             notes.clear()
 
     def creator(self, graph: Any, operation: Any) -> Node | None:
@@ -104,6 +107,10 @@ class Provenance:
         else:
             names = [original, own]
         return list(dict.fromkeys(names))
+
+    def _lower(self, stock: Callable[..., Any], graph: Any, node: Node) -> Any:
+        value = self.lowered[node] = stock(graph, node)
+        return value
 
     def _tag(self, stock: Callable[..., None], loops: Any, *args: Any) -> None:
         stock(loops, *args)

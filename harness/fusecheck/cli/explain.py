@@ -16,7 +16,7 @@ from ..report.table import misses_as_csv
 from ..report.terminal import explanation
 from ..runner import Mismatch, Runner
 from ..suggest import Suggestion, as_text, suggestions
-from . import sources
+from . import reproducing, sources
 from .options import add_workload_options, output_file, run_arguments
 
 
@@ -32,17 +32,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--csv", type=output_file, metavar="PATH", help="write the table of misses")
     add("--trace", type=output_file, metavar="PATH", help="write the timeline, for Perfetto")
     add("--html", type=output_file, metavar="PATH", help="write a self-contained page")
+    add(
+        "--repro",
+        type=output_file,
+        metavar="FILE",
+        help="write a short script that shows a miss, a compile crash or a difference from eager",
+    )
+    add("--miss", type=int, metavar="N", help="the miss for --repro; default: 1, the costliest")
 
 
 def main(options: argparse.Namespace) -> int:
+    reproducing.check_options(options)
     if sources.is_file(options.source):
         if options.suggest:
             raise UsageError("--suggest recompiles, so it needs a workload as FILE:NAME")
-        _report(sources.read_plan(options.source), None, options)
+        plan = sources.read_plan(options.source)
+        _report(plan, None, options)
+        reproducing.write_miss(plan, options, is_saved=True)
         return 0
     sources.check_is_workload(options.source)
+    with reproducing.writing_faults(options) as listing_log:
+        plan, found = _compile(options, listing_log)
+    _report(plan, found, options)
+    reproducing.write_miss(plan, options)
+    return 0
+
+
+def _compile(
+    options: argparse.Namespace, listing_log: str | None
+) -> tuple[Plan, list[Suggestion] | None]:
     arguments = run_arguments(options)
     with Runner(options.target) as runner:
+        runner.listing_log = listing_log
 
         def recompile(label: str, scheduler: str, more: dict[str, Any]) -> Plan:
             print(f"trying {label}", file=sys.stderr)
@@ -56,9 +77,7 @@ def main(options: argparse.Namespace) -> int:
         except Mismatch as mismatch:
             _report(mismatch.plan, None, options)
             raise
-        found = suggestions(plan, recompile) if options.suggest else None
-    _report(plan, found, options)
-    return 0
+        return plan, suggestions(plan, recompile) if options.suggest else None
 
 
 def _report(plan: Plan, found: list[Suggestion] | None, options: argparse.Namespace) -> None:

@@ -34,6 +34,8 @@ class Access:
     """The element that a loop step touches. None for a call, which takes the whole tensor."""
     ranges: dict[str, str]
     source: str | None
+    op: int | None = None
+    """The op in whose loop it happens, as a position in `Graph.dataflow`."""
 
 
 @dataclass
@@ -135,6 +137,8 @@ class Graph:
     """How many it takes. The host checks each before every run."""
     copied_bytes: int = 0
     """Of the inputs that CUDA graphs copy before a replay, since their addresses may change."""
+    listing: str = field(default="", repr=False, compare=False)
+    """A packed `Listing` of its ops, if it has a fixable miss."""
 
     def __post_init__(self) -> None:
         if self.times < 0:

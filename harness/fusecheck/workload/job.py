@@ -40,6 +40,8 @@ class Job:
     allow_eager: bool = False
     only_traces: bool = False
     """Whether only the fingerprint is wanted."""
+    listing_log: str | None = None
+    """The file in which the ranks list each graph before they compile it."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     folder: str = field(default_factory=os.getcwd)
     import_path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))

@@ -1,8 +1,9 @@
 """One record for each producer and consumer, and one for each buffer that several launches read."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.virtualized import V
@@ -21,15 +22,21 @@ _NO_TENSOR = "object"
 
 
 def find_misses(
-    graph: Graph, steps: Sequence[ScheduledLaunch], sizes: Sizes, refusals: RefusalLog
+    graph: Graph,
+    steps: Sequence[ScheduledLaunch],
+    sizes: Sizes,
+    refusals: RefusalLog,
+    positions: Mapping[Any, int],
 ) -> list[Missed]:
-    return list(_Finder(graph, steps, sizes, refusals).misses())
+    """`positions` has the place of each FX node in the graph's dataflow."""
+    return list(_Finder(graph, steps, sizes, refusals, positions).misses())
 
 
 class _Finder:
     def __init__(
-        self, graph: Graph, steps: Sequence[ScheduledLaunch], sizes: Sizes, refusals: RefusalLog
+        self, graph: Graph, steps: Sequence[ScheduledLaunch], sizes: Sizes, refusals: RefusalLog, positions: Mapping[Any, int]
     ) -> None:
+        self._positions = positions
         self._graph, self._steps, self._sizes = graph, steps, sizes
         self._dependencies = Dependencies(steps)
         self._classifier = Classifier(graph, self._dependencies, sizes, refusals)
@@ -113,9 +120,9 @@ class _Finder:
             names = {variable: f"i{at}" for at, variable in enumerate(use.dep.var_names)}
             index = words(use.dep.index, names)
             ranges = dict(zip(names.values(), map(words, use.dep.size), strict=False))
-        return Access(
-            use.launch, "write" if use.writes else "read", index, ranges, self._source(use, other)
-        )
+        mode = "write" if use.writes else "read"
+        op = self._positions.get(self._steps[use.launch].creators.get(use.node))
+        return Access(use.launch, mode, index, ranges, self._source(use, other), op)
 
     def _source(self, use: Use, other: Use) -> str | None:
         """For a consumer, the line that first uses the result; else the line that made the node."""

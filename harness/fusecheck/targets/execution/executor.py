@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.exc import TorchDynamoException
 
+from ...capture.listing_log import logging_listings
 from ...capture.recorder import Recorder
 from ...common.errors import FusecheckError, UsageError, suggest
 from ...plan import RankPlan
@@ -102,6 +103,7 @@ class Executor:
             stack.enter_context(dynamo_set_up(case.dynamo, pinned=True))
             if job.only_traces:
                 return self._trace(env, case)
+            stack.enter_context(logging_listings(job.listing_log))
             return self._compile_and_check(job, env, case, size_parameters(workload, params))
 
     def _load(self, job: Job) -> Workload:

@@ -1,0 +1,302 @@
+"""Listing an FX graph, Dynamo's or Inductor's, for a reproducer."""
+
+import functools
+import itertools
+import math
+import operator
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._inductor import config
+from torch.utils._pytree import tree_leaves
+
+from ..common.formulas import evaluate
+from ..common.schemas import mutated_arguments
+from ..plan import listing
+from ..plan.listing import INPUT, OPAQUE, OUTPUT, Listing, Node, Size, Tensor
+from .collectives import group_among
+from .sizes import show
+from .unbacked import stand_in_within
+
+_LETTERS = "nmkpq"
+_SYMBOLIC = torch.SymInt, torch.SymBool
+_ASSERTION = re.compile(r"_assert|sym_constrain_range|^_check")
+_IN_PLACE = re.compile(r"[^_]_$|^(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))$")
+_MODULES = torch, torch.nn.functional, torch.linalg, torch.special, torch.fft, torch._C, torch.amp
+# They decide where code is kept and how it is run, not what is generated.
+_IRRELEVANT_OPTION = re.compile(
+    r"cache|^trace\.|cudagraph|compile_threads|at_compile_time|cubin|^aot_inductor|shape_padding"
+    r"|^bundle|^worker|vec_isa_ok"
+)
+
+
+class _NotTorchs(Exception):
+    """An op or an argument that a script with torch alone cannot spell."""
+
+
+def list_lowered(
+    graphs: Sequence[fx.Graph],
+    shape_env: Any,
+    lowered: Mapping[fx.Node, Any],
+    stored: Collection[fx.Node] = (),
+    dataflow: Sequence[fx.Node] = (),
+) -> Listing:
+    """`lowered` has Inductor's value for each node, whose strides may not be eager's."""
+    lister = _Lister(shape_env, lowered, is_dynamos=False)
+    found = lister.listing(graphs)
+    for node in filter(lister.positions.__contains__, stored):
+        found.nodes[lister.positions[node]].is_stored = True
+    found.dataflow = [lister.positions.get(node, 0) for node in dataflow]
+    return found
+
+
+def list_traced(graph: fx.Graph, shape_env: Any, options: Mapping[str, Any]) -> Listing:
+    """`options` are those of `torch.compile`, which take effect only within the backend."""
+    lister = _Lister(shape_env, {}, is_dynamos=True)
+    with config.patch({name: value for name, value in options.items() if name in config._config}):
+        found = lister.listing([graph])
+    sharers: dict[int, list[tuple[int, Any]]] = {}
+    for node in graph.find_nodes(op="placeholder"):
+        if isinstance(value := _value(node), torch.Tensor) and _is_dense(value):
+            sharers.setdefault(value.untyped_storage()._cdata, []).append(
+                (lister.positions[node], value)
+            )
+    for inputs in sharers.values():
+        for position, value in inputs:
+            tensor = found.nodes[position].tensor
+            assert tensor is not None
+            tensor.offset = lister.example(value.storage_offset())
+            tensor.storage = inputs[0][0] if len(inputs) > 1 else None
+    return found
+
+
+class _Lister:
+    def __init__(self, shape_env: Any, lowered: Mapping[fx.Node, Any], is_dynamos: bool) -> None:
+        self._shape_env, self._lowered, self._is_dynamos = shape_env, lowered, is_dynamos
+        self._listing = Listing([], options=dict(_changed_options()))
+        self._names: dict[sympy.Symbol, str] = {}
+        self.positions: dict[fx.Node, int] = {}
+        self._formula = functools.cache(self._as_formula)
+
+    def listing(self, graphs: Sequence[fx.Graph]) -> Listing:
+        self._listing.nodes = self._nodes([node for graph in graphs for node in graph.nodes])
+        self._listing.checks = list(dict.fromkeys(self._checks()))
+        return self._listing
+
+    def example(self, size: Any) -> int:
+        expr = sympy.sympify(size.node.expr if isinstance(size, _SYMBOLIC) else size)
+        return int(expr.xreplace({x: self._example_of(x) for x in expr.free_symbols}))
+
+    def _nodes(self, nodes: Sequence[fx.Node], keeps_parameters: bool = False) -> list[Node]:
+        listed: list[Node] = []
+        for node in nodes:
+            if found := self._node(node) or (
+                Node(INPUT) if keeps_parameters and node.op == "placeholder" else None
+            ):
+                self.positions[node] = len(listed)
+                listed.append(found)
+        return listed
+
+    def _node(self, node: fx.Node) -> Node | None:
+        """Sizes get no node, since each use spells out its formula."""
+        value = _value(node)
+        if node.op == "output":
+            results = (x for x in tree_leaves(node.args) if isinstance(x, fx.Node))
+            args = [{"node": self.positions[x]} for x in results if x in self.positions]
+            return Node(OUTPUT, args, {"is_sequence": isinstance(node.args[0], list | tuple)})
+        if node.op in ("placeholder", "get_attr"):
+            tensor = self._tensor(value if value is not None else _attribute(node), node)
+            return tensor and Node(INPUT, tensor=tensor, is_stored=True)
+        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+        binds = self._binds(value)
+        if _ASSERTION.search(name) or (_is_size(value) and not binds):
+            return None
+        written = [*mutated_arguments(node.target, node.args, node.kwargs)]
+        if not isinstance(node.target, torch._ops.OpOverload) and _IN_PLACE.search(name):
+            written = tree_leaves(node.args[:1]) * (name not in ("and_", "or_", "not_"))
+        found = Node(OPAQUE, tensor=self._tensor(value, node), binds=binds)
+        found.writes = [self.positions[x] for x in written if x in self.positions]
+        found.is_view = getattr(node.target, "is_view", False) or name in ("getitem", "_unsafe_view")
+        try:
+            op, args = self._op(node), [self._argument(x) for x in node.args]
+            found.kwargs = {key: self._argument(x) for key, x in node.kwargs.items()}
+            found.op, found.args = op, args
+        except _NotTorchs:
+            operands = (x for x in node.all_input_nodes if isinstance(_value(x), torch.Tensor))
+            found.args = [{"node": self.positions[x]} for x in operands if x in self.positions]
+            found.is_view = False
+            if isinstance(value, list | tuple):
+                found.parts = [self._tensor(part) for part in value]
+        return found
+
+    def _op(self, node: fx.Node) -> str:
+        target = node.target
+        name = getattr(target, "__name__", "")
+        if isinstance(target, torch._ops.OpOverload):
+            op = str(target)
+        elif isinstance(target, torch._ops.HigherOrderOperator):
+            op = f"higher_order.{name}"
+        else:
+            op = f"operator.{name}" if getattr(operator, name, None) is target else ""
+        if listing.is_torchs_op(op):
+            return op
+        if self._is_dynamos:
+            if op.startswith("operator.") or op == "higher_order.tag_activation_checkpoint":
+                return op
+            if node.op == "call_method" and hasattr(torch.Tensor, target):
+                return f"method.{target}"
+            if target is getattr:
+                return "getattr"
+            if isinstance(target, torch._ops.OpOverloadPacket):
+                if listing.is_torchs_op(f"{target}.default"):
+                    return f"{target}.default"
+            elif module := next((x for x in _MODULES if getattr(x, name, None) is target), None):
+                return f"{module.__name__}.{name}"
+        raise _NotTorchs
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            if value in self.positions and not _is_size(_value(value)):
+                return {"node": self.positions[value]}
+            if isinstance(module := _attribute(value), fx.GraphModule):
+                self._listing.functions.append(self._nodes([*module.graph.nodes], True))
+                return {"function": len(self._listing.functions) - 1}
+            if (value := _value(value)) is None:
+                raise _NotTorchs
+        if isinstance(value, torch.SymInt):
+            size = self._size(value)
+            return size if isinstance(size, int) else {"size": size}
+        if isinstance(value, torch.SymBool | torch.SymFloat) and value.node.hint is not None:
+            value = value.node.hint
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, bool | int | float):
+            return value
+        if isinstance(value, str):
+            if listing.is_torchs_word(value):
+                return value
+            if group := group_among([value]):
+                self._listing.ranks = max(self._listing.ranks, len(group))
+                return {"group": len(group)}
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return {"torch": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return {"device": value.type}
+        if isinstance(value, list | tuple):
+            parts = [self._argument(part) for part in value]
+            return {"tuple": parts} if isinstance(value, tuple) else parts
+        if isinstance(value, slice):
+            return {"slice": [self._argument(x) for x in (value.start, value.stop, value.step)]}
+        if isinstance(value, dict) and all(str(key).isupper() for key in value):  # Kernel options.
+            return {"dict": [[key, self._argument(part)] for key, part in value.items()]}
+        if value is Ellipsis:
+            return {"ellipsis": None}
+        raise _NotTorchs
+
+    def _tensor(self, value: Any, node: fx.Node | None = None) -> Tensor | None:
+        if not isinstance(value, torch.Tensor) or not _is_dense(value):
+            return None
+        strides = _lowered_strides(self._lowered.get(node), value.dim()) or value.stride()
+        return Tensor(
+            str(value.dtype).removeprefix("torch."),
+            [self._size(size) for size in value.shape],
+            [self._size(stride) for stride in strides],
+            value.device.type,
+            self._is_dynamos and value.requires_grad,
+        )
+
+    def _binds(self, value: Any) -> dict[str, int | None]:
+        places: Any = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        return {
+            self._name(size.node.expr): place
+            for place, size in places
+            if isinstance(size, torch.SymInt)
+            and size.node.expr.is_Symbol
+            and size.node.expr not in self._names
+            and self._shape_env.is_unbacked_symint(size.node.expr)
+        }
+
+    def _size(self, size: Any) -> Size:
+        if isinstance(size, int | sympy.Integer):
+            return int(size)
+        return self._formula(size.node.expr if isinstance(size, torch.SymInt) else size)
+
+    def _as_formula(self, expr: sympy.Expr) -> Size:
+        """A formula that Python's arithmetic cannot spell becomes its example."""
+        if not expr.free_symbols:
+            return int(expr)
+        text = show(expr, {x: self._name(x) for x in sorted(expr.free_symbols, key=str)})
+        try:
+            evaluate(text, self._listing.sizes)
+        except ValueError:
+            return self.example(expr)
+        return text
+
+    def _name(self, symbol: sympy.Symbol) -> str:
+        if symbol not in self._names:
+            lap, at = divmod(len(self._names), len(_LETTERS))
+            name = self._names[symbol] = f"{_LETTERS[at]}{lap or ''}"
+            self._listing.sizes[name] = int(self._example_of(symbol))
+            self._listing.unbacked += [name] * self._shape_env.is_unbacked_symint(symbol)
+        return self._names[symbol]
+
+    def _example_of(self, symbol: sympy.Symbol) -> Any:
+        shape_env = self._shape_env
+        examples = getattr(shape_env, "backed_var_to_val", None)  # Renamed in 2.11.
+        examples = shape_env.var_to_val if examples is None else examples
+        if symbol in examples:
+            return examples[symbol]
+        return sympy.Integer(stand_in_within(shape_env.var_to_range[symbol]))
+
+    def _checks(self) -> Iterator[tuple[Size, str, Size]]:
+        if not self._names:
+            return
+        asserts = itertools.chain(*self._shape_env.deferred_runtime_asserts.values())
+        for fact in (x.expr for x in (*self._shape_env.guards, *asserts)):
+            fact = fact.xreplace(self._shape_env.replacements)
+            if fact.is_Relational and fact.free_symbols and fact.free_symbols <= self._names.keys():
+                left, right = self._size(fact.lhs), self._size(fact.rhs)
+                if isinstance(left, str) or isinstance(right, str):
+                    yield left, fact.rel_op, right
+
+
+def _value(node: fx.Node) -> Any:
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def _attribute(node: fx.Node) -> Any:
+    if node.op != "get_attr":
+        return None
+    return operator.attrgetter(node.target)(node.graph.owning_module)
+
+
+def _is_size(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return bool(value) and all(map(_is_size, value))
+    return isinstance(value, (int, *_SYMBOLIC))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_wrapper = hasattr(tensor, "__tensor_flatten__")
+    return tensor.layout == torch.strided and not tensor.is_nested and not is_wrapper
+
+
+def _lowered_strides(value: Any, dimensions: int) -> Sequence[Any] | None:
+    try:
+        strides = value.maybe_get_stride()
+    except (AttributeError, NotImplementedError):
+        return None
+    return strides if strides is not None and len(strides) == dimensions else None
+
+
+def _changed_options() -> Iterator[tuple[str, Any]]:
+    for name, entry in config._config.items():
+        if entry.alias is None and not getattr(entry, "deprecated", False):
+            value = getattr(config, name, None)
+            is_changed = listing.is_plain_option(name, value) and value != entry.default
+            if is_changed and not _IRRELEVANT_OPTION.search(name):
+                yield name, value

@@ -1,0 +1,138 @@
+"""The statements of a script's function: its ops, in their order, several to a line."""
+
+import builtins
+import keyword
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+from ..plan.listing import INPUT, OPAQUE, OUTPUT, Listing, Node, Tensor
+from .spelling import Speller, formula, identifier, names_in, short_name, tidy
+
+_WIDTH = 84
+_RESERVED = {*dir(builtins), *keyword.kwlist, "torch", "aten", "prims", "dist", "device", "fn"}
+
+
+class Body:
+    """`stand_ins` has the definitions that replace the ops which are not torch's."""
+
+    def __init__(self, listing: Listing, device: str) -> None:
+        self._listing, self._device = listing, device
+        self._taken = {*_RESERVED, *listing.sizes}
+        self.stand_ins: list[str] = []
+
+    def fresh_name(self, stem: str) -> str:
+        stem = stem.strip("_").rpartition("_")[2] if len(stem) > 12 else stem.strip("_")
+        names = (f"{stem}{number or ''}" for number in range(len(self._taken) + 1))
+        self._taken.add(name := next(x for x in names if x not in self._taken))
+        return identifier(name)
+
+    def lines(
+        self,
+        nodes: Sequence[Node],
+        kept: Sequence[int],
+        inputs: Mapping[int, str],
+        returned: Sequence[int],
+        resolved: Callable[[int], int] = int,
+        after_binding: Callable[[Collection[str]], list[str]] = lambda names: [],
+    ) -> list[str]:
+        operands = {
+            at: [*map(resolved, nodes[at].arguments_of_kind("node"))] for at in kept
+        }
+        uses = Counter([*returned, *(x for at in kept for x in operands[at])])
+        texts, statements = dict(inputs), list[tuple[int | None, str]]()
+
+        def define(number: int) -> str:
+            name = self.fresh_name("body")
+            statements.extend((None, line) for line in self._function(name, number))
+            return name
+
+        def inlined(spell: Callable[[], str], used: Sequence[int]) -> str:
+            """Only the statement just before is taken in, so that the ops keep their order."""
+            for operand in reversed(used):
+                if statements and statements[-1][0] == operand and uses[operand] == 1:
+                    name, texts[operand] = texts[operand], statements[-1][1]
+                    if len(tidy(spell())) > _WIDTH:
+                        texts[operand] = name
+                        break
+                    statements.pop()
+                    self._taken.discard(name)
+            return tidy(spell())
+
+        functions: dict[int, str] = {}
+        speller = Speller(
+            self._listing.sizes, self._device, lambda x: texts[resolved(x)], functions.__getitem__
+        )
+        for position in kept:
+            node = nodes[position]
+            functions |= {x: define(x) for x in node.arguments_of_kind("function")}
+            if node.op == OPAQUE:
+                text = self._call_of_stand_in(node, speller)
+            else:
+                text = inlined(lambda node=node: speller.call(node), operands[position])  # type: ignore[misc]
+            if node.binds:
+                texts[position] = name = self._name_of_binder(node)
+                sizes = (f"{x} = {name}.shape[{at}]" for x, at in node.binds.items() if x != name)
+                lines = [f"{name} = {text}", *sizes, *after_binding(node.binds)]
+                statements += ((None, line) for line in lines)
+            elif not uses[position]:
+                statements.append((None, text))
+            elif short_name(node) == "getitem" and not nodes[node.operands[0]].tensor:
+                texts[position] = text if len(text) < _WIDTH // 4 else self.fresh_name("part")
+                statements += [(position, text)] * (texts[position] != text)
+            else:
+                texts[position] = self.fresh_name(_stem(node))
+                statements.append((position, text))
+        results = inlined(lambda: f"[{', '.join(texts[x] for x in returned)}]", returned)
+        lines = [text if at is None else f"{texts[at]} = {text}" for at, text in statements]
+        return [*lines, f"return {results}"]
+
+    def _name_of_binder(self, node: Node) -> str:
+        own = [identifier(name) for name, place in node.binds.items() if place is None]
+        return own[0] if own else self.fresh_name(_stem(node))
+
+    def _function(self, name: str, number: int) -> Iterator[str]:
+        nodes = self._listing.functions[number]
+        inputs = {at: self.fresh_name("arg") for at, x in enumerate(nodes) if x.op == INPUT}
+        kept = [at for at, node in enumerate(nodes) if node.op not in (INPUT, OUTPUT)]
+        *lines, last = self.lines(nodes, kept, inputs, [*nodes[-1].arguments_of_kind("node")])
+        yield f"def {name}({', '.join(inputs.values())}):"
+        results = last.removeprefix("return [").removesuffix("]")
+        ending = f"return {results}" + "," * bool(nodes[-1].kwargs.get("is_sequence"))
+        yield from (f"    {line}" for line in (*lines, ending))
+
+    def _call_of_stand_in(self, node: Node, speller: Speller) -> str:
+        """It has the op's operands, results and writes, which is all that the compiler sees."""
+        name, examples = self.fresh_name("custom_op"), self._listing.sizes
+        tensors = [f"x{at}" for at in range(len(node.operands))]
+        results = [node.tensor] if node.tensor else [x for x in node.parts if x]
+        sizes = sorted({name for x in results for size in x.shape for name in names_in(size)})
+        written = [x for x, at in zip(tensors, node.operands, strict=True) if at in node.writes]
+
+        def filled(result: Tensor) -> str:
+            shape = ", ".join(formula(size, examples) for size in result.shape)
+            kind = f"dtype=torch.{identifier(result.dtype)}, device={speller.device(result.device)}"
+            return f"torch.ones([{shape}], {kind})"
+
+        parameters = [*(f"{x}: torch.Tensor" for x in tensors), *(f"{x}: int" for x in sizes)]
+        kinds = ", ".join(["torch.Tensor"] * len(results))
+        returns = f"tuple[{kinds}]" if len(results) > 1 else kinds or "None"
+        self.stand_ins += [
+            f"def fake_{name}({', '.join(parameters)}) -> {returns}:",
+            *(f"    {x}.fill_({number})" for number, x in enumerate(written, 1)),
+            f"    return {', '.join(map(filled, results)) or None}",
+            "",
+            tidy(
+                f"{name} = torch.library.custom_op('repro::{name}_{len(tensors)}_{len(results)}', "
+                f"fake_{name}, mutates_args={written})"
+            ),
+            f"{name}.register_fake(fake_{name})",
+            "",
+        ]
+        call = f"{name}({', '.join([*map(speller.argument, node.args), *sizes])})"
+        return f"[{call}]" if node.parts and len(results) == 1 else call
+
+
+def _stem(node: Node) -> str:
+    name = short_name(node)
+    return "cast" if name in ("convert_element_type", "to") else re.sub(r"\W", "", name)

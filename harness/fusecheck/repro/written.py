@@ -1,0 +1,20 @@
+"""A finished script."""
+
+from dataclasses import dataclass
+
+from ..targets import DESCRIBED
+
+
+@dataclass(frozen=True)
+class Written:
+    text: str
+    shows: str
+    """What it was seen to show, for the user."""
+
+
+def way_to_run(device: str, scheduler: str) -> list[str]:
+    """Nothing where `python` is all that it takes."""
+    flags = f"--target {device} " * (device in DESCRIBED)
+    if scheduler == "fixed":
+        return [f"It takes the fixed scheduler: fusecheck run {flags}--scheduler fixed FILE"]
+    return [f"With no GPU it runs on the CPU, whose code differs, unless by: fusecheck run {flags}FILE"] * bool(flags)
