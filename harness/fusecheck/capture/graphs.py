@@ -1,7 +1,7 @@
 """One compiled graph as plain data."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,10 +52,8 @@ def describe_graph(
     parameters: Mapping[str, int],
 ) -> Described:
     sizes, module = Sizes(graph, parameters), OutputModule(code)
-    computed = [
-        set().union(*(provenance.computed_by(step.graph, node.node) for node in step.nodes))
-        for step in steps
-    ]
+    by_node = {x: provenance.computed_by(step.graph, x.node) for step in steps for x in step.nodes}
+    computed = [set().union(*(by_node[node] for node in step.nodes)) for step in steps]
     for step in steps:
         step.creators = {node: provenance.creator(step.graph, node.node) for node in step.nodes}
     dataflow, positions = provenance.describe(computed)
@@ -89,10 +87,11 @@ def describe_graph(
         phase, launches, run.allocations, run.peak_bytes, code=code, dataflow=dataflow
     )
     described.at_peak = _alive_at_peak(run, provenance, graph)
-    described.missed = find_misses(described, steps, sizes, refusals, positions)
+    last_ops = {node: max(map(positions.__getitem__, ops)) for node, ops in by_node.items() if ops}
+    described.missed = find_misses(described, steps, sizes, refusals, last_ops)
     price_misses(described, steps)
     if any(miss.fixable for miss in described.missed):
-        described.listing = _listing(graph, steps, [*positions], provenance)
+        described.listing = _listing(graph, [*positions], last_ops.values(), provenance)
     # These come last, since they may give letters to further sizes.
     for launch, step in zip(launches, steps, strict=True):
         with V.set_graph_handler(step.graph):
@@ -125,10 +124,10 @@ def describe_graph(
 
 
 def _listing(
-    graph: Any, steps: Sequence[ScheduledLaunch], dataflow: Sequence[Any], provenance: Provenance
+    graph: Any, dataflow: Sequence[Any], last_ops: Iterable[int], provenance: Provenance
 ) -> str:
     graphs = list(dict.fromkeys(node.graph for node in dataflow))
-    stored = {creator for step in steps for creator in step.creators.values()}
+    stored = [dataflow[op] for op in last_ops]
     shape_env = graph.sizevars.shape_env
     try:
         return list_lowered(graphs, shape_env, provenance.lowered, stored, dataflow).packed()

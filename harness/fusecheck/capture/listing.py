@@ -23,6 +23,7 @@ from .sizes import show
 from .unbacked import stand_in_within
 
 _LETTERS = "nmkpq"
+_MOST_CHECKS, _MOST_TERMS, _NO_BOUND = 16, 9, 1 << 30
 _SYMBOLIC = torch.SymInt, torch.SymBool
 _ASSERTION = re.compile(r"_assert|sym_constrain_range|^_check")
 _IN_PLACE = re.compile(r"[^_]_$|^(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))$")
@@ -80,11 +81,13 @@ class _Lister:
         self._listing = Listing([], options=dict(_changed_options()))
         self._names: dict[sympy.Symbol, str] = {}
         self.positions: dict[fx.Node, int] = {}
+        self._parts: dict[fx.Node, tuple[int, Any]] = {}
+        """For an opaque op's nested results: the op's position, and each one's flat number."""
         self._formula = functools.cache(self._as_formula)
 
     def listing(self, graphs: Sequence[fx.Graph]) -> Listing:
         self._listing.nodes = self._nodes([node for graph in graphs for node in graph.nodes])
-        self._listing.checks = list(dict.fromkeys(self._checks()))
+        self._listing.checks = list(dict.fromkeys(self._checks()))[:_MOST_CHECKS]
         return self._listing
 
     def example(self, size: Any) -> int:
@@ -94,12 +97,28 @@ class _Lister:
     def _nodes(self, nodes: Sequence[fx.Node], keeps_parameters: bool = False) -> list[Node]:
         listed: list[Node] = []
         for node in nodes:
-            if found := self._node(node) or (
-                Node(INPUT) if keeps_parameters and node.op == "placeholder" else None
-            ):
+            is_part = node.target is operator.getitem and node.args[0] in self._parts
+            found = self._part(node) if is_part else self._node(node)
+            if not found and keeps_parameters and node.op == "placeholder":
+                found = Node(INPUT)
+            if found:
                 self.positions[node] = len(listed)
+                if found.parts:
+                    numbers = _numbered(_value(node), itertools.count())
+                    self._parts[node] = len(listed), numbers
                 listed.append(found)
         return listed
+
+    def _part(self, node: fx.Node) -> Node | None:
+        """A stand-in returns its tensors in one flat tuple."""
+        whole, numbers = self._parts[node.args[0]]
+        if isinstance(number := numbers[node.args[1]], list):
+            self._parts[node] = whole, number
+        if not isinstance(number, int):
+            return None
+        binds = self._binds(value := _value(node))
+        args = [{"node": whole}, number]
+        return Node("operator.getitem", args, tensor=self._tensor(value, node), binds=binds)
 
     def _node(self, node: fx.Node) -> Node | None:
         """Sizes get no node, since each use spells out its formula."""
@@ -120,7 +139,6 @@ class _Lister:
             written = tree_leaves(node.args[:1]) * (name not in ("and_", "or_", "not_"))
         found = Node(OPAQUE, tensor=self._tensor(value, node), binds=binds)
         found.writes = [self.positions[x] for x in written if x in self.positions]
-        found.is_view = getattr(node.target, "is_view", False) or name in ("getitem", "_unsafe_view")
         try:
             op, args = self._op(node), [self._argument(x) for x in node.args]
             found.kwargs = {key: self._argument(x) for key, x in node.kwargs.items()}
@@ -128,9 +146,8 @@ class _Lister:
         except _NotTorchs:
             operands = (x for x in node.all_input_nodes if isinstance(_value(x), torch.Tensor))
             found.args = [{"node": self.positions[x]} for x in operands if x in self.positions]
-            found.is_view = False
             if isinstance(value, list | tuple):
-                found.parts = [self._tensor(part) for part in value]
+                found.parts = [x for part in tree_leaves(value) if (x := self._tensor(part))]
         return found
 
     def _op(self, node: fx.Node) -> str:
@@ -258,10 +275,21 @@ class _Lister:
         asserts = itertools.chain(*self._shape_env.deferred_runtime_asserts.values())
         for fact in (x.expr for x in (*self._shape_env.guards, *asserts)):
             fact = fact.xreplace(self._shape_env.replacements)
-            if fact.is_Relational and fact.free_symbols and fact.free_symbols <= self._names.keys():
+            if self._is_telling(fact):
                 left, right = self._size(fact.lhs), self._size(fact.rhs)
                 if isinstance(left, str) or isinstance(right, str):
                     yield left, fact.rel_op, right
+
+    def _is_telling(self, fact: Any) -> bool:
+        """Tracing leaves hundreds of guards, most of which tracing the same ops leaves again."""
+        if not fact.is_Relational or not fact.free_symbols <= self._names.keys():
+            return False
+        if sum(1 for _ in sympy.preorder_traversal(fact)) > _MOST_TERMS:
+            return False
+        if fact.rel_op == "==" or any(map(self._shape_env.is_unbacked_symint, fact.free_symbols)):
+            return True
+        is_bound = fact.rel_op != "!=" and all(side.is_Atom for side in fact.args)
+        return is_bound and all(2 < number < _NO_BOUND for number in fact.atoms(sympy.Integer))
 
 
 def _value(node: fx.Node) -> Any:
@@ -272,6 +300,12 @@ def _attribute(node: fx.Node) -> Any:
     if node.op != "get_attr":
         return None
     return operator.attrgetter(node.target)(node.graph.owning_module)
+
+
+def _numbered(results: Any, counter: Iterator[int]) -> Any:
+    if isinstance(results, list | tuple):
+        return [_numbered(part, counter) for part in results]
+    return next(counter) if isinstance(results, torch.Tensor) and _is_dense(results) else None
 
 
 def _is_size(value: Any) -> bool:

@@ -16,8 +16,9 @@ from ..report.table import misses_as_csv
 from ..report.terminal import explanation
 from ..runner import Mismatch, Runner
 from ..suggest import Suggestion, as_text, suggestions
-from . import reproducing, sources
+from . import sources
 from .options import add_workload_options, output_file, run_arguments
+from .reproducing import Reproducer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,19 +43,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    reproducing.check_options(options)
+    reproducer = Reproducer(options)
     if sources.is_file(options.source):
         if options.suggest:
             raise UsageError("--suggest recompiles, so it needs a workload as FILE:NAME")
         plan = sources.read_plan(options.source)
         _report(plan, None, options)
-        reproducing.write_miss(plan, options, is_saved=True)
+        reproducer.write_from_saved(plan)
         return 0
     sources.check_is_workload(options.source)
-    with reproducing.writing_faults(options) as listing_log:
-        plan, found = _compile(options, listing_log)
-    _report(plan, found, options)
-    reproducing.write_miss(plan, options)
+    with reproducer.beside_workload():
+        with reproducer.writing_faults() as listing_log:
+            plan, found = _compile(options, listing_log)
+        _report(plan, found, options)
+        reproducer.write_miss(plan)
     return 0
 
 

@@ -52,13 +52,12 @@ class Node:
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
     tensor: Tensor | None = None
-    parts: list[Tensor | None] = field(default_factory=list)
+    parts: list[Tensor] = field(default_factory=list)
     """The results of an opaque op that has several."""
     binds: dict[str, int | None] = field(default_factory=dict)
     """The sizes that it reads from data, each with its dimension, or None if it is the result."""
     writes: list[int] = field(default_factory=list)
     """The nodes whose memory it changes."""
-    is_view: bool = False
     is_stored: bool = False
     """Whether Inductor gave its result a buffer."""
 

@@ -35,7 +35,7 @@ class Access:
     ranges: dict[str, str]
     source: str | None
     op: int | None = None
-    """The op in whose loop it happens, as a position in `Graph.dataflow`."""
+    """The last op of the loop in which it happens, as a position in `Graph.dataflow`."""
 
 
 @dataclass

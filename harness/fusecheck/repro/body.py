@@ -77,9 +77,8 @@ class Body:
                 statements += ((None, line) for line in lines)
             elif not uses[position]:
                 statements.append((None, text))
-            elif short_name(node) == "getitem" and not nodes[node.operands[0]].tensor:
-                texts[position] = text if len(text) < _WIDTH // 4 else self.fresh_name("part")
-                statements += [(position, text)] * (texts[position] != text)
+            elif re.fullmatch(r"\w+\[\d+\]", text) and not nodes[node.operands[0]].tensor:
+                texts[position] = text
             else:
                 texts[position] = self.fresh_name(_stem(node))
                 statements.append((position, text))
@@ -105,7 +104,7 @@ class Body:
         """It has the op's operands, results and writes, which is all that the compiler sees."""
         name, examples = self.fresh_name("custom_op"), self._listing.sizes
         tensors = [f"x{at}" for at in range(len(node.operands))]
-        results = [node.tensor] if node.tensor else [x for x in node.parts if x]
+        results = [node.tensor] if node.tensor else node.parts
         sizes = sorted({name for x in results for size in x.shape for name in names_in(size)})
         written = [x for x, at in zip(tensors, node.operands, strict=True) if at in node.writes]
 
@@ -135,4 +134,4 @@ class Body:
 
 def _stem(node: Node) -> str:
     name = short_name(node)
-    return "cast" if name in ("convert_element_type", "to") else re.sub(r"\W", "", name)
+    return {"convert_element_type": "cast", "to": "cast", "getitem": "part"}.get(name, name)

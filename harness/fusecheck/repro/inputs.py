@@ -28,6 +28,7 @@ class Inputs:
         self._views: list[str] = []
         tensors = {self.names[at]: x for at in cut.inputs if (x := cut.listing.nodes[at].tensor)}
         self._storages = self._shared_storages([*tensors.values()])
+        self._plain_sizes = {size for tensor in tensors.values() for size in tensor.shape}
         for name, tensor in tensors.items():
             self._add(name, tensor)
         in_views = (x for line in self._views for x in names_in(line) if x in self._examples)
@@ -48,7 +49,9 @@ class Inputs:
         marked = {at: x for at, x in enumerate(tensor.shape) if x in self._examples}
         if computed == [0] and self._is_sliced(tensor):
             (whole,) = set(names_in(tensor.shape[0]))
-            shape[0], marked[0] = self._examples[whole], whole
+            shape[0] = self._examples[whole]
+            if whole not in self.bound and whole not in self._plain_sizes:
+                marked[0] = whole
             self._views.append(f"{name} = {name}[: {self._formulas(tensor.shape[:1])}]")
         elif computed:
             layout = f"[{self._formulas(tensor.shape)}], [{self._formulas(tensor.strides)}]"

@@ -138,8 +138,11 @@ def _cause(miss: Missed) -> Hashable:
 
 def _traits(graph: Graph, miss: Missed) -> frozenset[Hashable]:
     launches = [graph.launches[access.launch] for access in miss.accesses]
+    earlier, later = (set(launch.computes) for launch in (launches[0], launches[-1]))
+    feeds = any(not (earlier - later).isdisjoint(graph.dataflow[op].inputs) for op in later)
     return frozenset(
         {
+            ("feeds", feeds),
             ("kinds", *(launch.kind for launch in launches)),
             ("loops", *(_nameless(launch.size) for launch in launches)),
             ("indices", *(_nameless(access.index or "") for access in miss.accesses)),

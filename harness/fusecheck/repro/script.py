@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..common.text import printable
-from ..plan.listing import is_plain_option
+from ..plan.listing import OPAQUE, is_plain_option
 from .body import Body
 from .cut import Cut
 from .inputs import Inputs
@@ -110,7 +110,7 @@ def _sizes_used(cut: Cut) -> Iterator[str]:
             seen.add(number)
             nodes += listing.functions[number]
         sizes = [*node.arguments_of_kind("size")]
-        if node.op == "opaque":
+        if node.op == OPAQUE:
             sizes += (size for x in (node.tensor, *node.parts) if x for size in x.shape)
         inner = {size for x in seen for part in listing.functions[x] for size in part.binds}
         yield from (x for size in sizes for x in names_in(size) if x not in inner)
@@ -122,8 +122,9 @@ def _is_returned(cut: Cut, position: int) -> bool:
     node = nodes[position]
     if node.writes or node.binds:
         return bool(node.tensor) and (position in nodes[-1].operands or not node.writes)
-    users = [at for at, x in enumerate(nodes) if position in x.operands and x.tensor]
-    return bool(node.tensor or (users and set(users).isdisjoint(cut.kept)))
+    users = [at for at, x in enumerate(nodes) if position in x.operands]
+    has_tensors = node.parts or any(nodes[at].op == "operator.getitem" for at in users)
+    return bool(node.tensor or (has_tensors and set(users).isdisjoint(cut.kept)))
 
 
 def _without_unused_sizes(lines: Sequence[str], sizes: Collection[str]) -> list[str]:

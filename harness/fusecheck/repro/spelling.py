@@ -12,7 +12,7 @@ from typing import Any
 from ..common.formulas import evaluate
 from ..plan.listing import Node, Size, is_torchs_word
 
-_END = 2**63 - 1
+_END, _FLEX_ARGUMENTS = 2**63 - 1, 7
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "floordiv": "//"},
     **{"mod": "%", "pow": "**", "matmul": "@", "mm": "@", "lshift": "<<", "rshift": ">>"},
@@ -100,6 +100,8 @@ class Speller:
             return f"({args[0]}).{name}({', '.join([*args[1:], *keywords])})"
         if name == "tag_activation_checkpoint":
             return f"torch.utils.checkpoint.checkpoint({', '.join(args)}, use_reentrant=False)"
+        if node.op == "higher_order.flex_attention" and len(args) > _FLEX_ARGUMENTS:
+            return f"torch.ops.{node.op}({', '.join(self._flex_arguments(node.args))})"
         if node.op == "higher_order.cond":
             return f"torch.cond({', '.join(args)})"
         return f"{_callee(node.op, space, name)}({', '.join([*args, *keywords])})"
@@ -139,6 +141,19 @@ class Speller:
 
     def device(self, kind: str) -> str:
         return "device" if kind == self._device else repr(identifier(kind))
+
+    def _flex_arguments(self, args: Sequence[Any]) -> list[str]:
+        """Tracing has made arguments of what the two functions capture, and would do so again."""
+        *tensors, score, mask, scale, options, for_score, for_mask = args
+
+        def capturing(function: Any, captured: Any) -> str:
+            name, extra = self.argument(function), self.argument(captured)
+            return name if extra == "()" else f"lambda *at: {name}(*at, *{extra})"
+
+        *tables, condition = mask["tuple"]
+        blocks = f"({', '.join([*map(self.argument, tables), capturing(condition, for_mask)])})"
+        settings = map(self.argument, (scale, options))
+        return [*map(self.argument, tensors), capturing(score, for_score), blocks, *settings]
 
     def _subscript(self, name: str, args: Sequence[Any]) -> str | None:
         if name in ("getitem", "setitem"):

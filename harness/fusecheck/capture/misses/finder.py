@@ -26,17 +26,17 @@ def find_misses(
     steps: Sequence[ScheduledLaunch],
     sizes: Sizes,
     refusals: RefusalLog,
-    positions: Mapping[Any, int],
+    last_ops: Mapping[Any, int],
 ) -> list[Missed]:
-    """`positions` has the place of each FX node in the graph's dataflow."""
-    return list(_Finder(graph, steps, sizes, refusals, positions).misses())
+    """`last_ops` has the op that each of the scheduler's nodes stores, as its place in the dataflow."""
+    return list(_Finder(graph, steps, sizes, refusals, last_ops).misses())
 
 
 class _Finder:
     def __init__(
-        self, graph: Graph, steps: Sequence[ScheduledLaunch], sizes: Sizes, refusals: RefusalLog, positions: Mapping[Any, int]
+        self, graph: Graph, steps: Sequence[ScheduledLaunch], sizes: Sizes, refusals: RefusalLog, last_ops: Mapping[Any, int]
     ) -> None:
-        self._positions = positions
+        self._last_ops = last_ops
         self._graph, self._steps, self._sizes = graph, steps, sizes
         self._dependencies = Dependencies(steps)
         self._classifier = Classifier(graph, self._dependencies, sizes, refusals)
@@ -121,7 +121,7 @@ class _Finder:
             index = words(use.dep.index, names)
             ranges = dict(zip(names.values(), map(words, use.dep.size), strict=False))
         mode = "write" if use.writes else "read"
-        op = self._positions.get(self._steps[use.launch].creators.get(use.node))
+        op = self._last_ops.get(use.node)
         return Access(use.launch, mode, index, ranges, self._source(use, other), op)
 
     def _source(self, use: Use, other: Use) -> str | None:
