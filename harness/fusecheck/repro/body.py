@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from ..plan.listing import INPUT, OPAQUE, OUTPUT, Listing, Node, Tensor
-from .spelling import Speller, formula, identifier, names_in, short_name, tidy
+from .spelling import Speller, formula, identifier, is_view, names_in, short_name, tidy
 
 _WIDTH = 84
 _RESERVED = {*dir(builtins), *keyword.kwlist, "torch", "aten", "prims", "dist", "device", "fn"}
@@ -36,11 +36,11 @@ class Body:
         resolved: Callable[[int], int] = int,
         after_binding: Callable[[Collection[str]], list[str]] = lambda names: [],
     ) -> list[str]:
-        operands = {
-            at: [*map(resolved, nodes[at].arguments_of_kind("node"))] for at in kept
-        }
+        operands = {at: [*map(resolved, nodes[at].arguments_of_kind("node"))] for at in kept}
         uses = Counter([*returned, *(x for at in kept for x in operands[at])])
         texts, statements = dict(inputs), list[tuple[int | None, str]]()
+
+        movable, has_writes = set[int](), any(nodes[at].writes for at in kept)
 
         def define(number: int) -> str:
             name = self.fresh_name("body")
@@ -48,15 +48,17 @@ class Body:
             return name
 
         def inlined(spell: Callable[[], str], used: Sequence[int]) -> str:
-            """Only the statement just before is taken in, so that the ops keep their order."""
-            for operand in reversed(used):
-                if statements and statements[-1][0] == operand and uses[operand] == 1:
-                    name, texts[operand] = texts[operand], statements[-1][1]
+            """Views aside, only the statement just before is taken in, to keep the ops' order."""
+            for operand in (x for x in reversed(used) if uses[x] == 1):
+                places = (at for at, (made, _) in enumerate(statements) if made == operand)
+                at = next(places, None)
+                if at is not None and (at == len(statements) - 1 or operand in movable):
+                    name, texts[operand] = texts[operand], statements[at][1]
                     if len(tidy(spell())) > _WIDTH:
                         texts[operand] = name
-                        break
-                    statements.pop()
-                    self._taken.discard(name)
+                    else:
+                        del statements[at]
+                        self._taken.discard(name)
             return tidy(spell())
 
         functions: dict[int, str] = {}
@@ -80,6 +82,8 @@ class Body:
             elif re.fullmatch(r"\w+\[\d+\]", text) and not nodes[node.operands[0]].tensor:
                 texts[position] = text
             else:
+                is_alone = all(x in movable or texts[x].isidentifier() for x in operands[position])
+                movable.update([position] * (is_view(node) and is_alone and not has_writes))
                 texts[position] = self.fresh_name(_stem(node))
                 statements.append((position, text))
         results = inlined(lambda: f"[{', '.join(texts[x] for x in returned)}]", returned)

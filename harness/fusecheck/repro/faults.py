@@ -16,7 +16,7 @@ from .shrink import Budget, shrink
 from .trials import Outcome, Trials
 from .written import Written
 
-_BUDGET = Budget(trials=80, seconds=240)
+_BUDGET = Budget(trials=80, seconds=240, patience=20)
 _GRAPHS_TRIED, _WORDS_COMPARED = 6, 8
 _LARGEST_TOLERANCE, _UNKNOWN_TOLERANCE = 0.02, 1e-4
 _RELATIVE_ERROR = re.compile(r"relative error ([\d.]+(?:e[-+]\d+)?)")
@@ -54,7 +54,9 @@ def _listings(log: Path) -> list[Listing]:
     return [
         Listing.unpack(packed)
         for wanted in ("traced", "lowered")
-        for packed in [packed for stage, _, packed in latest_first if stage == wanted][:_GRAPHS_TRIED]
+        for packed in [packed for stage, _, packed in latest_first if stage == wanted][
+            :_GRAPHS_TRIED
+        ]
     ]
 
 
@@ -89,7 +91,9 @@ def _signature(error: FusecheckError) -> Hashable:
     """The exception's first words and where it was raised, without the names that will differ."""
     words = re.findall(r"\b[A-Za-z_]+\b", re.sub(r"\(.*|\[.*|\{.*", "", _message(error)))
     details = error.details if isinstance(error, RankError) else ""
-    frames = re.findall(r'^ *File ".*", line \d+, in (\w+)', details.partition("output of")[0], re.M)
+    frames = re.findall(
+        r'^ *File ".*", line \d+, in (\w+)', details.partition("output of")[0], re.M
+    )
     return words[:_WORDS_COMPARED], frames[-1:]
 
 

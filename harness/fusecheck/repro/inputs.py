@@ -22,7 +22,8 @@ class Inputs:
         self._cut, self._speller, self._examples = cut, speller, cut.listing.sizes
         self.names = {position: f"x{number}" for number, position in enumerate(cut.inputs)}
         self.parameters = [*self.names.values()]
-        self.making: list[str] = []
+        self._makers: dict[str, list[str]] = {}
+        self._marks: list[str] = []
         self.bound: dict[str, str] = {}
         self._ties: list[str] = []
         self._views: list[str] = []
@@ -35,8 +36,18 @@ class Inputs:
         for size in dict.fromkeys([*sizes, *in_views]):
             if size not in self.bound:
                 self.parameters.append(carrier := f"size_{identifier(size)}")
-                self.making.append(f"{carrier} = torch.empty({self._examples[size]}, device=device)")
+                self._make(carrier, f"torch.empty({self._examples[size]}, device=device)")
                 self._mark(carrier, 0, size)
+
+    @property
+    def making(self) -> list[str]:
+        lines = [
+            f"{names[0]} = {maker}"
+            if len(names) == 1
+            else f"{', '.join(names)} = ({maker} for _ in range({len(names)}))"
+            for maker, names in self._makers.items()
+        ]
+        return [*lines, *self._marks]
 
     @property
     def opening(self) -> list[str]:
@@ -45,7 +56,9 @@ class Inputs:
 
     def _add(self, name: str, tensor: Tensor) -> None:
         shape, strides = self._numbers(tensor.shape), self._numbers(tensor.strides)
-        computed = [at for at, x in enumerate(tensor.shape) if names_in(x) and x not in self._examples]
+        computed = [
+            at for at, x in enumerate(tensor.shape) if names_in(x) and x not in self._examples
+        ]
         marked = {at: x for at, x in enumerate(tensor.shape) if x in self._examples}
         if computed == [0] and self._is_sliced(tensor):
             (whole,) = set(names_in(tensor.shape[0]))
@@ -59,9 +72,12 @@ class Inputs:
             shape, strides, marked = [_span(shape, strides)], [1], {}
         made = self._laid_out(tensor, shape, strides)
         has_gradient = tensor.requires_grad and self._cut.has_gradients
-        self.making.append(f"{name} = {made}" + ".requires_grad_()" * has_gradient)
+        self._make(name, made + ".requires_grad_()" * has_gradient)
         for dimension, size in sorted(marked.items()):
             self._mark(name, dimension, str(size))
+
+    def _make(self, name: str, maker: str) -> None:
+        self._makers.setdefault(maker, []).append(name)
 
     def _is_sliced(self, tensor: Tensor) -> bool:
         """Whether its rows, such as `n // 4`, can be the first of an input with `n` rows."""
@@ -73,7 +89,7 @@ class Inputs:
     def _mark(self, name: str, dimension: int, size: str) -> None:
         is_unbacked = size in self._cut.listing.unbacked
         mark = "decorators.mark_unbacked" if is_unbacked else "mark_dynamic"
-        self.making.append(f"torch._dynamo.{mark}({name}, {dimension})")
+        self._marks.append(f"torch._dynamo.{mark}({name}, {dimension})")
         if size in self.bound:
             self._ties.append(f"torch._check({name}.shape[{dimension}] == {size})")
         else:
@@ -101,7 +117,7 @@ class Inputs:
                 # With room to spare, a defect that reads past the last one does not crash.
                 length = 2 * max(x.offset for x in sharers) + max(spans)
                 storages[storage] = name = f"storage{len(storages) or ''}"
-                self.making.append(f"{name} = {self._values(sharers[0], [length])}")
+                self._make(name, self._values(sharers[0], [length]))
         return storages
 
     def _values(self, tensor: Tensor, shape: list[int]) -> str:
@@ -112,7 +128,9 @@ class Inputs:
         if dtype.startswith("float8"):
             return f"torch.randn({shape}, {where}).to(torch.{dtype})"
         if "int" in dtype:
-            return _INTEGERS[self._cut.integers].format(shape=shape, kind=kind, count=math.prod(shape))
+            return _INTEGERS[self._cut.integers].format(
+                shape=shape, kind=kind, count=math.prod(shape)
+            )
         return f"torch.randn({shape}, {kind})"
 
     def _numbers(self, sizes: Iterable[Size]) -> list[int]:

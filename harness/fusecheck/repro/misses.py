@@ -17,7 +17,7 @@ from .surroundings import anchors, surroundings
 from .trials import Trials
 from .written import Written, way_to_run
 
-_BUDGET = Budget(trials=40, seconds=40)
+_BUDGET = Budget(trials=40, seconds=35, patience=6)
 _MAIN = "compiled(*inputs())", 'print(metrics.generated_kernel_count, "kernels on", device)'
 _NAME_OF_A_SIZE = re.compile(r"[A-Za-z_][\w.]*(\[[^\]]*\][\w.]*)*(\(\d*\))?")
 
@@ -54,6 +54,8 @@ class _Search:
         self._listing = _checked(Listing.unpack(entry.graph.listing))
         self._traits = _traits(entry.graph, entry.miss)
         self._kept_traits = frozenset[Hashable]()
+        launches = (entry.graph.launches[access.launch] for access in entry.miss.accesses)
+        self._is_of_kernels = all(launch.is_kernel for launch in launches)
 
     def written(self) -> Written:
         first = self._first_that_shows()
@@ -64,7 +66,8 @@ class _Search:
         script = script_of(cut)
         seen, (_, miss) = self._trials.outcome(script), next(self._alike(cut))
         assert isinstance(seen, Plan)
-        kernels = f"{count(seen.kernel_count, 'kernel')} under {seen.scheduler}"
+        unit = ("kernel", "kernels") if self._is_of_kernels else ("launch", "launches")
+        kernels = f"{count(self._count(seen), *unit)} under {seen.scheduler}"
         if (fixed := self._under_fixed(cut)) is not None:
             kernels += f", {fixed} under fixed"
         remarks = [
@@ -103,7 +106,7 @@ class _Search:
 
         def is_repaired(cut: Cut) -> bool:
             stock, fixed = self._trials.outcome(script_of(cut)), self._under_fixed(cut)
-            return isinstance(stock, Plan) and fixed is not None and fixed < stock.kernel_count
+            return isinstance(stock, Plan) and fixed is not None and fixed < self._count(stock)
 
         if is_repaired(chain[-1]) or not is_repaired(chain[0]):
             return chain[-1]
@@ -117,7 +120,10 @@ class _Search:
         if self._trials.scheduler == "fixed":
             return None
         outcome = self._trials.outcome(script_of(cut), "fixed")
-        return outcome.kernel_count if isinstance(outcome, Plan) else None
+        return self._count(outcome) if isinstance(outcome, Plan) else None
+
+    def _count(self, plan: Plan) -> int:
+        return plan.kernel_count if self._is_of_kernels else len(plan.launches)
 
 
 def _checked(listing: Listing) -> Listing:

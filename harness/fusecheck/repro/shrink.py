@@ -15,6 +15,8 @@ _FEW_OPS = 12
 class Budget:
     trials: int
     seconds: float
+    patience: int
+    """How many single steps in a row may fail, once the cut has few ops."""
 
 
 class _Spent(Exception):
@@ -40,6 +42,7 @@ class _Search:
         self, cut: Cut, shows: Callable[[Cut], bool], budget: Budget, needed: Collection[int]
     ) -> None:
         self.chain, self._shows = [cut], shows
+        self._patience = budget.patience
         self._needed = set(needed).intersection(cut.kept)
         self._trials_left, self._deadline = budget.trials, time.monotonic() + budget.seconds
 
@@ -67,8 +70,14 @@ class _Search:
                 groups += group[: len(group) // 2], group[len(group) // 2 :]
 
     def drop_stretches(self) -> None:
-        if len(self.best.ends) > 2:
-            self.attempt(replace(self.best, ends=frozenset(self._needed)))
+        below = set(self._needed)
+        for position in self.best.kept:
+            if not below.isdisjoint(self.best.listing.nodes[position].operands):
+                below.add(position)
+        if len(self.best.ends) > 2 and not self.attempt(
+            replace(self.best, ends=frozenset(self._needed))
+        ):
+            self.attempt(replace(self.best, ends=self.best.ends & below))
         length = len(self.best.kept) // 2
         while len(self.best.kept) > _FEW_OPS and length >= _FEW_OPS // 3:
             spare = [x for x in self.best.kept if x not in self._needed]
@@ -82,11 +91,13 @@ class _Search:
         tried = set[tuple[str, int]]()
         while True:
             steps = [x for x in self.best.single_steps() if _size(x[1]) < _size(self.best)]
-            for name, cut in sorted(steps, key=lambda step: _size(step[1])):
-                if name not in tried:
-                    tried.add(name)
-                    if self.attempt(cut):
-                        break
+            steps = [x for x in steps if x[0] not in tried and self._needed.issubset(x[1].kept)]
+            # Returning less is the most likely to work.
+            steps.sort(key=lambda step: (step[0][0] != "drop", _size(step[1])))
+            for name, cut in steps[: self._patience] if len(self.best.kept) <= _FEW_OPS else steps:
+                tried.add(name)
+                if self.attempt(cut):
+                    break
             else:
                 return
 

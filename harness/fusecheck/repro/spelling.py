@@ -26,6 +26,7 @@ _METHODS = re.compile(
     "|relu|repeat|reshape|round|rsqrt|sigmoid|sign|sin|split|split_with_sizes|sqrt|squeeze|sum|tanh"
     "|unsqueeze"
 )
+_VIEWS = re.compile(r"aten\.(reshape|view|permute|(un)?squeeze|expand|slice|select|alias)\.\w+")
 _FUNCTIONS = re.compile("addmm|cat|full|var_mean|where")
 _DEFAULT_KEYWORDS = {"layout": {"torch": "strided"}, "pin_memory": False}
 
@@ -57,6 +58,10 @@ def short_name(node: Node) -> str:
     """The op without its namespace and overload."""
     parts = node.op.split(".")
     return parts[1] if len(parts) == 3 and parts[0] != "torch" else parts[-1]
+
+
+def is_view(node: Node) -> bool:
+    return bool(_VIEWS.fullmatch(node.op))
 
 
 def tidy(expression: str) -> str:
@@ -92,6 +97,9 @@ class Speller:
                 return f"({args[0]})[{subscript}]{assigned}"
         if node.op == "prims.convert_element_type.default":
             return f"({args[0]}).to({args[1]})"
+        if name == "iota" and (node.kwargs.get("start"), node.kwargs.get("step")) == (0, 1):
+            kind = (x for x in keywords if x.startswith(("dtype=", "device=")))
+            return f"torch.arange({', '.join([*args, *kind])})"
         if node.op == "prims.rev.default":
             return f"({args[0]}).flip({args[1]})"
         if node.op == "getattr":

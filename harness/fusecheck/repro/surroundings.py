@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from ..plan import Graph, Missed
 from ..plan.listing import OPAQUE, Listing, Node
 from .cut import Cut
+from .spelling import is_view
 
 _MOST_OPS = 400
 
@@ -19,16 +20,27 @@ def surroundings(listing: Listing, graph: Graph, miss: Missed) -> Iterator[Cut]:
     ours = anchors(listing, miss)
     pair = set[int]().union(*(launches[access.launch] for access in miss.accesses))
 
+    calls = {listing.dataflow[op] for x in graph.launches if not x.is_kernel for op in x.computes}
+
     def is_free(position: int) -> bool:
         """Whether it has no launch of its own, or makes a tensor out of nothing."""
         node = listing.nodes[position]
         return node.op != OPAQUE and (not node.is_stored or _is_seeds(node)) and bool(node.tensor)
 
     def completed(nodes: Collection[int]) -> set[int]:
-        return _with_ancestors(listing, nodes, lambda x: is_free(x) and not _is_result(listing, x))
+        def is_taken(position: int) -> bool:
+            if _is_result(listing, position):
+                return listing.nodes[position].operands[0] in nodes
+            return is_free(position)
 
-    yield Cut.of(listing, completed(_with_paths_between(listing, ours or pair, pair)))
-    yield Cut.of(listing, completed(pair))
+        return _with_ancestors(listing, nodes, is_taken)
+
+    for region in (completed(_with_paths_between(listing, ours or pair, pair)), completed(pair)):
+        yield Cut.of(listing, region)
+        # A call makes Inductor store its operand, and copy it if the layout does not suit.
+        yield Cut.of(listing, region.union(*(_way_to_call(listing, x, calls) for x in ours)))
+        # Whether Inductor stores a value hangs on counts that a part of the graph may not reach.
+        yield Cut.of(listing, region, [x for x in region if listing.nodes[x].is_stored])
     region = completed(_with_paths_between(listing, pair, range(len(listing.nodes))))
     for _ in range(3):
         if len(region) > _MOST_OPS:
@@ -39,11 +51,26 @@ def surroundings(listing: Listing, graph: Graph, miss: Missed) -> Iterator[Cut]:
         touching = (
             ops
             for ops in launches
-            if any(x in edge or not edge.isdisjoint(listing.nodes[x].operands) for x in completed(ops))
+            if any(
+                x in edge or not edge.isdisjoint(listing.nodes[x].operands) for x in completed(ops)
+            )
         )
         region = completed(region.union(*touching))
     if len(listing.nodes) <= _MOST_OPS:
         yield Cut.of(listing, range(len(listing.nodes)))
+
+
+def _way_to_call(listing: Listing, start: int, calls: Collection[int]) -> set[int]:
+    """The first call that takes a view of `start`, with those views."""
+    ways = {start: set[int]()}
+    for position in range(start + 1, len(listing.nodes)):
+        node = listing.nodes[position]
+        if way := next((ways[x] | {position} for x in node.operands if x in ways), None):
+            if position in calls:
+                return way
+            if is_view(node):
+                ways[position] = way
+    return set()
 
 
 def _is_seeds(node: Node) -> bool:

@@ -17,4 +17,6 @@ def way_to_run(device: str, scheduler: str) -> list[str]:
     flags = f"--target {device} " * (device in DESCRIBED)
     if scheduler == "fixed":
         return [f"It takes the fixed scheduler: fusecheck run {flags}--scheduler fixed FILE"]
-    return [f"With no GPU it runs on the CPU, whose code differs, unless by: fusecheck run {flags}FILE"] * bool(flags)
+    return [
+        f"With no GPU it runs on the CPU, whose code differs, unless by: fusecheck run {flags}FILE"
+    ] * bool(flags)

@@ -34,7 +34,12 @@ def find_misses(
 
 class _Finder:
     def __init__(
-        self, graph: Graph, steps: Sequence[ScheduledLaunch], sizes: Sizes, refusals: RefusalLog, last_ops: Mapping[Any, int]
+        self,
+        graph: Graph,
+        steps: Sequence[ScheduledLaunch],
+        sizes: Sizes,
+        refusals: RefusalLog,
+        last_ops: Mapping[Any, int],
     ) -> None:
         self._last_ops = last_ops
         self._graph, self._steps, self._sizes = graph, steps, sizes
