@@ -23,7 +23,9 @@ from .sizes import show
 from .unbacked import stand_in_within
 
 _LETTERS = "nmkpq"
-_MOST_CHECKS, _MOST_TERMS, _NO_BOUND = 16, 9, 1 << 30
+_MOST_CHECKS, _MOST_TERMS = 16, 9
+_SMALL_BOUND = 1 << 16
+"""A larger bound on a size only keeps an index within 32 bits."""
 _SYMBOLIC = torch.SymInt, torch.SymBool
 _ASSERTION = re.compile(r"_assert|sym_constrain_range|^_check")
 _IN_PLACE = re.compile(r"[^_]_$|^(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))$")
@@ -272,6 +274,10 @@ class _Lister:
     def _checks(self) -> Iterator[tuple[Size, str, Size]]:
         if not self._names:
             return
+        for symbol, name in self._names.items():
+            bounds = self._shape_env.var_to_range.get(symbol)
+            if bounds is not None and bounds.upper < _SMALL_BOUND:
+                yield name, "<=", int(bounds.upper)
         asserts = itertools.chain(*self._shape_env.deferred_runtime_asserts.values())
         for fact in (x.expr for x in (*self._shape_env.guards, *asserts)):
             fact = fact.xreplace(self._shape_env.replacements)
@@ -289,7 +295,7 @@ class _Lister:
         if fact.rel_op == "==" or any(map(self._shape_env.is_unbacked_symint, fact.free_symbols)):
             return True
         is_bound = fact.rel_op != "!=" and all(side.is_Atom for side in fact.args)
-        return is_bound and all(2 < number < _NO_BOUND for number in fact.atoms(sympy.Integer))
+        return is_bound and all(2 < number < _SMALL_BOUND for number in fact.atoms(sympy.Integer))
 
 
 def _value(node: fx.Node) -> Any:

@@ -5,6 +5,7 @@ import keyword
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 from ..plan.listing import INPUT, OPAQUE, OUTPUT, Listing, Node, Tensor
 from .spelling import Speller, formula, identifier, is_view, names_in, short_name, tidy
@@ -69,9 +70,9 @@ class Body:
             node = nodes[position]
             functions |= {x: define(x) for x in node.arguments_of_kind("function")}
             if node.op == OPAQUE:
-                text = self._call_of_stand_in(node, speller)
+                text = self._call_of_stand_in(node, nodes, speller)
             else:
-                text = inlined(lambda node=node: speller.call(node), operands[position])  # type: ignore[misc]
+                text = inlined(partial(speller.call, node), operands[position])
             if node.binds:
                 texts[position] = name = self._name_of_binder(node)
                 sizes = (f"{x} = {name}.shape[{at}]" for x, at in node.binds.items() if x != name)
@@ -86,7 +87,12 @@ class Body:
                 movable.update([position] * (is_view(node) and is_alone and not has_writes))
                 texts[position] = self.fresh_name(_stem(node))
                 statements.append((position, text))
-        results = inlined(lambda: f"[{', '.join(texts[x] for x in returned)}]", returned)
+
+        def as_list() -> str:
+            parts = (texts[x] if nodes[x].tensor else f"*({texts[x]})" for x in returned)
+            return f"[{', '.join(parts)}]"
+
+        results = inlined(as_list, returned)
         lines = [text if at is None else f"{texts[at]} = {text}" for at, text in statements]
         return [*lines, f"return {results}"]
 
@@ -104,25 +110,32 @@ class Body:
         ending = f"return {results}" + "," * bool(nodes[-1].kwargs.get("is_sequence"))
         yield from (f"    {line}" for line in (*lines, ending))
 
-    def _call_of_stand_in(self, node: Node, speller: Speller) -> str:
+    def _call_of_stand_in(self, node: Node, nodes: Sequence[Node], speller: Speller) -> str:
         """It has the op's operands, results and writes, which is all that the compiler sees."""
         name, examples = self.fresh_name("custom_op"), self._listing.sizes
-        tensors = [f"x{at}" for at in range(len(node.operands))]
+        operands = {at: x for at in node.operands if (x := nodes[at].tensor)}
+        tensors = {f"x{number}": x for number, x in enumerate(operands.values())}
         results = [node.tensor] if node.tensor else node.parts
         sizes = sorted({name for x in results for size in x.shape for name in names_in(size)})
-        written = [x for x, at in zip(tensors, node.operands, strict=True) if at in node.writes]
+        written = [x for x, at in zip(tensors, operands, strict=True) if at in node.writes]
 
         def filled(result: Tensor) -> str:
             shape = ", ".join(formula(size, examples) for size in result.shape)
-            kind = f"dtype=torch.{identifier(result.dtype)}, device={speller.device(result.device)}"
-            return f"torch.ones([{shape}], {kind})"
+            dtype = f"dtype=torch.{identifier(result.dtype)}"
+            if near := [x for x, given in tensors.items() if given.device == result.device]:
+                return f"{near[0]}.new_ones([{shape}], {dtype})"
+            return f"torch.ones([{shape}], {dtype}, device={speller.device(result.device)})"
+
+        def changed(name: str) -> str:
+            can_add = not tensors[name].dtype.startswith(("float8", "bool"))
+            return f"{name}.add_(1)" if can_add else f"{name}.fill_(1)"
 
         parameters = [*(f"{x}: torch.Tensor" for x in tensors), *(f"{x}: int" for x in sizes)]
         kinds = ", ".join(["torch.Tensor"] * len(results))
         returns = f"tuple[{kinds}]" if len(results) > 1 else kinds or "None"
         self.stand_ins += [
             f"def fake_{name}({', '.join(parameters)}) -> {returns}:",
-            *(f"    {x}.fill_({number})" for number, x in enumerate(written, 1)),
+            *(f"    {changed(x)}" for x in written),
             f"    return {', '.join(map(filled, results)) or None}",
             "",
             tidy(
@@ -132,7 +145,8 @@ class Body:
             f"{name}.register_fake(fake_{name})",
             "",
         ]
-        call = f"{name}({', '.join([*map(speller.argument, node.args), *sizes])})"
+        arguments = (speller.argument({"node": at}) for at in operands)
+        call = f"{name}({', '.join([*arguments, *sizes])})"
         return f"[{call}]" if node.parts and len(results) == 1 else call
 
 

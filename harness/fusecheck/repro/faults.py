@@ -74,6 +74,8 @@ def _starts(listing: Listing, needs_values: bool) -> Iterator[Cut]:
         if (cut := Cut.of(listing, nodes, [*returned, *feeding])).kept:
             fillings = ("distinct", "bits") if needs_values else ("zeros",)
             yield from (replace(cut, integers=filling) for filling in fillings)
+            # The compiler may have learnt of them only after the op on which it fails.
+            yield replace(cut, integers=fillings[-1], checks=())
 
 
 def _is_alike(outcome: Outcome, fault: FusecheckError) -> bool:
@@ -109,7 +111,7 @@ def _problems(mismatch: FusecheckError) -> list[str]:
 
 def _kinds(mismatch: FusecheckError) -> set[str]:
     def kind(problem: str) -> str:
-        found = re.search("shares memory|caches on|tensor of shape|^(the )?kernel|^triton", problem)
+        found = re.search("shares memory|caches on|tensor of shape|a race|NaN", problem)
         return found[0] if found else "values"
 
     return {kind(problem) for problem in _problems(mismatch)}
@@ -140,7 +142,7 @@ def _written(script: Script, trials: Trials) -> Written:
     remarks += ["It takes the fixed scheduler: fusecheck run --scheduler fixed FILE"] * (
         scheduler == "fixed"
     )
-    return Written(script.text(remarks, main, helpers), shows)
+    return Written(script.text(remarks, main, helpers, isinstance(seen, Mismatch)), shows)
 
 
 def _comparison(script: Script, seen: Mismatch) -> tuple[list[str], list[str]]:

@@ -1,4 +1,4 @@
-"""A script's inputs: made-up values in the layouts, and with the dynamic sizes, of the real ones."""
+"""A script's inputs: made-up values, with the layouts and dynamic sizes of the real ones."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -19,7 +19,7 @@ _IMPORTS = {
     r"\bdist\.": "import torch.distributed as dist",
     r"\bF\.": "import torch.nn.functional as F",
     r"\.checkpoint\(": "import torch.utils.checkpoint",
-    r"\bprims\.": "from torch._inductor import inductor_prims  # It registers Inductor's own prims.",
+    r"\bprims\.": "from torch._inductor import inductor_prims  # It adds Inductor's prims.",
     r"\bmetrics\.": "from torch._inductor import metrics",
     r"\bFakeStore\b": "from torch.testing._internal.distributed.fake_pg import FakeStore",
 }
@@ -34,8 +34,19 @@ class Script:
     ranks: int
     has_gradients: bool
 
-    def text(self, remarks: Iterable[str], main: Sequence[str], helpers: Sequence[str] = ()) -> str:
-        if self.ranks > 1:
+    def text(
+        self,
+        remarks: Iterable[str],
+        main: Sequence[str],
+        helpers: Sequence[str] = (),
+        needs_values: bool = False,
+    ) -> str:
+        """Unless it `needs_values` from its collectives, the other ranks are only pretended."""
+        if self.ranks > 1 and needs_values:
+            remarks = [*remarks, f"Start it with torchrun --nproc-per-node {self.ranks}."]
+            choose = 'if device == "cuda": torch.cuda.set_device(dist.get_node_local_rank())'
+            main = [choose, "dist.init_process_group()", *main]
+        elif self.ranks > 1:
             group = f"store=FakeStore(), rank=0, world_size={self.ranks}"
             main = [f'dist.init_process_group("fake", {group})', *main]
         ending = [*helpers, 'if __name__ == "__main__":', *_indented([_COMPILE, *main])]

@@ -14,10 +14,29 @@ from ..plan.listing import Node, Size, is_torchs_word
 
 _END, _FLEX_ARGUMENTS = 2**63 - 1, 7
 _OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "floordiv": "//"},
-    **{"mod": "%", "pow": "**", "matmul": "@", "mm": "@", "lshift": "<<", "rshift": ">>"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-    **{"and_": "&", "or_": "|", "xor": "^", "bitwise_and": "&", "bitwise_or": "|"},
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "truediv": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "pow": "**",
+    "matmul": "@",
+    "mm": "@",
+    "lshift": "<<",
+    "rshift": ">>",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "and_": "&",
+    "or_": "|",
+    "xor": "^",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
 }
 # The ATen ops that are methods of a tensor, with the same arguments.
 _METHODS = re.compile(

@@ -18,5 +18,5 @@ def way_to_run(device: str, scheduler: str) -> list[str]:
     if scheduler == "fixed":
         return [f"It takes the fixed scheduler: fusecheck run {flags}--scheduler fixed FILE"]
     return [
-        f"With no GPU it runs on the CPU, whose code differs, unless by: fusecheck run {flags}FILE"
+        f"With no GPU it runs on the CPU, whose code differs. Then use: fusecheck run {flags}FILE"
     ] * bool(flags)

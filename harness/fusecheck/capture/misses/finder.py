@@ -28,7 +28,7 @@ def find_misses(
     refusals: RefusalLog,
     last_ops: Mapping[Any, int],
 ) -> list[Missed]:
-    """`last_ops` has the op that each of the scheduler's nodes stores, as its place in the dataflow."""
+    """`last_ops` has the place in the dataflow of the op that each scheduler node stores."""
     return list(_Finder(graph, steps, sizes, refusals, last_ops).misses())
 
 
