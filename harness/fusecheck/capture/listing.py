@@ -17,12 +17,11 @@ from torch.utils._pytree import tree_leaves
 from ..common.formulas import evaluate
 from ..common.schemas import mutated_arguments
 from ..plan import listing
-from ..plan.listing import INPUT, OPAQUE, OUTPUT, Listing, Node, Size, Tensor
+from ..plan.listing import INPUT, OPAQUE, OUTPUT, SIZE_LETTERS, Listing, Node, Size, Tensor
 from .collectives import group_among
 from .sizes import show
 from .unbacked import stand_in_within
 
-_LETTERS = "nmkpq"
 _MOST_CHECKS, _MOST_TERMS = 16, 9
 _SMALL_BOUND = 1 << 16
 """A larger bound on a size only keeps an index within 32 bits."""
@@ -131,7 +130,7 @@ class _Lister:
             return Node(OUTPUT, args, {"is_sequence": isinstance(node.args[0], list | tuple)})
         if node.op in ("placeholder", "get_attr"):
             tensor = self._tensor(value if value is not None else _attribute(node), node)
-            return tensor and Node(INPUT, tensor=tensor, is_stored=True)
+            return Node(INPUT, tensor=tensor, is_stored=True) if tensor else None
         name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
         binds = self._binds(value)
         if _ASSERTION.search(name) or (_is_size(value) and not binds):
@@ -257,8 +256,8 @@ class _Lister:
 
     def _name(self, symbol: sympy.Symbol) -> str:
         if symbol not in self._names:
-            lap, at = divmod(len(self._names), len(_LETTERS))
-            name = self._names[symbol] = f"{_LETTERS[at]}{lap or ''}"
+            lap, at = divmod(len(self._names), len(SIZE_LETTERS))
+            name = self._names[symbol] = f"{SIZE_LETTERS[at]}{lap or ''}"
             self._listing.sizes[name] = int(self._example_of(symbol))
             self._listing.unbacked += [name] * self._shape_env.is_unbacked_symint(symbol)
         return self._names[symbol]

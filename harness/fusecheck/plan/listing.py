@@ -19,8 +19,11 @@ Size = int | str
 INPUT, OUTPUT, OPAQUE = "input", "output", "opaque"
 """An opaque op is not torch's, so only its operands and results are listed."""
 _SIZE_LIMIT = 256 << 20
+SIZE_LETTERS = "nmkpq"
+_NAME_OF_A_SIZE = re.compile(f"[{SIZE_LETTERS}][0-9]*")
 _TORCHS_OP = re.compile(
-    r"(aten|prims|_c10d_functional)\.(?!__)\w+\.\w+|higher_order\.(cond|flex_attention(_backward)?)"
+    r"(aten|prims|_c10d_functional)\.((?!__)\w+|__(and|x?or|[lr]shift)__)\.(?!_)\w+"
+    r"|higher_order\.(cond|flex_attention(_backward)?)"
     r"|operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|eq|ne|lt|le|gt|ge)",
     re.ASCII,
 )
@@ -103,6 +106,10 @@ class Listing:
             for position, node in enumerate(nodes):
                 if not all(x in range(position) for x in (*node.operands, *node.writes)):
                     raise ValueError(f"op {position + 1} uses a result that is not made before it")
+                if not listing.sizes.keys() >= node.binds.keys():
+                    raise ValueError(f"op {position + 1} gives a size that is not listed")
+        if not all(map(_NAME_OF_A_SIZE.fullmatch, listing.sizes)):
+            raise ValueError("a size has a name that no capture gives")
         if not all(x in range(len(listing.nodes)) for x in listing.dataflow):
             raise ValueError("a launch computes an op that is not listed")
         return listing
@@ -120,6 +127,8 @@ def is_torchs_word(text: str) -> bool:
 
 def is_plain_option(name: str, value: object) -> bool:
     """Most options that take text name a folder or a program."""
+    if not re.fullmatch(r"[\w.]+", name):
+        return False
     if isinstance(value, str):
         return bool(_OPTIONS_WITH_WORDS.fullmatch(name) and re.fullmatch(r"[\w,]*", value))
     return value is None or type(value) in (bool, int, float)

@@ -96,7 +96,7 @@ def _signature(error: FusecheckError) -> Hashable:
     frames = re.findall(
         r'^ *File ".*", line \d+, in (\w+)', details.partition("output of")[0], re.M
     )
-    return words[:_WORDS_COMPARED], frames[-1:]
+    return *words[:_WORDS_COMPARED], *frames[-1:]
 
 
 def _message(error: FusecheckError) -> str:

@@ -82,7 +82,7 @@ def script_of(cut: Cut) -> Script:
     choice = '"cuda" if torch.cuda.is_available() else ' * (device == "cuda")
     definitions = [
         f'device = {choice}"cpu"',
-        tidy(f"options = {options!r}") if "'" not in "".join(options) else "options = {}",
+        tidy(f"options = {options!r}"),
         "",
         *body.stand_ins,
         f"def fn({parameters}):",

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .cut import Cut
 
@@ -65,7 +66,7 @@ class _Search:
         groups = [getattr(self.best, kind)]
         while groups:
             group = groups.pop()
-            left = tuple(x for x in getattr(self.best, kind) if x not in group)
+            left: Any = tuple(x for x in getattr(self.best, kind) if x not in group)
             if not self.attempt(replace(self.best, **{kind: left})) and len(group) > 1:
                 groups += group[: len(group) // 2], group[len(group) // 2 :]
 

@@ -47,6 +47,9 @@ _METHODS = re.compile(
 )
 _VIEWS = re.compile(r"aten\.(reshape|view|permute|(un)?squeeze|expand|slice|select|alias)\.\w+")
 _FUNCTIONS = re.compile("addmm|cat|full|var_mean|where")
+_CONSTANTS = re.compile(
+    r"(u?int|b?float|complex)\d\w*|bool|strided|[a-z]+_format|channels_last(_3d)?", re.ASCII
+)
 _DEFAULT_KEYWORDS = {"layout": {"torch": "strided"}, "pin_memory": False}
 
 
@@ -145,8 +148,8 @@ class Speller:
                 return self._operand(position)
             case {"size": str(size)}:
                 return formula(size, self._examples)
-            case {"torch": name}:
-                return f"torch.{identifier(name)}"
+            case {"torch": str(name)} if _CONSTANTS.fullmatch(name):
+                return f"torch.{name}"
             case {"device": kind}:
                 return self.device(kind)
             case {"float": "inf" | "-inf" | "nan" as word}:

@@ -40,6 +40,14 @@ def test_a_listing_survives_packing():
     assert Listing.unpack(listing.packed()) == listing
 
 
+@pytest.mark.parametrize(
+    "change", [{"sizes": {"torch": 8}}, {"dataflow": [9]}, {"nodes": [op("aten.sin.default", 0)]}]
+)
+def test_a_damaged_listing_is_refused(change):
+    with pytest.raises(ValueError, match=r"no capture gives|not listed|not made before"):
+        Listing.unpack(replace(chain("sin"), **change).packed())
+
+
 def test_only_the_ops_and_options_that_matter_are_left():
     options = {"combo_kernels": True, "max_fusion_size": 1, "split_reductions": False}
     listing = chain(*["exp"] * 20, "sin", *["neg"] * 9, "cos", *["exp"] * 20, options=options)
@@ -105,7 +113,7 @@ def test_a_custom_op_gets_a_stand_in_with_its_results_and_writes():
 
 @pytest.mark.parametrize(
     "argument",
-    ["/home/me/weights.bin", {"size": "print(1)"}, {"torch": "load('x')"}, {"device": "cpu'+'"}],
+    ["/home/me/weights.bin", {"size": "print(1)"}, {"torch": "load"}, {"device": "cpu'+'"}],
     ids=str,
 )
 def test_text_in_a_listing_does_not_become_code(argument):
@@ -116,7 +124,8 @@ def test_text_in_a_listing_does_not_become_code(argument):
 
 
 def test_options_that_name_programs_and_remarks_stay_out_of_the_code():
-    script = script_of(whole(chain("sin", options={"cpp.cxx": "sh", "combo_kernels": True})))
+    options = {"cpp.cxx": "sh", 'a": print(), "b': 1, "combo_kernels": True}
+    script = script_of(whole(chain("sin", options=options)))
     text = script.text(["first\rimport os\nimport os"], ())
     imports = [x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Import)]
     assert [x.names[0].name for x in imports] == ["torch"]

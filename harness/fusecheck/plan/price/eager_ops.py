@@ -14,12 +14,8 @@ _FILLS = re.compile(r"(new_)?(zeros|ones|full)(_like)?|fill|zero|arange|scalar_t
 _REDUCES_ALL = re.compile(r"sum|mean|a?max|a?min|any|all|var|std|arg(max|min)|\w+_(norm|loss)")
 _COPIES = "copy", "_to_copy", "clone", "contiguous", "to", "reshape", "flatten"
 _LISTS_WRITTEN = {
-    "_fused_adam": 3,
-    "_fused_adamw": 3,
-    "_fused_sgd": 2,
-    "_fused_adagrad": 2,
-    "_foreach_copy": 0,
-    "_foreach_zero": 0,  # These two do not read what they write.
+    **{"_fused_adam": 3, "_fused_adamw": 3, "_fused_sgd": 2, "_fused_adagrad": 2},
+    **{"_foreach_copy": 0, "_foreach_zero": 0},  # These two do not read what they write.
 }
 _ELEMENTS_A_CYCLE = 16
 """What one SM gets through of a plain op, before the fit."""
