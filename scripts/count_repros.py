@@ -33,16 +33,6 @@ class Time:
     wall: float
     cpu: float
 
-    @classmethod
-    def now(cls) -> "Time":
-        """The CPU time is that of this process and its living ranks."""
-        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        return cls(time.monotonic(), sum(sum(x.cpu_times()[:2]) for x in processes))
-
-    def until_now(self) -> "Time":
-        now = Time.now()
-        return Time(now.wall - self.wall, now.cpu - self.cpu)
-
     def __add__(self, other: "Time") -> "Time":
         return Time(self.wall + other.wall, self.cpu + other.cpu)
 
@@ -50,24 +40,40 @@ class Time:
         return f"{self.wall:.0f} s ({self.cpu:.0f} s of CPU)"
 
 
+class Stopwatch:
+    """It counts the CPU time of this process and its ranks, of which some retire meanwhile."""
+
+    def __init__(self) -> None:
+        self._wall, self._cpu = time.monotonic(), self._cpu_by_process()
+
+    def read(self) -> Time:
+        spent = (now - self._cpu.get(pid, 0) for pid, now in self._cpu_by_process().items())
+        return Time(time.monotonic() - self._wall, sum(spent))
+
+    @staticmethod
+    def _cpu_by_process() -> dict[int, float]:
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        return {process.pid: sum(process.cpu_times()[:2]) for process in processes}
+
+
 def captured(model: str, folder: Path) -> tuple[Plan, Time]:
     plan, seconds = folder / f"{model}.json", folder / f"{model}.seconds"
     if not seconds.exists():
         with Runner("h100") as runner:
-            start = Time.now()
+            watch = Stopwatch()
             runner.run("fixtures.corpus:model", params={"name": model}).save(plan)
-            seconds.write_text(json.dumps(vars(start.until_now())))
+            seconds.write_text(json.dumps(vars(watch.read())))
     return Plan.load(plan), Time(**json.loads(seconds.read_text()))
 
 
 def is_reproduced(plan: Plan, entry: Entry, runner: Runner, before: Time, path: Path) -> bool:
-    start = Time.now()
+    watch = Stopwatch()
     try:
         written = reproduce_miss(plan, entry, Trials(runner, plan.scheduler, {}))
     except FusecheckError as error:
         print(f"{path.stem}: {error}", flush=True)
         return False
-    taken, lines = before + start.until_now(), len(written.text.splitlines())
+    taken, lines = before + watch.read(), len(written.text.splitlines())
     path.write_text(written.text)
     print(f"{path.stem}: {lines} lines in {taken}, {written.shows}", flush=True)
     return lines <= MOST_LINES and taken.wall < MOST_SECONDS
@@ -77,9 +83,9 @@ def count(models: list[str], folder: Path) -> None:
     plans = {model: captured(model, folder) for model in models}
     totals = []
     with Runner("h100") as runner:
-        start = Time.now()
+        watch = Stopwatch()
         runner.run("fixtures.misses:missed_fusion")
-        warming = start.until_now()
+        warming = watch.read()
         for model, (plan, compiling) in plans.items():
             found = [
                 is_reproduced(plan, entry, runner, compiling + warming, folder / f"{model}-{at}.py")
