@@ -1,13 +1,14 @@
 """Finding, by recompiling, the settings that remove a missed fusion."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from .common.errors import FusecheckError
-from .common.text import count, megabytes
+from .common.text import count, duration, megabytes
 from .plan import Missed, Plan
+from .plan.verdict import judge
 
 _INDEXING = ("loop_order", "reshape", "broadcast", "reduction_shape", "strides", "tiling")
 # Inductor's options, and the categories of miss that they may help with.
@@ -36,8 +37,12 @@ class Suggestion:
     """How many misses of each category go away."""
     kernels: int
     saved_bytes: int
+    saved_microseconds: float | None = None
+    """Of the whole step, for one of an engine's own switches."""
 
     def __str__(self) -> str:
+        if self.saved_microseconds:
+            return f"{self.flags} saves about {duration(self.saved_microseconds)} a step"
         gone = ", ".join(f"{times} {category}" for category, times in self.removes.items())
         left, saved = count(self.kernels, "kernel"), megabytes(self.saved_bytes)
         return f"{self.flags} removes {gone}: {left}, {saved} less traffic"
@@ -66,6 +71,23 @@ def suggestions(
         ):
             found.append(Suggestion(flags, dict(removed), trial.kernel_count, saved))
     return sorted(found, key=lambda suggestion: (-suggestion.saved_bytes, suggestion.kernels))
+
+
+def faster_switches(
+    plan: Plan, trials: Iterable[tuple[str, Callable[[], Plan]]]
+) -> list[Suggestion]:
+    """Those of an engine's switches that the verdict calls an improvement of the step's time."""
+    found = []
+    for words, recompile in trials:
+        try:
+            trial = recompile()
+        except FusecheckError:  # This release lacks the switch, or it does not suit the model.
+            continue
+        if judge(plan.ranks, trial.ranks, (plan.pricer, trial.pricer), plan.world_size).sign == -1:
+            saved = (plan.step.microseconds or 0) - (trial.step.microseconds or 0)
+            moved = _traffic(plan) - _traffic(trial)
+            found += [Suggestion(words, {}, trial.kernel_count, moved, saved)] * (saved > 0)
+    return sorted(found, key=lambda suggestion: -(suggestion.saved_microseconds or 0))
 
 
 def as_text(found: list[Suggestion]) -> str:

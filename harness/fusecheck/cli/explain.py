@@ -4,20 +4,23 @@ import argparse
 import dataclasses
 import json
 import sys
+from functools import partial
 from typing import Any
 
 from ..common.errors import UsageError
 from ..common.files import write_atomically
 from ..common.text import printable
+from ..integrations.vllm.switches import switches
 from ..plan import Plan
 from ..report.perfetto import trace_of
 from ..report.progress import progress
 from ..report.table import misses_as_csv
 from ..report.terminal import explanation
 from ..runner import Mismatch, Runner
-from ..suggest import Suggestion, as_text, suggestions
+from ..suggest import Suggestion, as_text, faster_switches, suggestions
 from . import sources
 from .options import add_workload_options, output_file, run_arguments
+from .reproducing import Reproducer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,21 +35,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--csv", type=output_file, metavar="PATH", help="write the table of misses")
     add("--trace", type=output_file, metavar="PATH", help="write the timeline, for Perfetto")
     add("--html", type=output_file, metavar="PATH", help="write a self-contained page")
+    add(
+        "--repro",
+        type=output_file,
+        metavar="FILE",
+        help="write a short script that shows a miss, a compile crash or a difference from eager",
+    )
+    add("--miss", type=int, metavar="N", help="the miss for --repro; default: 1, the costliest")
 
 
 def main(options: argparse.Namespace) -> int:
+    reproducer = Reproducer(options)
     if sources.is_file(options.source):
         if options.suggest:
             raise UsageError("--suggest recompiles, so it needs a workload as FILE:NAME")
-        _report(sources.read_plan(options.source), None, options)
+        plan = sources.read_plan(options.source)
+        _report(plan, None, options)
+        reproducer.write_from_saved(plan)
         return 0
     sources.check_is_workload(options.source)
+    with reproducer.beside_workload():
+        with reproducer.writing_faults() as listing_log:
+            plan, found = _compile(options, listing_log)
+        _report(plan, found, options)
+        reproducer.write_miss(plan)
+    return 0
+
+
+def _compile(
+    options: argparse.Namespace, listing_log: str | None
+) -> tuple[Plan, list[Suggestion] | None]:
     arguments = run_arguments(options)
     with Runner(options.target) as runner:
+        runner.listing_log = listing_log
 
-        def recompile(label: str, scheduler: str, more: dict[str, Any]) -> Plan:
+        def recompile(label: str, scheduler: str, more: dict[str, Any], **others: Any) -> Plan:
             print(f"trying {label}", file=sys.stderr)
-            changed = {"scheduler": scheduler, "config": arguments["config"] | more}
+            changed = {"scheduler": scheduler, "config": arguments["config"] | more, **others}
             with progress(f"compiling with {label}"):
                 return runner.run(options.source, **arguments | changed)
 
@@ -56,9 +81,13 @@ def main(options: argparse.Namespace) -> int:
         except Mismatch as mismatch:
             _report(mismatch.plan, None, options)
             raise
-        found = suggestions(plan, recompile) if options.suggest else None
-    _report(plan, found, options)
-    return 0
+        if not options.suggest:
+            return plan, None
+        trials = switches(plan, arguments["params"]) if plan.server else ()
+        own = (
+            (words, partial(recompile, words, plan.scheduler, {}, params=x)) for words, x in trials
+        )
+        return plan, faster_switches(plan, own) + suggestions(plan, recompile)
 
 
 def _report(plan: Plan, found: list[Suggestion] | None, options: argparse.Namespace) -> None:

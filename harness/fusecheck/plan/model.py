@@ -38,6 +38,8 @@ class Access:
     """The element that a loop step touches. None for a call, which takes the whole tensor."""
     ranges: dict[str, str]
     source: str | None
+    op: int | None = None
+    """The last op of the loop in which it happens, as a position in `Graph.dataflow`."""
 
 
 @dataclass
@@ -142,6 +144,8 @@ class Graph:
     tokens: list[int] = field(default_factory=list)
     """The least and the most tokens of a step that a server has compiled it for."""
     callers: list[str] = field(default_factory=list, repr=False)
+    listing: str = field(default="", repr=False, compare=False)
+    """A packed `Listing` of its ops, if it has a fixable miss."""
 
     def __post_init__(self) -> None:
         if self.times < 0:

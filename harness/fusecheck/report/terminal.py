@@ -37,7 +37,7 @@ def explanation(plan: Plan, everything: bool = False) -> str:
     if plan.is_profiled and timeline:
         return printable("\n".join([*lines, *measured_kernels(timeline, everything), *plan.notes]))
     groups, steps = distinct_ranks(plan), {x.rank: x.microseconds for x in timelines}
-    pricer = plan.pricer if timeline else None
+    pricer, number = plan.pricer if timeline else None, 1
     for ranks, graphs in groups:
         lines += ["", f"{name_ranks(ranks)}:"] if len(groups) > 1 else [""]
         for graph in graphs:
@@ -47,7 +47,8 @@ def explanation(plan: Plan, everything: bool = False) -> str:
             lines += _step(alike[0], pricer)
         if not plan.is_imported:
             waste = waste_of(as_one(alike), pricer)
-            misses = [*_misses(graphs, everything, steps.get(ranks[0]), bool(waste))]
+            misses = [*_misses(graphs, everything, steps.get(ranks[0]), bool(waste), number)]
+            number += len(fixable_misses(graphs))
             lines += [*[""] * bool(misses or waste), *misses, *_waste(waste, everything)]
     return printable("\n".join([*lines, "", *remarks(plan, everything)]).rstrip())
 
@@ -135,8 +136,9 @@ def _waste(found: list[Waste], everything: bool) -> Iterator[str]:
 
 
 def _misses(
-    graphs: list[Graph], everything: bool, step: float | None, has_waste: bool
+    graphs: list[Graph], everything: bool, step: float | None, has_waste: bool, first: int
 ) -> Iterator[str]:
+    """They are numbered from `first`, as `--miss` counts them."""
     entries = fixable_misses(graphs)
     shown = entries if everything else entries[:_MISSES_SHOWN]
     total = cost_of(entries, step)
@@ -144,8 +146,9 @@ def _misses(
         yield f"fixable misses, costing {total}:"
     elif graphs and not has_waste:
         yield "no fixable misses"
-    for entry in shown:
-        yield from _miss(entry, len(graphs) > 1, step)
+    for number, entry in enumerate(shown, first):
+        heading, *accesses = _miss(entry, len(graphs) > 1, step)
+        yield from (f"  {number}.{heading[1:]}", *accesses)
     if rest := entries[len(shown) :]:
         cost = cost_of(rest, step)
         yield f"  and {len(rest)} more, costing {cost} (--all shows them)"
