@@ -62,14 +62,18 @@ class Revision:
             self.carried = checkout.carry([str(path.relative_to(checkout.root))] * bool(file))
         try:
             plan = self._with_what_it_needs(checkout, compiler)
-            redirection.check_that_its_own_code_ran(checkout, plan)
+            if not self.before.is_saved:
+                redirection.check_that_its_own_code_ran(checkout, plan)
         except FusecheckError as error:
             cause = str(error).replace(f"{checkout.root}/", "")
             raise UsageError(f"the base, {self.name}, failed to run: {cause}") from None
         own = set(git(checkout.root, "ls-files", "-z").split("\0"))
         files = (os.path.relpath(x, checkout.root) for x in redirection.files_of(plan))
-        is_foreign = file and file.is_file() and os.path.relpath(path, checkout.root) not in own
-        self.is_unseen = bool(is_foreign) and own.isdisjoint(files)
+        if file:
+            is_foreign = not any((checkout.root / x).is_relative_to(path) for x in own if x)
+        else:  # A module's file is not known, but it may be among those that were lent.
+            is_foreign = any(x.endswith(".py") for x in self.carried)
+        self.is_unseen = is_foreign and own.isdisjoint(files)
         return redirection.at_home(checkout, plan)
 
     def _with_what_it_needs(self, checkout: Checkout, compiler: Compiler) -> Plan:
@@ -99,13 +103,15 @@ def revision_beside_working_tree(
     """Only a described GPU holds a program's writes back. Elsewhere it runs in copies alone."""
     top = top_of(Path.cwd())
     commit, may_link = commit_of(top, name), is_described or not after.command
+    holds_writes = is_described and bool(after.command)
     with (
         unwinding_on_signals(),
         mock.patch.dict(os.environ, PYTHONDONTWRITEBYTECODE="1"),
         tempfile.TemporaryDirectory(prefix="fusecheck-base-") as folder,
     ):
         old, new = (
-            Checkout(top, Path(folder).resolve() / side / top.name, may_link) for side in "ab"
+            Checkout(top, Path(folder).resolve() / side / top.name, may_link, holds_writes)
+            for side in "ab"
         )
         try:
             old.write_commit(commit)

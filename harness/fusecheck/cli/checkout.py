@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..common.errors import UsageError
@@ -66,8 +66,21 @@ class Checkout:
     """Of this copy."""
     may_link: bool
     """Whether what runs here may reach the user's large files. If not, it goes without them."""
+    holds_writes: bool = False
+    """Whether its writes are held back, so that even a small folder needs no copy."""
 
     def write_commit(self, commit: str) -> None:
+        self._write_commit(commit)
+        if not self.may_link:
+            self._remove_links_that_leave()
+
+    def _remove_links_that_leave(self) -> None:
+        for folder, folders, files in os.walk(self.root):
+            for link in filter(Path.is_symlink, (Path(folder, x) for x in (*folders, *files))):
+                if not Path(os.path.realpath(link)).is_relative_to(self.root):
+                    link.unlink()
+
+    def _write_commit(self, commit: str) -> None:
         """With an index of its own, so that the user's filters apply and their index stays."""
         self._start_repository(commit)
         own = {"GIT_INDEX_FILE": str(self.root / ".git" / "index")}
@@ -76,8 +89,8 @@ class Checkout:
         for entry in _names(git(self.top, "ls-tree", "-rz", commit)):
             facts, _, name = entry.partition("\t")
             if facts.split()[1] == "commit" and (self.top / name / ".git").exists():
-                part = Checkout(self.top / name, self.root / name, self.may_link)
-                part.write_commit(commit_of(part.top, facts.split()[2]))
+                part = replace(self, top=self.top / name, root=self.root / name)
+                part._write_commit(commit_of(part.top, facts.split()[2]))
         self.carry(self._others("--ignored", "--directory"))
 
     def write_working_tree(self) -> None:
@@ -102,7 +115,7 @@ class Checkout:
                 carried += self.carry(f"{name}/{x}" for x in os.listdir(source) if x != ".git")
             elif os.path.lexists(place) or any(x.is_file() for x in place.parents):
                 continue
-            elif _is_small(source) and not (self.may_link and source.is_dir()):
+            elif _is_small(source) and not (self.holds_writes and source.is_dir()):
                 self._copy(name)
                 carried.append(name)
             elif self.may_link:
@@ -126,7 +139,7 @@ class Checkout:
                 self.root
             ):
                 place.symlink_to(source.readlink())
-        elif source.is_dir():
+        elif source.is_dir() and os.access(source, os.R_OK | os.X_OK):
             place.mkdir()
             for child in (x for x in os.listdir(source) if x not in (".git", "__pycache__")):
                 self._copy(f"{name}/{child}")

@@ -12,6 +12,7 @@ import pytest
 from fusecheck import UsageError, cli
 from fusecheck.cli import diff, redirection
 from fusecheck.cli.checkout import Checkout, commit_of
+from fusecheck.cli.sides import Compiler
 from suites.harness.manual import ROOT, blocks
 from suites.harness.plans import step
 
@@ -141,6 +142,54 @@ def test_a_copy_for_a_real_gpu_has_no_way_to_the_users_files(repository, copy_of
     (root / "data/checkpoint").write_text("overwritten")
     assert Path("data/checkpoint").read_text() == "precious"
     assert not any(x.is_symlink() for x in root.rglob("*"))
+
+
+def test_a_copy_for_a_real_gpu_lacks_the_revisions_links_that_leave_it(repository, copy_of):
+    Path("checkpoints").symlink_to(repository / "data")
+    Path("net").symlink_to("src/net")
+    git("add", "checkpoints", "net")
+    git("commit", "-qm", "links")
+    root = copy_of("HEAD", may_link=False).root
+    assert not (root / "checkpoints").exists() and (root / "net/model.py").exists()
+
+
+def test_the_base_of_a_workload_writes_to_a_copy_of_an_ignored_folder(repository, monkeypatch):
+    def plan(self, side, doing=""):
+        if side.checkout:
+            (side.checkout.root / "data/checkpoint").write_text("overwritten")
+        return step(("exp@loss", 1))
+
+    monkeypatch.setattr(Compiler, "plan", plan)
+    assert cli.main(["diff", "--base=HEAD", "--target=h100", "head.py:head"]) == 0
+    assert Path("data/checkpoint").read_text() == "precious"
+
+
+def test_a_module_that_the_base_has_only_borrowed_gives_no_verdict(repository, monkeypatch, capsys):
+    def plan(self, side, doing=""):
+        if side.checkout and not (side.checkout.root / "alone.py").exists():
+            raise UsageError("No module named 'alone'")
+        return step(("exp@loss", 1))
+
+    write({"alone.py": PROGRAM})
+    monkeypatch.setattr(Compiler, "plan", plan)
+    assert cli.main(["diff", "--base=HEAD", "-m", "alone"]) == 125
+    assert "none of its own files" in capsys.readouterr().err
+
+
+def test_an_ignored_folder_of_traces_is_not_compared_with_itself(repository):
+    shutil.copy(ROOT / "suites/harness/samples/profiles/clip.json.gz", "data")
+    assert cli.main(["diff", "--base=HEAD", "data"]) == 125
+    git("add", "-f", "data/clip.json.gz")
+    git("commit", "-qm", "a trace")
+    assert cli.main(["diff", "--base=HEAD", "data"]) == 0
+
+
+def test_a_kept_plan_may_name_files_that_have_changed(repository):
+    plan = step(("exp@loss", 100))
+    plan.graphs[0].dataflow[0].source = f"{repository}/src/net/model.py:4: return logits"
+    commit({"plan.json": json.dumps(plan.to_json())})
+    write({"src/net/model.py": CAPPED})
+    assert cli.main(["diff", "--base", "HEAD", "plan.json"]) == 0
 
 
 @pytest.mark.parametrize("folder", ["src", "venv/site-packages"])
