@@ -31,10 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     try:
         found = _compare(options)
-    except FusecheckError as error:
-        if options.markdown:  # An earlier run's comment must not pass for this one's.
-            message = secrets.hide(str(error), secrets.find(options.words))
-            write_atomically(options.markdown, failure_comment(message))
+    except Exception as error:
+        _write_failure(options, error)
         raise
     if options.markdown:
         write_atomically(options.markdown, diff_comment(found))
@@ -42,8 +40,30 @@ def main(options: argparse.Namespace) -> int:
         from ..report.html import diff_page
 
         write_atomically(options.html, diff_page(found))
-    print(json.dumps(_as_json(found)) if options.json else printable(found.text(options.all)))
+    _print(json.dumps(_as_json(found)) if options.json else printable(found.text(options.all)))
     return int(found.regressed)
+
+
+def _write_failure(options: argparse.Namespace, error: Exception) -> None:
+    """An earlier run's report must not pass for this one's."""
+    given = (*options.param, *options.after_param, *options.config, *options.after_config)
+    hidden = secrets.find([*options.words, *(f"{name}={value}" for name, value in given)])
+    kind = f"{type(error).__name__}: " * (not isinstance(error, FusecheckError))
+    message = secrets.hide(f"{kind}{error}", hidden)
+    if options.markdown:
+        write_atomically(options.markdown, failure_comment(message))
+    if options.html:
+        from ..report.html import failure_page
+
+        write_atomically(options.html, failure_page(message))
+
+
+def _print(text: str) -> None:
+    """The exit status is the verdict, even if a reader such as `head` has stopped reading."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        sys.stdout = None
 
 
 def _sides(options: argparse.Namespace) -> tuple[Side, Side]:
@@ -89,7 +109,8 @@ def _compare(options: argparse.Namespace) -> Diff:
                 "keeps it from your files: save each side with `fusecheck run`, and compare those"
             )
         else:
-            plans = compiler.plan(sides[0]), compiler.plan(sides[1])
+            with as_wrong_usage():
+                plans = compiler.plan(sides[0]), compiler.plan(sides[1])
         found = _judged(*plans, is_quiet=options.json)
         if revision:
             revision.add_to(found)
@@ -104,7 +125,7 @@ def _judged(before: Plan, after: Plan, is_quiet: bool) -> Diff:
             return diff(before, after)
         except Inconclusive as error:  # What did match is still worth reading.
             if not is_quiet:
-                print(printable(str(error.diff)), flush=True)
+                _print(printable(str(error.diff)))
             raise
 
 

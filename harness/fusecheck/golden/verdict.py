@@ -155,7 +155,7 @@ def _time(judged: Judgement, microseconds: float | None) -> str:
     if judged.sizes == SIZES_ALONE:
         return f"{judged.sizes}, so the step's time is not judged{now}"
     if judged.sign is None:
-        why = judged.sizes or "a golden file holds no times, and `fusecheck diff` prices both sides"
+        why = judged.doubt or "a golden file holds no times, and `fusecheck diff` prices both sides"
         return f"cannot tell whether the step is slower: {why}{now}"
     judgement = f"by its price the step is {('no slower', 'slower', 'faster')[judged.sign]}"
     if not (microseconds and judged.ratios):

@@ -146,6 +146,14 @@ def differences(old: Launch, new: Launch) -> Iterator[tuple[str, str]]:
     yield from _argument_differences(old, new)
 
 
+def switches_of(launch: Launch) -> list[str]:
+    """What makes a call faster or slower, and does not follow from its sizes."""
+    arguments = (
+        f"{x}={launch.arguments[x]}" for x in (*_FASTER, *_SLOWER) if x in launch.arguments
+    )
+    return [*arguments, *(x for x in (SYNCS, PAGEABLE) if x in launch.traits)]
+
+
 def _argument_differences(old: Launch, new: Launch) -> Iterator[tuple[str, str]]:
     """At the same sizes, a kernel that no price tells apart counts as a worse one."""
     was, now = (" | ".join(map(str, launch.operands)) for launch in (old, new))

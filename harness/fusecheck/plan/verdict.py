@@ -9,13 +9,16 @@ from dataclasses import dataclass, replace
 
 from .change import SETBACK, Change, by_rule, verdict_of
 from .changes import are_counted, changes_between, comparable
+from .details import switches_of
 from .entries import add_waiting, entries_of, ranked
+from .launch import UNALIGNED, Launch
 from .model import RankPlan
 from .outline import rank_groups, rank_outline
 from .price.launches import Pricer
 from .weighing import Pair, Scales, agreed
 
 SIZES_ALONE, OTHER_SIZES = "only the sizes of the inputs changed", "the inputs have other sizes"
+PARTLY_UNSEEN = "the step is partly unseen"
 
 
 @dataclass
@@ -30,6 +33,10 @@ class Judgement:
     """Whether both sides have all that a price needs."""
     ratios: Sequence[float] = ()
     """The new step's time over the old one's, by each way of pricing them."""
+    doubt: str = ""
+    """Why there is no sign, if there is a reason other than what the plans lack."""
+    may_be_slower: bool = False
+    """True if there is no sign although one way of pricing finds the step slower."""
 
 
 def judge(
@@ -42,7 +49,7 @@ def judge(
     """Unless `exact`, launches are told apart by their kinds alone."""
     pairs = [_comparable(*pair) for pair in _paired_ranks(before, after)]
     scales = Scales(pairs, pricers, world_size, exact)
-    sizes = max((_sizes(*pair) for pair in pairs), key=["", SIZES_ALONE, OTHER_SIZES].index)
+    sizes = _sizes(pairs)
     by_rank = _folded(pairs, exact)
     changes = [change for own in by_rank.values() for change in own]
     is_same = not changes and all(rank_outline(old) == rank_outline(new) for old, new in pairs)
@@ -51,6 +58,10 @@ def judge(
     sign = agreed(signs)
     if sign is not None and ((sizes == OTHER_SIZES and sign < 1) or not (sign or scales.is_full)):
         sign = 0 if is_same or sizes == SIZES_ALONE else None
+    is_partial = any(new.step and new.step.is_partial for _, new in pairs)
+    # Fewer launches prove no gain if some were not seen, or if all are priced alike.
+    if (is_partial and sign != 1 and not is_same) or (sign == -1 and not exact):
+        sign = None
     has_times = exact and all(rank.step and rank.step.memory for pair in pairs for rank in pair)
     shifts = scales.shifts if has_times else {}
     for rank in shifts.keys() & by_rank:
@@ -77,7 +88,10 @@ def judge(
     if sign is None or any(x.rule == "fit" and x.verdict == "regression" for x in changes):
         for change in (x for x in changes if x.verdict == "improvement"):
             change.verdict = "neutral"
-    return Judgement(ranked(changes), sign, sizes, scales.is_full, scales.ratios)
+    doubt, may_be_slower = PARTLY_UNSEEN if is_partial else sizes, sign is None and 1 in signs
+    return Judgement(
+        ranked(changes), sign, sizes, scales.is_full, scales.ratios, doubt, may_be_slower
+    )
 
 
 def _weigh(change: Change, scales: Scales, step: int | None, sizes: str, has_times: bool) -> None:
@@ -97,8 +111,15 @@ def _weigh(change: Change, scales: Scales, step: int | None, sizes: str, has_tim
         own == -1 or is_staged or (own is None and step != 1 and cost < 0)
     ):
         change.verdict, change.rule = "neutral", ""
+    if sizes == SIZES_ALONE and _is_unaligned_by_its_size(change):
+        change.verdict, change.rule = "neutral", ""
     if not change.rule and step and (change.leaning or cost + change.waiting) * step > 0:
         change.verdict = verdict_of(step)
+
+
+def _is_unaligned_by_its_size(change: Change) -> bool:
+    is_resized = [x.size for x in change.before] != [x.size for x in change.after]
+    return change.rule == "unpriced setting" and UNALIGNED in change.topic and is_resized
 
 
 def _paired_ranks(before: Sequence[RankPlan], after: Sequence[RankPlan]) -> Iterator[Pair]:
@@ -150,28 +171,50 @@ def _folded(pairs: Sequence[Pair], exact: bool) -> dict[int, list[Change]]:
     return changes
 
 
-def _sizes(old: RankPlan, new: RankPlan) -> str:
-    """Whether the inputs have other sizes, and whether that is all."""
+def _sizes(pairs: Sequence[Pair]) -> str:
+    """Whether any rank's inputs have other sizes, and whether that is all on every rank."""
+    if not any(_is_resized(*pair) for pair in pairs):
+        return ""
+    # Unless both sides have a step, they may tell their launches in different ways.
+    is_all = all(
+        _work(old) == _work(new) if old.step and new.step else _outlined(old) == _outlined(new)
+        for old, new in pairs
+    )
+    return SIZES_ALONE if is_all else OTHER_SIZES
+
+
+def _outlined(rank: RankPlan) -> list[tuple[str, list[str]]]:
+    return [(x.kind, x.ops) for x in _launches(rank)]
+
+
+def _launches(rank: RankPlan) -> list[Launch]:
+    return [*rank.launched()] if rank.step else [*rank.launches()]
+
+
+def _is_resized(old: RankPlan, new: RankPlan) -> bool:
     was, now = (rank.step and rank.step.inputs for rank in (old, new))
-    launches = [[*rank.launched()] if rank.step else [*rank.launches()] for rank in (old, new)]
+    launches = [*map(_launches, (old, new))]
     batches = {x.step.serving.batch for x in (old, new) if x.step and x.step.serving}
-    if len(batches) < 2 and not (was and now):
+    if len(batches) > 1:
+        return True
+    if not (was and now):
         # An older plan tells only that the same launches have other sizes.
         ops, sizes = (
             [[(x.kind, x.ops, with_size and x.size) for x in side] for side in launches]
             for with_size in (False, True)
         )
-        return SIZES_ALONE if ops[0] == ops[1] and sizes[0] != sizes[1] else ""
-    if len(batches) < 2 and was and now:
-        shapes = [[(x.size, *(y.size for y in x.operands)) for x in side] for side in launches]
-        if was.elements == now.elements or was.tensors != now.tensors or shapes[0] == shapes[1]:
-            return ""
-    calls = [
-        Counter((*x.ops, *(x.dtypes or ())) for x in side if not x.is_kernel and x.ops != ["sum"])
-        for side in launches
-    ]
-    fused = [
-        {name for x in side if x.is_kernel for name in (*x.ops, *(x.dtypes or ()))}
-        for side in launches
-    ]
-    return SIZES_ALONE if calls[0] == calls[1] and fused[0] == fused[1] else OTHER_SIZES
+        return ops[0] == ops[1] and sizes[0] != sizes[1]
+    shapes = [[(x.size, *(y.size for y in x.operands)) for x in side] for side in launches]
+    return was.elements != now.elements and was.tensors == now.tensors and shapes[0] != shapes[1]
+
+
+def _work(rank: RankPlan) -> tuple[object, ...]:
+    """All that other sizes leave as it is. They may group the kernels' ops in another way."""
+    launches = _launches(rank)
+    calls = Counter(
+        (*x.ops, *(x.dtypes or ()), *switches_of(x))
+        for x in launches
+        if not x.is_kernel and x.ops != ["sum"]
+    )
+    fused = {name for x in launches if x.is_kernel for name in (*x.ops, *(x.dtypes or ()))}
+    return calls, fused, len(rank.graph_breaks)

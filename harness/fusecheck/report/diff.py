@@ -47,6 +47,8 @@ class Diff:
     narrowed: Narrowed = field(default_factory=lambda: Narrowed([]))
     origins: tuple[str, str] = "", ""
     """Where each side's code comes from, if that is what tells them apart."""
+    doubts: list[str] = field(default_factory=list)
+    """Why a regression may have gone unseen."""
 
     @property
     def regressed(self) -> bool:
@@ -58,7 +60,7 @@ class Diff:
 
     @property
     def outcome(self) -> str:
-        if self.profile and self.profile.doubts and not self.regressed:
+        if self.doubts and not self.regressed:
             return "inconclusive"
         return "a regression" if self.regressed else "no regression"
 
@@ -118,7 +120,8 @@ class Diff:
             for plan in plans
             if not plan.is_imported and (added := lacking(format_for(plan.ranks[0]), WHOLE_STEP))
         )
-        return list(dict.fromkeys([*notes, *older]))
+        failures = (f"{x.workload}: {x.failure}" for x in plans if x.failure)
+        return list(dict.fromkeys([*notes, *older, *failures]))
 
     def text(self, everything: bool = False) -> str:
         """With `everything`, no change is cut short or left out."""
@@ -159,7 +162,7 @@ def diff(before: Plan, after: Plan) -> Diff:
     if judged.sizes == SIZES_ALONE:
         found.remarks.append(f"{judged.sizes}, so the step's time is not judged")
     elif judged.sign is None and judged.changes:
-        why = judged.sizes or "one of the plans tells too little to be priced"
+        why = judged.doubt or "one of the plans tells too little to be priced"
         found.remarks.append(f"cannot tell whether the step is slower: {why}")
     if not found.regressed:
         for plan in (before, after):
@@ -171,16 +174,22 @@ def diff(before: Plan, after: Plan) -> Diff:
             after.is_imported or before.ranks[0].eager is not None
         ):
             _check_that_no_work_is_missing(before, after)
-    return found
+    if judged.may_be_slower and judged.changes:
+        found.doubts.append("the step may be slower, but a plan tells too little: capture it again")
+    return _unless_doubtful(found)
 
 
 def _with_profile(before: Plan, after: Plan) -> Diff:
     """A Plan is the baseline of a profile, on whichever side it is given."""
     before, after = sorted((before, after), key=lambda plan: plan.is_profiled)
     compared = (beside_profile if before.is_profiled else beside_plan)(before, after)
-    found = Diff(before, after, compared.changes, compared.lines, compared)
-    if compared.doubts and not found.regressed:
-        error = Inconclusive(f"cannot rule out a regression: {compared.doubts[0]}")
+    found = Diff(before, after, compared.changes, compared.lines, compared, doubts=compared.doubts)
+    return _unless_doubtful(found)
+
+
+def _unless_doubtful(found: Diff) -> Diff:
+    if found.doubts and not found.regressed:
+        error = Inconclusive(f"cannot rule out a regression: {found.doubts[0]}")
         error.diff = found
         raise error
     return found

@@ -17,7 +17,7 @@ from ..common import text
 from ..plan import Graph, Launch, Plan
 from . import charts, phrases
 from .diagram import lay_out
-from .diff import Diff, diff
+from .diff import Diff, Inconclusive, diff
 from .misses import cost_of, fixable_misses
 from .step import measured_kernels, opening
 from .waste import waste_of
@@ -39,6 +39,10 @@ def diff_page(changes: Diff) -> str:
     return _render(f"{changes.before.workload}: before and after", diff=changes)
 
 
+def failure_page(message: str) -> str:
+    return _render("no verdict", failure=message.encode(errors="backslashreplace").decode())
+
+
 def tests_page(results: Sequence[TestResult]) -> str:
     """Failures come first. A case that ran under both schedulers is shown as a diff."""
     plans = (plan for result in results for plan in result.plans)
@@ -46,7 +50,10 @@ def tests_page(results: Sequence[TestResult]) -> str:
 
     def view(plan: Plan) -> Plan | Diff:
         before = stock.get((phrases.case_name(plan), plan.world_size))
-        return diff(before, plan) if before and plan.scheduler == "fixed" else plan
+        try:
+            return diff(before, plan) if before and plan.scheduler == "fixed" else plan
+        except Inconclusive as error:
+            return error.diff
 
     ordered = sorted(results, key=lambda result: (result.outcome != "failed", result.name))
     failed = sum(result.outcome == "failed" for result in results)

@@ -1,12 +1,14 @@
 """A profile of a real run, beside a Plan or beside another profile."""
 
 import math
+import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ..common.text import count, duration, name_ranks
 from ..plan import Plan, RankPlan
 from ..plan.change import Change, verdict_of
+from ..plan.outline import rank_groups
 from ..plan.price.launches import COMMUNICATION, CONVOLUTIONS, COPIES, MATMULS
 from ..plan.price.timeline import Span, Timeline
 from ..profiler.importer import UNMARKED
@@ -42,6 +44,7 @@ def beside_plan(plan: Plan, profile: Plan) -> Comparison:
     if not timelines:
         found.doubts.append(f"{plan.workload} has no priced step: capture it again, for a GPU")
         return found
+    seen = set[int]()
     for rank in profile.ranks:
         assert rank.step and rank.step.profile
         own = [timelines[rank.rank]] if rank.rank in timelines else timelines.values()
@@ -49,10 +52,13 @@ def beside_plan(plan: Plan, profile: Plan) -> Comparison:
             ((x, match(x.spans, rank.step)) for x in own),
             key=lambda pair: len(pair[1].only_planned) + len(pair[1].only_measured),
         )
+        seen.add(timeline.rank)
         found.rows[rank.rank] = _rows(matched)
         _judge(matched, [rank.rank] * (len(profile.ranks) > 1), found)
         wall = rank.step.profile.microseconds / matched.steps
         found.lines.append(_summary(rank, matched, timeline.microseconds, wall))
+    for ranks in filter(seen.isdisjoint, rank_groups(plan.ranks).values()):
+        found.doubts.append(f"the profile lacks {name_ranks(ranks)}, whose step is another")
     worst = max(found.rows.values(), key=lambda rows: sum(x.measured or 0 for x in rows))
     found.lines[:0] = [*_table(worst), ""]
     found.changes.sort(key=lambda change: change.verdict != "regression")
@@ -161,7 +167,11 @@ def beside_profile(before: Plan, after: Plan) -> Comparison:
     shared = olds.keys() & news.keys()
     counts = [sum(len(side[op]) for op in shared) for side in (olds, news)]
     steps = (rank.step for plan in (before, after) for rank in plan.ranks)
-    if any(x and x.found_by == UNMARKED for x in steps) and max(counts) > 1.5 * min(counts):
+    # Another number of steps changes the count of nearly every op, and an edit that of a few.
+    are_uneven = max(counts) > 1.5 * min(counts) or (
+        shared and statistics.median(len(news[op]) / len(olds[op]) for op in shared) != 1
+    )
+    if any(x and x.found_by == UNMARKED for x in steps) and are_uneven:
         found.doubts.append(
             "the traces seem to hold different numbers of steps, and do not mark them"
         )
