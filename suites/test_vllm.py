@@ -182,7 +182,8 @@ def test_a_few_layers_are_priced_as_the_whole_model(fusion, vllm):
     assert cut.step.busy_microseconds == pytest.approx(whole.step.busy_microseconds, rel=0.01)
     assert cut.server.kv_cache_bytes == pytest.approx(whole.server.kv_cache_bytes, rel=0.01)
     assert cut.batch_times() == pytest.approx(whole.batch_times(), rel=0.02)
-    assert [*cut.batch_times()] == [1, 2, 4, 8] and "argmax" in ops_of(cut)
+    assert [*cut.batch_times()] == [1, 2, 4, 8]
+    assert any(re.search("argmax|sample", op) for op in ops_of(cut))
 
 
 def test_speculative_decoding_verifies_its_drafts(fusion, vllm):

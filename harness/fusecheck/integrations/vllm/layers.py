@@ -81,7 +81,8 @@ class Cut:
     def _choose(self, build: Callable[..., torch.nn.Module], prefix: str) -> dict[int, int]:
         if self._at_least in (None, self._whole):
             return dict.fromkeys(range(self._whole), 1)
-        key = self._config.compute_hash(), self._config.model_config.hf_config.to_json_string()
+        model = self._config.model_config
+        key = model.hf_config.to_json_string(), model.quantization, model.disable_sliding_window
         if key not in _kinds_by_model:  # One process captures several ranks.
             _kinds_by_model[key] = self._kinds(build, prefix)
         return chosen(_kinds_by_model[key], self._at_least or 1)
