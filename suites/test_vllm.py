@@ -155,7 +155,7 @@ def test_deepseek_with_expert_parallelism(fusion, vllm):
     assert [(x.stands_for, x.experts and x.experts.local) for x in layers] == [
         *((2, None), (1, None), (57, 16), (1, 16))
     ]
-    assert {len(x.group) for x in plan.launches if x.kind == "collective"} == {8}
+    assert {len(x.group) for x in plan.launches if x.group} == {8}
     assert 671e9 / 16 < plan.step.peak_bytes < 60e9 and plan.step.fits
     fusion.assert_golden(plan)
 
