@@ -114,7 +114,8 @@ class Fusion:
         self._plans.append(plan)
         self._record("device", plan.device)
         case = [case_name(plan), plan.world_size, plan.scheduler]
-        self._record("run", [*case, plan.step.kernels, plan.step.bytes])
+        step = plan.step
+        self._record("run", [*case, step.kernels, step.bytes, step.microseconds])
         if not ranks_may_differ:
             plan.assert_ranks_agree()
         return plan

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..common.sequences import runs
-from ..common.text import count, megabytes, name_ranks, printable, short_source
+from ..common.text import count, duration, megabytes, name_ranks, printable, short_source
 from ..plan import Graph, Launch, Plan, RankPlan
 from ..plan.details import group_text
 from ..plan.outline import as_one
@@ -165,13 +165,16 @@ def _miss(entry: Entry, name_phase: bool, step: float | None) -> Iterator[str]:
             yield f"        {short_source(access.source)}"
 
 
-def side_by_side(runs: Iterable[tuple[str, int, str, int, int]]) -> list[str]:
+def side_by_side(runs: Iterable[tuple[str, int, str, int, int, float | None]]) -> list[str]:
     """A table of the cases that ran under both schedulers.
 
-    Each run is its case's name, world size, scheduler, kernel count and the kernels' bytes.
+    Each run is its case's name, world size, scheduler, kernel count, the kernels' bytes and the
+    step's microseconds.
     """
     cases: dict[tuple[str, int], dict[str, str]] = {}
-    for name, world_size, scheduler, kernels, moved in runs:
+    times: dict[tuple[str, int], dict[str, float]] = {}
+    for name, world_size, scheduler, kernels, moved, microseconds in runs:
+        times.setdefault((name, world_size), {})[scheduler] = microseconds or 0
         cases.setdefault((name, world_size), {})[scheduler] = f"{kernels:>3} {moved / 1e6:9.1f} MB"
     both = {key: cells for key, cells in sorted(cases.items()) if len(cells) == 2}
     if not both:
@@ -180,8 +183,12 @@ def side_by_side(runs: Iterable[tuple[str, int, str, int, int]]) -> list[str]:
     width = max([len(heading), *(len(name) for name, _ in both if len(name) <= _NAME_WIDTH)])
     lines = [f"{heading:<{width}}  ranks  {'stock':>16}  {'fixed':>16}"]
     for (name, world_size), cells in both.items():
+        stock, fixed = (times[name, world_size][x] for x in ("stock", "fixed"))
         if len(name) > width:
             lines += textwrap.wrap(name, _NAME_WIDTH, subsequent_indent="  ")
             name = ""
         lines.append(f"{name:<{width}}  {world_size:>5}  {cells['stock']}  {cells['fixed']}")
+        if 0 < fixed < 0.995 * stock:
+            saved = f"{duration(stock - fixed)} of {duration(stock)}"
+            lines.append(f"  by estimate, fixed saves {saved} a step")
     return lines
