@@ -8,6 +8,8 @@ import warnings
 from importlib import import_module, metadata
 from typing import Any
 
+import torch
+
 from ...common.errors import UsageError
 from ...common.patches import returns
 from ...common.releases import release_name
@@ -55,6 +57,10 @@ def _effects_of_import() -> torch_settings.Settings:
     platforms: Any = import_module("vllm.platforms")
     # vLLM detects CUDA through NVML. This platform asks torch instead.
     platforms.current_platform = import_module("vllm.platforms.cuda").NonNvmlCudaPlatform()
+    # Eager code would call the bodies of some custom ops, which need a GPU, and not the ops.
+    utils = vars(import_module("vllm.utils.torch_utils"))
+    if "eager_bypass_custom_op" in utils:
+        utils["eager_bypass_custom_op"] = _registered_op
     # A model's class is inspected in a child process, which would see no GPU.
     registry: Any = import_module("vllm.model_executor.models.registry")
     registry._run_in_subprocess = lambda fn: fn()
@@ -63,6 +69,10 @@ def _effects_of_import() -> torch_settings.Settings:
     logging.getLogger("torch._inductor.standalone_compile").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
     return torch_settings.changes(before, torch_settings.current())
+
+
+def _registered_op(op_name: str, op_func: Any, target_lib: Any = None) -> Any:
+    return getattr(getattr(torch.ops, target_lib.ns if target_lib else "vllm"), op_name)
 
 
 def _grant_all_reduce_workspace() -> None:

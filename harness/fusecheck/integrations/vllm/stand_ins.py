@@ -22,6 +22,7 @@ from vllm.v1.worker import gpu_worker
 
 from ...common.patches import Patches, returns
 from ...targets.described import values
+from ...targets.described.runtime import NoOp
 
 
 def stand_in(patches: Patches, config: Any) -> None:
@@ -30,7 +31,7 @@ def stand_in(patches: Patches, config: Any) -> None:
     _replicas_have_the_same_batch(patches, config.parallel_config.data_parallel_rank)
     _no_processor(patches)
     _ops_without_fake_kernels(patches)
-    _no_flashinfer_sampling(patches)
+    _no_flashinfer_kernels(patches)
     _weights_as_if_loaded(patches)
     # These build and time kernels, and change no launch of a step.
     for name in ("kernel_warmup", "warmup_kernels"):
@@ -145,10 +146,14 @@ def _ops_without_fake_kernels(patches: Patches) -> None:
             patches.replace(namespace, name, stand_in)
 
 
-def _no_flashinfer_sampling(patches: Patches) -> None:
-    """Only the worker's profiling run takes a top k, and FlashInfer would build kernels for it."""
+def _no_flashinfer_kernels(patches: Patches) -> None:
+    """FlashInfer would build its kernels, which takes minutes, to plan attention and to sample.
+
+    Only the worker's profiling run takes a top k.
+    """
     if not find_spec("flashinfer"):
         return
+    patches.replace(import_module("flashinfer.jit.core").JitSpec, "build_and_load", NoOp)
 
     def sampled(scores: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return scores.new_empty(len(scores), dtype=torch.int32)
