@@ -118,7 +118,11 @@ def _replicas_have_the_same_batch(patches: Patches, replica: int) -> None:
     summing = SimpleNamespace(**vars(dist) | {"all_reduce": all_reduce})
     for runner in ("vllm.v1.worker", "vllm.v1.worker.gpu"):  # A release has one or both.
         if find_spec(runner) and find_spec(f"{runner}.dp_utils"):
-            patches.replace(import_module(f"{runner}.dp_utils"), "dist", summing)
+            module = import_module(f"{runner}.dp_utils")
+            if hasattr(module, "should_skip_dp_coordination"):  # vLLM then fills the table itself.
+                patches.replace(module, "should_skip_dp_coordination", returns(True))
+            else:
+                patches.replace(module, "dist", summing)
 
 
 def _no_processor(patches: Patches) -> None:
