@@ -90,7 +90,7 @@ def changed(**properties):
         ("", "cannot use .*gpu.json"),
         ("[]", "needs format, name and properties"),
         ('{"format": 1, "workload": "seam"}', "needs format, name and properties"),
-        ('{"format": 2}', "upgrade fusecheck"),
+        ('{"format": 3}', "upgrade fusecheck"),
         (json.dumps({**H100, "name": "../"}), "does not tell the model"),
         (json.dumps({**H100, "properties": {"major": 9}}), "lacks minor, multi_processor_count"),
         (changed(warp_size="32"), "warp_size must be a whole number"),
