@@ -63,7 +63,9 @@ def test_a_split_costs_time_and_its_repair_saves_it(h100):
     fixed.assert_time_within(stock, 0.7)
     with pytest.raises(AssertionError, match="estimated"):
         stock.assert_time_within(fixed, 1.02)
-    assert all(miss.microseconds > 0 for miss in stock.missed if miss.fixable)
+    # A miss saves nothing more once costlier ones have joined its launches.
+    savings = [miss.microseconds for miss in stock.missed if miss.fixable]
+    assert min(savings) >= 0 and 0 < sum(savings) < stock.microseconds
 
 
 @pytest.mark.starts_ranks
