@@ -17,7 +17,7 @@ def run(fusion, family, **params):
     return plan
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", sampled(range(10), *range(5)))
 def test_random_program(fusion, seed):
     run(fusion, "programs", seed=seed)
 

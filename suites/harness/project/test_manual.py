@@ -17,15 +17,19 @@ from fusecheck import runner
 from fusecheck.cli import main
 from fusecheck.common import settings
 from fusecheck.ranks.warm import WarmRanks
+from suites.extended import sampled
 from suites.harness.manual import PAGES, ROOT, as_test_module, blocks, commands
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "manual"
 QUICK_START = ROOT / "docs" / "quickstart.md"
+SLOW_PAGES = "time.md", "reports.md", "repro.md"
+"""Other tests in CI run the same commands."""
 
 
 def pages_with(language):
     pages = [page for page in PAGES if blocks(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    in_ci = [page for page in pages if language != "sh" or page.name not in SLOW_PAGES]
+    return pytest.mark.parametrize("page", sampled(pages, *in_ci), ids=lambda page: page.name)
 
 
 @pytest.fixture
