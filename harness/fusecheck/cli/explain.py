@@ -10,7 +10,6 @@ from typing import Any
 from ..common.errors import UsageError
 from ..common.files import write_atomically
 from ..common.text import printable
-from ..integrations.vllm.switches import switches
 from ..plan import Plan
 from ..report.perfetto import trace_of
 from ..report.progress import progress
@@ -21,6 +20,7 @@ from ..suggest import Suggestion, as_text, faster_switches, suggestions
 from . import sources
 from .options import add_workload_options, output_file, run_arguments
 from .reproducing import Reproducer
+from .vllm_switches import switches
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

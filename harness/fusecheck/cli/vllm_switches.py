@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...plan import Plan
+from ..plan import Plan
 
 _CUSTOM_OPS = {
     "quant_fp8": re.compile(r"fp8_quant|quant_fp8"),
