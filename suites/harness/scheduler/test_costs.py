@@ -7,9 +7,10 @@ import statistics
 from pathlib import Path
 
 import pytest
+import torch
 
 from fixtures import everyday
-from fixtures.quantisers import add_norm_quant
+from fixtures.quantisers import add_norm_quant, quantise
 from fusecheck.costs import model
 from fusecheck.costs.work import Work
 from scripts import fit_costs
@@ -74,3 +75,21 @@ def test_a_repair_that_would_be_slower_is_not_called_fixable(h100):
     (split,) = (miss for miss in plan.missed if miss.category == "split_reduction")
     assert not split.fixable
     assert "would be slower" in split.reason
+
+
+def norm_before_tiles(env, least):
+    """One kernel would give each band of 128 rows to one SM, so it needs many bands."""
+
+    def fn(x):
+        return quantise(torch.rms_norm(x.flatten(0, 1).float(), [1024]), (128, 128))
+
+    x = torch.randn(4096, 128, 1024, device=env.device, dtype=torch.bfloat16)
+    torch._dynamo.mark_dynamic(x, 0, min=least, max=8192)
+    return fn, (x,)
+
+
+@pytest.mark.starts_ranks
+@pytest.mark.parametrize(("least", "kernels"), [(256, 1), (2, 2)])
+def test_a_merge_must_hold_down_to_the_least_of_a_dynamic_size(h100, least, kernels):
+    plan = h100.run(norm_before_tiles, params={"least": least}, scheduler="fixed")
+    plan.assert_kernel_count(kernels)

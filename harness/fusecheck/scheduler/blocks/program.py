@@ -30,7 +30,7 @@ SPLIT = ir.symbol("workspace_row")  # Inductor takes a name that begins with "s"
 """The row of that workspace that a program writes."""
 THIN_ROW = 8
 
-_scale = ContextVar("scale", default=1.0)
+_supposed: ContextVar[Mapping[sympy.Symbol, int] | None] = ContextVar("supposed", default=None)
 
 Coordinates = Mapping[sympy.Symbol, sympy.Expr]
 
@@ -43,34 +43,22 @@ def estimate(size: sympy.Expr) -> int:
     size = sympy.sympify(size)
     if size.is_Integer:
         return int(size)
-    if (scale := _scale.get()) != 1:
-        size = size.xreplace({symbol: _scaled(symbol, scale) for symbol in size.free_symbols})
+    if supposed := _supposed.get():
+        # A server pads its tokens, so that each rank's shard has a row.
+        size = size.replace(FloorDiv, lambda whole, parts: sympy.Max(FloorDiv(whole, parts), 1))
+        size = size.xreplace({symbol: sympy.Integer(x) for symbol, x in supposed.items()})
         return max(1, size_estimate(V.graph.sizevars, size))  # A count of whole tiles may reach 0.
     return size_estimate(V.graph.sizevars, size)
 
 
 @contextmanager
-def sizes_scaled(scale: float) -> Iterator[None]:
-    """Within, `estimate` takes each dynamic size for a multiple of its usual value."""
-    token = _scale.set(scale)
+def supposing(sizes: Mapping[sympy.Symbol, int]) -> Iterator[None]:
+    """Within, `estimate` takes these dynamic sizes to have other values than their usual ones."""
+    token = _supposed.set(sizes)
     try:
         yield
     finally:
-        _scale.reset(token)
-
-
-def _scaled(symbol: sympy.Symbol, scale: float) -> sympy.Expr:
-    bounds = V.graph.sizevars.shape_env.var_to_range.get(symbol)
-    if bounds is None or not symbol.is_integer:
-        return symbol
-    # Not below 8, so that a shard of an eighth still has a row.
-    usual = size_estimate(V.graph.sizevars, symbol)
-    wanted = max(round(usual * scale), min(usual, 8))
-    return sympy.Integer(int(min(max(wanted, bounds.lower), bounds.upper)))
-
-
-def has_dynamic_sizes(program: "Program") -> bool:
-    return not all(size.is_Integer for size in program.axes.sizes.values())
+        _supposed.reset(token)
 
 
 class Space:

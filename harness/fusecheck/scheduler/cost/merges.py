@@ -12,16 +12,14 @@ from ..blocks.dtypes import TRIGONOMETRY
 from ..blocks.ir import Load, is_expensive
 from ..blocks.kernels import Kernels, stored_by
 from ..blocks.node import BlockNode
-from ..blocks.program import estimate, has_dynamic_sizes, sizes_scaled
+from ..blocks.program import estimate, supposing
 from ..blocks.tiling import Tiling
 from ..compat.nodes import STOCK_MIX_ORDER
 from ..compat.protocols import Snode
 from . import blocks, stock
+from .other_sizes import other_sizes
 
 log = logging.getLogger("fusecheck.scheduler")
-
-_OTHER_SCALES = (1 / 16, 16)
-"""A dynamic size is also tried at these multiples of its value, as far as its range goes."""
 
 
 def gain(kernels: Kernels, units: Iterable[Sequence[Snode]], doubt: float = 1) -> float:
@@ -33,17 +31,21 @@ def gain(kernels: Kernels, units: Iterable[Sequence[Snode]], doubt: float = 1) -
     if not _is_understood(kernels):
         return -math.inf
     parts = list(dict.fromkeys(part for unit in units for part in unit))
-    error = 1 + fitted()["error"]
     before, after = _times(kernels, parts)
     log.debug("merged, they would take %.1f microseconds against %.1f", after, before)
-    if before > after and has_dynamic_sizes(kernels.main.program):
-        for scale in _OTHER_SCALES:
-            with sizes_scaled(scale):
-                theirs, ours = _times(kernels, parts)
-            if ours > theirs * error + fitted()["block_launch"]:
-                log.debug("but at %g times the size, %.1f against %.1f", scale, ours, theirs)
-                return -math.inf
+    if before > after and _loses_at_other_sizes(kernels, parts):
+        return -math.inf
     return before - after * (1 + doubt * fitted()["error"])
+
+
+def _loses_at_other_sizes(kernels: Kernels, parts: Sequence[Snode]) -> bool:
+    for sizes in other_sizes(kernels):
+        with supposing(sizes):
+            theirs, ours = _times(kernels, parts)
+        log.debug("at %s, %.1f against %.1f", sizes, ours, theirs)
+        if ours > theirs * (1 + fitted()["error"]) + fitted()["block_launch"]:
+            return True
+    return False
 
 
 def _is_understood(kernels: Kernels) -> bool:
@@ -111,6 +113,8 @@ def persistent_is_profitable(kernels: Kernels, node: Snode) -> bool:
     if len(passes) < 2 or after > before * (1 + fitted()["error"]):
         return False
     if _is_short_of_registers(tiling) and (tiling.filled_share < 0.75 or not tiling.has_vectors):
+        return False
+    if _loses_at_other_sizes(kernels, [node]):
         return False
     # A loop computes an expensive op twice if a reduction waits for it, even in an online softmax.
     reducing = (each for each in passes if any(value.reduced for value in each))
