@@ -14,7 +14,7 @@ PACKAGES = {
         *("torchtitan==0.2.2", "torch==2.11.*", "torchao==0.17.0"),
         *("tokenizers==0.22.*", "datasets<5"),  # It does not start with later ones.
     ),
-    "torchtitan-0.3": ("torchtitan==0.3.0", "torch==2.14.*"),
+    "torchtitan-0.3": ("torchtitan==0.3.0", "torch==2.14.*", "tokenizers==0.22.*"),
     # Libraries that train, beside the torch release in the name.
     "frameworks-2.11": (
         *("torch==2.11.*", "transformers==5.27.*", "accelerate", "timm", "lightning"),

@@ -1,11 +1,12 @@
 """torchtitan's own training step keeps its fusions. Needs torchtitan, and no GPU."""
 
 import shlex
-from importlib.util import find_spec
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from fusecheck.common.releases import release_name
 from suites.harness.manual import follow_example
 from suites.targets import is_described
 
@@ -24,10 +25,15 @@ def scheduler(request):
     return request.param
 
 
+def needs(release):
+    """Each release has a command line of its own."""
+    found = [release_name(x.version) for x in metadata.distributions(name="torchtitan")]
+    if release not in found:
+        pytest.skip(f"needs torchtitan {release}: see docs/programs.md")
+
+
 @pytest.fixture
 def folder(monkeypatch, tmp_path):
-    if find_spec("torchtitan") is None:
-        pytest.skip("needs torchtitan: see docs/programs.md")
     # It writes its outputs into the current folder.
     (tmp_path / "inputs").symlink_to(Path(__file__).parents[1] / "fixtures" / "torchtitan")
     monkeypatch.chdir(tmp_path)
@@ -36,6 +42,8 @@ def folder(monkeypatch, tmp_path):
 
 @pytest.fixture
 def step(fusion, scheduler, folder):
+    needs("0.2")
+
     def step(flags, world_size, tp, batch=1, **options):
         if "8B" in flags and not is_described(fusion):
             pytest.skip("needs eight GPUs' memory")
@@ -98,6 +106,33 @@ def test_debug_model(fusion, step, model):
     fusion.assert_golden(plan)
 
 
+def step_of_0_3(fusion, flags="", **options):
+    needs("0.3")
+    command = (
+        "-m torchtitan.train --module llama3 --config llama3_debugmodel "
+        "--hf-assets-path inputs/tokenizer --dataloader.dataset-path inputs/text "
+        f"--parallelism.tensor-parallel-degree 2 {flags}"
+    )
+    return fusion.run_program(command.split(), world_size=4, steps=3, **options)
+
+
+def test_0_3_at_its_defaults(fusion, folder):
+    """It compiles attention alone, and replays the rest of the model from a CUDA graph."""
+    plan = step_of_0_3(fusion)
+    assert not calls_of_blocks(plan, "forward")
+    assert any("silu" in launch.ops for launch in plan.ranks[0].launched())
+    fusion.assert_golden(plan)
+
+
+def test_0_3_compiled(fusion, folder, scheduler):
+    """Its loss has the first word of each rank's share of the vocabulary as a constant."""
+    plan = step_of_0_3(fusion, "--compile.enable", scheduler=scheduler, ranks_may_differ=True)
+    assert calls_of_blocks(plan, "forward") == 6
+    plan.assert_fused("silu", "mul", phase="forward")
+    fusion.assert_golden(plan)
+
+
 @pytest.mark.starts_ranks
 def test_the_manuals_example(folder):
+    needs("0.2")
     assert "calls" in follow_example("programs.md", folder)

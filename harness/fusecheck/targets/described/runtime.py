@@ -1,5 +1,6 @@
 """The rest of `torch.cuda` on a described GPU: streams, events, graphs and memory statistics."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -17,7 +18,7 @@ from . import values
 
 _IDLE = (
     *("reset_peak_memory_stats", "reset_accumulated_memory_stats", "reset_max_memory_allocated"),
-    *("set_per_process_memory_fraction", "ipc_collect", "graph_pool_handle", "set_sync_debug_mode"),
+    *("set_per_process_memory_fraction", "ipc_collect", "set_sync_debug_mode"),
 )
 _OF_ANY_ACCELERATOR = {
     **{name: name for name in ("memory_stats", "empty_cache", "reset_peak_memory_stats")},
@@ -104,6 +105,7 @@ def _pinned(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 def fake_cuda_runtime(patches: Patches) -> None:
     memory = torch.cuda.get_device_properties(0).total_memory
+    pools = itertools.count(1)
     answers = {
         "Stream": Stream,
         "Event": Event,
@@ -112,6 +114,7 @@ def fake_cuda_runtime(patches: Patches) -> None:
         "default_stream": _default_stream,
         "stream": _on_stream,
         "graph": _capturing,
+        "graph_pool_handle": lambda: (0, next(pools)),
         "empty_cache": lambda: torch._C._cuda_emptyCache(),
         "is_initialized": returns(True),
         "memory_stats": lambda device=None: defaultdict(int),
