@@ -193,7 +193,7 @@ def main() -> None:
     seen = Counter(name for x in samples for demand in x.demands for name in demand.features)
     kinds = (x for x in constants["features"] if ":" not in x and seen[x])
     constants["kernels in the fit"] = {name: seen[name] for name in kinds}
-    if whole := [x for x in steps if "+" not in x.name and "seed" not in x.name]:
+    if whole := [x for x in steps if x.name.count("train") < 2 and "seed" not in x.name]:
         constants["host"] = fit_host(whole)
     order = "errors", "host", "collectives", "kernels in the fit", "features"
     CONSTANTS_FILE.write_text(as_text({name: constants[name] for name in order}))

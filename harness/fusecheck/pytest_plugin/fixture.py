@@ -116,7 +116,8 @@ class Fusion:
         case = [case_name(plan), plan.world_size, plan.scheduler]
         step = plan.step
         self._record("run", [*case, step.kernels, step.bytes, step.microseconds])
-        if not ranks_may_differ:
+        # vLLM compiles each rank's share of the vocabulary as constants, so its ranks differ.
+        if not (ranks_may_differ or plan.server):
             plan.assert_ranks_agree()
         return plan
 

@@ -124,7 +124,9 @@ def add_operands(launch: Launch, tensors: Sequence[torch.Tensor], are_listed: bo
     if not are_listed:
         large = [x for x in tensors if is_dense(x) and x.is_cuda]
         forms = {(*_numbers(x.shape), *_numbers(x.stride())) for x in large}
-        launch.computes_addresses = len(forms) > 1 or not all(map(_has_no_gaps, large))
+        # `cat` moves vectors if each piece is dense, whatever their shapes.
+        differ = len(forms) > 1 and launch.ops != ["cat"]
+        launch.computes_addresses = differ or not all(map(_has_no_gaps, large))
     launch.access += ["strided"] * any("strided" in found for found in layouts.values())
     launch.access += ["transposed"] * any(len(x - {"strided"}) > 1 for x in layouts.values())
 

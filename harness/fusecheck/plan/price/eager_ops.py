@@ -15,6 +15,7 @@ _REDUCES_ALL = re.compile(r"sum|mean|a?max|a?min|any|all|var|std|arg(max|min)|\w
 _COPIES = "copy", "_to_copy", "clone", "contiguous", "to", "reshape", "flatten"
 _COPIES_PIECES = "split_with_sizes_copy", "chunk_cat", "_chunk_cat", "all_gather_copy_in"
 """FSDP's kernels, which move whole vectors between a bucket and its parameters."""
+_NEEDS_DENSE_ROWS = re.compile(r"layer_norm|rms_norm|softmax")
 _LISTS_WRITTEN = {
     "_fused_adam": 3,
     "_fused_adamw": 3,
@@ -65,7 +66,17 @@ def demands_of(call: Sized, machine: Machine) -> list[Demand]:
         features |= {f"{kind} {what}": power for what, power in powers.items() if power > 0.04}
     serial = (row or (call.tensors > 1) * min(elements, 1 << 16)) / 4
     serial /= machine.device.cycles_per_microsecond
-    return [Demand(features, plain.memory, plain.compute, serial)]
+    demands = [Demand(features, plain.memory, plain.compute, serial)]
+    if _NEEDS_DENSE_ROWS.search(name):
+        pairs = zip(launch.operands, call.operands, strict=True)
+        copied = (math.prod(shape) for x, shape in pairs if x.layout in ("transposed", "strided"))
+        demands += (hidden_copy("transposed", x, min(call.widths), machine) for x in copied)
+    return demands
+
+
+def hidden_copy(form: str, elements: float, width: float, machine: Machine) -> Demand:
+    """One that an op makes of an operand which its kernel cannot take as it is."""
+    return plain_demand("copy", form, 2 * width * elements, elements, machine)
 
 
 def _bytes_moved(call: Sized, name: str) -> float:

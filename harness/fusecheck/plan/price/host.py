@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..launch import Launch
+from ..launch import OF_EAGER_CODE, Launch
 from ..model import Graph
 from .launches import ATTENTION, COMMUNICATION, CONVOLUTIONS, GENERATED, MATMULS, Price
 
@@ -20,14 +20,25 @@ def for_launch(launch: Launch, price: Price, constants: Constants) -> float:
     kind = "kernel" if launch.is_kernel else _KINDS.get(price.part, "op")
     if price.communication:  # Async TP's ops are Python, and start each chunk on its own.
         return len(launch.group or (0,)) * (constants["matmul"] + constants["collective"])
+    if launch.kind == "extern" and kind != "attention":  # No module of the user's is around it.
+        kind = "call in a graph"
+    elif kind == "op" and "batch_norm" in launch.ops[0]:
+        kind = "batch norm"
     tensors, is_list, _ = launch.size.partition(" tensors of ")
     listed = int(tensors) if is_list and tensors.isdecimal() else 0
-    return constants[kind] + listed * constants["listed tensor"]
+    own = constants[kind] + listed * constants["listed tensor"]
+    return own + constants["backward op"] * launch.reason.startswith(OF_EAGER_CODE)
 
 
 def for_graph(graph: Graph, constants: Constants) -> float:
     """Its guards and wrappers, and then either its allocations or its replays."""
-    checks = constants["graph"] + graph.arguments * constants["argument"]
+    argument = "argument" if graph.phase == "inference" else "argument in training"
+    checks = constants["graph"] + graph.arguments * constants[argument]
     if graph.cuda_graphs:
         return checks + graph.cuda_graphs * constants["replay"]
     return checks + graph.allocations * constants["allocation"]
+
+
+def starts_backward(launch: Launch, graph: Graph | None) -> bool:
+    """The first such launch of a step waits for autograd to wake its thread."""
+    return graph.phase == "backward" if graph else launch.reason.startswith(OF_EAGER_CODE)

@@ -3,13 +3,17 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 
+from ...costs.device import VECTOR_BYTES
 from ...costs.machine import Machine
 from ..launch import UNALIGNED
 from .demand import Demand, cached, idle_in_last_wave, named, shortfall
+from .eager_ops import hidden_copy
 from .sizes import Shape, Sized
 
 _TAKES_BIAS_FIRST = "addmm", "baddbmm", "addbmm", "_addmm_activation"
+_PADDED = "mm", "addmm", "bmm"
 _OTHER_KERNELS = "unaligned", "grouped", "batched", "template"
 
 
@@ -31,9 +35,32 @@ def demands_of(call: Sized, machine: Machine) -> list[Demand]:
     if call.precision == "fp8":
         forms += ["row scales"] * any(math.prod(x) > 1 for x in call.operands[at + 2 :])
         forms += ["fast sums"] * ("use_fast_accum" in launch.arguments)
-    if UNALIGNED in launch.traits:
-        forms += ["unaligned", *["odd"] * any(x % 2 for x in _row_lengths(call, at, n))]
-    return [demand(call.precision, (batch, m, n, k), call.bytes, machine, forms)]
+    product = partial(demand, call.precision, (batch, m, n, k), machine=machine)
+    moved, copies = call.bytes, []
+    if at and len(call.operands[0]) > 1 and launch.ops[0] in _TAKES_BIAS_FIRST:
+        # cuBLAS takes only a vector as a bias. Anything else is first copied into the result.
+        is_whole = math.prod(call.operands[0]) == batch * m * n
+        copies = [
+            hidden_copy("vectors" if is_whole else "addresses", batch * m * n, width, machine)
+        ]
+        moved += width * batch * m * n * (not is_whole)
+    if UNALIGNED not in launch.traits:
+        return [product(moved, forms=forms), *copies]
+    rows = _row_lengths(call, at, n)
+    as_it_is = [product(moved, forms=[*forms, "unaligned", *["odd"] * any(x % 2 for x in rows)])]
+    if (
+        launch.kind != "extern"
+        or launch.ops[0] not in _PADDED
+        or not any(x * width % VECTOR_BYTES for x in rows)
+    ):
+        return as_it_is + copies
+    # Outside fusecheck, Inductor pads the factors if it measures a gain.
+    uneven = (x for x in (left, right) if any(side * width % VECTOR_BYTES for side in x[-2:]))
+    padded = [
+        product(moved, forms=forms),
+        *(hidden_copy("addresses", math.prod(x), width, machine) for x in uneven),
+    ]
+    return min(as_it_is, padded, key=lambda each: sum(x.microseconds() for x in each)) + copies
 
 
 def demand(

@@ -56,6 +56,13 @@ def queue_of(
         ends.append(unfinished[stream] + [len(queue) - 1] * bool(launches))
     if queue:
         queue[0].host += idle_host
+    for x in queue:
+        graph = None if x.graph is None else rank.graphs[x.graph]
+        if host.starts_backward(x.launch, graph):
+            x.host += constants["backward"] * (
+                not x.is_replayed or bool(graph and graph.cuda_graphs)
+            )
+            break
     return queue
 
 
