@@ -44,8 +44,8 @@ def main() -> None:
         if max(measured, 1 / measured) > 1 + _DIFFERENT:
             is_right = (measured > 1) == (estimated > 1)
             right, different = right + is_right, different + 1
-            label = diff(before.plan, after.plan).changes[0]
-            told = f"{label.verdict} {label.rule}" + ", the wrong way" * (not is_right)
+            worst = (f"{x.verdict} {x.rule}" for x in diff(before.plan, after.plan).changes)
+            told = next(worst, "no change") + ", the wrong way" * (not is_right)
             print(f"measured {measured:.2f}, estimated {estimated:.2f}, {told}: {after.name}")
     print(f"{right} of the {different} pairs that differ by over 5% have the right direction")
 
