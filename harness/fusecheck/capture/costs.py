@@ -22,7 +22,8 @@ _RECOMPUTED = ("broadcast", "different_numel", "repeat")
 def add_estimate(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> None:
     if (work := _work_of(step, sizes)) is not None:
         launch.work = dataclasses.asdict(work)
-        launch.microseconds = round(microseconds(work, _device(step)), 2)
+        if launch.kind != "template":  # A matmul's time stays apart from that of the kernels.
+            launch.microseconds = round(microseconds(work, _device(step)), 2)
 
 
 def _device(step: ScheduledLaunch) -> Device:

@@ -131,7 +131,7 @@ def _block_step(node: BlockNode, name: str, earlier: Sequence[ScheduledLaunch]) 
     if earlier and earlier[-1].fused is node:
         epilogue = [part for part in node.get_nodes() if part not in earlier[-1].nodes]
         return ScheduledLaunch("reduction", name, epilogue, V.graph, node, finishes=earlier[-1])
-    nodes = [part for tiling in node.kernels.launches[0] for part in tiling.program.nodes]
+    nodes = [*dict.fromkeys(x for tiling in node.kernels.launches[0] for x in tiling.program.nodes)]
     step = ScheduledLaunch(node.kernels.kind, name, nodes, V.graph, node)
     if shape := node.workspace_shape:
         step.partials.append(", ".join(map(V.graph.wrapper_code.codegen_python_sizevar, shape)))

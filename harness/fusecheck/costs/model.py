@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from . import few_tokens
 from .device import WARP, Device
 from .work import Work
 
@@ -43,6 +44,8 @@ def fitted() -> Constants:
 
 
 def microseconds(work: Work, device: Device, c: Constants | None = None) -> float:
+    if work.kind in (few_tokens.FEW_TOKENS, few_tokens.CUBLAS):
+        return few_tokens.microseconds(work, device)
     c = c or fitted()
     sms, warps = _parallelism(work, device, c)
     terms = _memory(work, device, sms, warps, c), _instructions(work, device, sms, warps, c)

@@ -11,7 +11,7 @@ _MERGING = "nested_reductions", "mix_order_shapes"
 _BLOCKS = (
     *_MERGING,
     *("repeated_functions", "rows_in_registers", "short_rows", "long_rows", "tiled_casts"),
-    "shared_launches",
+    *("few_token_matmuls", "shared_launches"),
 )
 
 TRACING = (
@@ -196,6 +196,7 @@ OUR_FUSION = (
         after("short_rows.keep_rows_in_warps"),
         after("long_rows.loop_over_rows"),
         after("tiled_casts.tile"),
+        after("few_token_matmuls.generate_matmuls"),
         after("shared_launches.share_if_never_reordered"),
     ),
     Stage(

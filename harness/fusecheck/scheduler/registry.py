@@ -99,6 +99,7 @@ FIXES = (
     Fix("short_rows", "speed"),
     Fix("long_rows", "speed"),
     Fix("tiled_casts", "speed"),
+    Fix("few_token_matmuls", "speed"),
     Fix("shared_launches", "speed"),
 )
 BY_NAME = {fix.name: fix for fix in FIXES}

@@ -77,7 +77,8 @@ class Pricer:
         if launch.kind == "collective":
             return self._collective(call)
         if launch.work:
-            return Price(kernels.from_work(call, machine), GENERATED, model.fitted()["error"])
+            part = MATMULS if launch.kind == "template" else GENERATED
+            return Price(kernels.from_work(call, machine), part, model.fitted()["error"])
         if launch.is_kernel and launch.kind != "template":
             return Price(kernels.from_line(call, machine), GENERATED, _LINE_ERROR)
         part, demands, guess = demands_of(call, machine)

@@ -32,7 +32,8 @@ class Source:
         self._names: dict[Value, Any] = {}
         self._broadcast = broadcast_loads(tiling)
         self._masks: dict[Dim, str] = {}
-        self._blocks = {dim: dim.block for dim in tiling.dims}
+        self._blocks, self._places = {dim: dim.block for dim in tiling.dims}, tiling.places
+        self._stages = 3 if tiling.is_pipelined else 1
         self._totals: dict[ir.Reduce, Any] = {}
         """The variable of each reduction in the current loop."""
         self._folded: set[Value] = set()
@@ -66,8 +67,8 @@ class Source:
         return str(self._kernel.kexpr(self._kernel.rename_indexing(expression)))
 
     def _shape(self, axes: Collection[sympy.Symbol]) -> list[int]:
-        dims = self._tiling.dims_of(axes)
-        return [self._blocks[dim] if dim in dims else 1 for dim in self._tiling.dims]
+        blocks = {self._places[dim]: self._blocks[dim] for dim in self._tiling.dims_of(axes)}
+        return [blocks.get(place, 1) for place in range(max(self._places.values()) + 1)]
 
     def _assign(self, text: str, dtype: torch.dtype, axes: Collection[sympy.Symbol]) -> Any:
         return self._kernel.new_variable(text, dtype, self._shape(axes))
@@ -91,12 +92,13 @@ class Source:
 
     def _enter(self, dim: Dim, start: str) -> None:
         """Define the axes of `dim` for the block that begins at `start`."""
-        dims = self._tiling.dims
-        name = f"d{dims.index(dim)}"
-        spread = ", ".join(":" if other is dim else "None" for other in dims)
+        name, places = f"d{self._tiling.dims.index(dim)}", range(len(self._shape(())))
+        spread = ", ".join(":" if place == self._places[dim] else "None" for place in places)
         lanes = f"tl.arange(0, {self._blocks[dim]})[{spread}].to({self._kernel.index_dtype})"
         self._line(f"{name} = {start} + {lanes}")
-        if not V.graph.sizevars.statically_known_multiple_of(dim.size, dim.block):
+        if V.graph.sizevars.statically_known_multiple_of(dim.size, self._blocks[dim]):
+            self._masks.pop(dim, None)
+        else:
             self._masks[dim] = f"{name}_mask"
             self._line(f"{name}_mask = {name} < {self._text(dim.size)}")
         for run in (*self._runs[dim], *((axis,) for axis in dim.axes)):
@@ -131,25 +133,28 @@ class Source:
         online = [x for x in roots if isinstance(x, ir.OnlineSum)]
         self._folded = {*online, *(x.largest for x in online)}
         self._totals = {x: self._new_total(x) for x in roots if isinstance(x, ir.Reduce)}
-        first, step, start = "0", loop.block, "start"
+        first, step, start = "0", self._blocks[loop], "start"
         if loop.role is Role.GRID_STRIDED:
             first, step = f"{SPLIT} * {loop.block}", loop.block * tiling.max_splits
         elif is_backwards:
             start = f"({self._text(loop.blocks - 1)}) * {loop.block} - start"
-        ahead = ", num_stages=3" if tiling.is_pipelined else ""
+        ahead = f", num_stages={self._stages}" if self._stages > 1 else ""
         with self._step(f"{first}, {self._text(loop.size)}, {step}{ahead}"):
             self._enter(loop, start)
             if tiling.peeling:
                 self._keep_to_interior(loop)
             self._compute(inside)
-        for value, total in self._totals.items():
-            text = total if value in self._folded else self._reduced(value, total)
-            self._totals[value] = self._assign(text, value.dtype, value.axes)
+        self._finish_totals()
         if tiling.peeling:
             self._both_ends(loop, inside, tiling.peeling.line)
         self._names |= dict.fromkeys(roots)
         self._names.update(self._totals.items())
         self._totals = {}
+
+    def _finish_totals(self) -> None:
+        for value, total in self._totals.items():
+            text = total if value in self._folded else self._reduced(value, total)
+            self._totals[value] = self._assign(text, value.dtype, value.axes)
 
     @contextmanager
     def _step(self, bounds: str) -> Iterator[None]:
@@ -187,12 +192,14 @@ class Source:
         self._blocks[loop], self._at_ends = loop.block, False
 
     def _new_total(self, value: ir.Reduce) -> str:
-        name = f"total{self._program.values.index(value)}"
-        shape = self._shape(value.axes if value in self._folded else value.axes | value.reduced)
+        name, shape = f"total{self._program.values.index(value)}", self._total_shape(value)
         self._line(
             f"{name} = tl.full({shape}, {totals.identity(value)}, {triton_type(value.dtype)})"
         )
         return name
+
+    def _total_shape(self, value: ir.Reduce) -> list[int]:
+        return self._shape(value.axes if value in self._folded else value.axes | value.reduced)
 
     def _add_to_total(self, value: ir.Reduce) -> None:
         total = so_far = self._totals[value]
@@ -278,20 +285,26 @@ class Source:
         return f"({text} + tl.zeros({self._shape(axes)}, {self._kernel.index_dtype}))"
 
     def _load(self, load: ir.Load) -> Any:
-        name = load.buffer
-        pointer = self._workspace_pointer if name == WORKSPACE else self._kernel.args.input(name)
-        options = f", {mask}, other=0.0" if (mask := self._mask(load.axes, load.guard)) else ""
-        if not self._program.parallel <= load.axes:
-            options += ", eviction_policy='evict_last'"  # Other programs read it too.
-        elif self._tiling.is_long_row:
-            options += f", eviction_policy='evict_{'first' if self._is_last_pass else 'last'}'"
-        elif self._tiling.evicts_first:
-            options += ", eviction_policy='evict_first'"
         axes = self._broadcast.get(load, load.axes)
-        text = f"tl.load({pointer} + {self._index(load, axes)}{options})"
+        text = self._load_text(load, axes)
         if load.stored_as != load.dtype or load.dtype == torch.bool:
             text += f".to({triton_type(load.dtype)})"
         return self._assign(text, load.dtype, axes)
+
+    def _load_text(self, load: ir.Load, axes: Collection[sympy.Symbol]) -> str:
+        name = load.buffer
+        pointer = self._workspace_pointer if name == WORKSPACE else self._kernel.args.input(name)
+        options = f", {mask}, other=0.0" if (mask := self._mask(load.axes, load.guard)) else ""
+        if eviction := self._eviction(load):
+            options += f", eviction_policy='evict_{eviction}'"
+        return f"tl.load({pointer} + {self._index(load, axes)}{options})"
+
+    def _eviction(self, load: ir.Load) -> str | None:
+        if not self._program.parallel <= load.axes:
+            return "last"  # Other programs read it too.
+        if self._tiling.is_long_row:
+            return "first" if self._is_last_pass else "last"
+        return "first" if self._tiling.evicts_first else None
 
     def _store(self, store: ir.Store) -> None:
         name, axes = store.buffer, self._program.stores[store]
@@ -300,8 +313,11 @@ class Source:
         overwrites_ends = self._at_ends and name in self._kernel.inplace_update_buffers
         if store in self._program.mutations or overwrites_ends:
             self._line("tl.debug_barrier()")  # Another warp may still have to load it.
-        value = self._names[store.value]
-        self._line(f"tl.store({pointer} + {self._index(store, axes)}, {value}, {self._mask(axes)})")
+        value, mask = self._names[store.value], self._store_mask(axes)
+        self._line(f"tl.store({pointer} + {self._index(store, axes)}, {value}, {mask})")
+
+    def _store_mask(self, axes: Collection[sympy.Symbol]) -> str | None:
+        return self._mask(axes)
 
     def _lookup(self, value: ir.Lookup) -> Any:
         """Negative numbers count from the end, and a wrong one stops the kernel."""
@@ -330,7 +346,7 @@ class Source:
     def _reduced(self, value: ir.Reduce, block: str) -> str:
         """One dimension at a time: Triton 3.6 miscompiles some reductions of a reshaped block."""
         for dim in reversed(self._tiling.dims_of(value.reduced)):
-            position = self._tiling.dims.index(dim)
+            position = self._places[dim]
             if value.kind == "sum":
                 block = f"tl.sum({block}, {position}, keep_dims=True)"
             else:

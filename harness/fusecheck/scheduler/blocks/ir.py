@@ -172,6 +172,19 @@ class OnlineSum(Reduce):
 
 
 @dataclass(eq=False)
+class Dot(Reduce):
+    """The sum of `operand * weight`, whose factors have the dtypes `of`, added in float32."""
+
+    weight: Value
+    of: tuple[torch.dtype, torch.dtype]
+
+    def infer_dtype(self) -> torch.dtype:
+        for factor, dtype in zip((self.operand, self.weight), self.of, strict=True):
+            _expect(factor, dtypes.in_registers(dtype))
+        return torch.float32
+
+
+@dataclass(eq=False)
 class Lookup(Value):
     """A number from data, made an index below `size`. It is never narrower than the kernel's."""
 

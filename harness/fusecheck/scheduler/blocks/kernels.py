@@ -37,7 +37,7 @@ class Kernels:
     @property
     def kind(self) -> str:
         """Of the first launch, as a Plan calls it."""
-        return "combo" if self.beside else self.main.program.kind
+        return "combo" if self.beside and not self.main.program.dots else self.main.program.kind
 
 
 def in_one_launch(parts: Sequence[Kernels]) -> Kernels:

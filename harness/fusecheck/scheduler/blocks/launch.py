@@ -36,7 +36,7 @@ def _launch(backend: SIMDScheduling, node: BlockNode) -> None:
     later = kernels.finish.program.nodes if kernels.finish else []
     for tilings in kernels.launches:
         is_main = tilings[0] is kernels.main
-        nodes = [node for tiling in tilings for node in tiling.program.nodes]
+        nodes = [*dict.fromkeys(node for tiling in tilings for node in tiling.program.nodes)]
         owned = [x for x in nodes if x not in later] if is_main else nodes
         with Patches() as patches:
             if workspace:  # It lives from the first launch to the second.

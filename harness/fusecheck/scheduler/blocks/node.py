@@ -15,6 +15,8 @@ def loops_of(program: Program) -> tuple[sympy.Expr, sympy.Expr]:
     """As Inductor counts a kernel's: its rows, and the length of one."""
     widest = max((x.axes | x.reduced for x in program.values), key=program.elements)
     kept = program.parallel if program.reduces_rows else program.parallel - program.grid_strided
+    if program.dots:
+        widest, kept = program.dots[0].axes | program.dots[0].reduced, program.dots[0].axes
     rows, row = (
         sympy.prod((program.axes.sizes[axis] for axis in axes), sympy.S.One)
         for axes in (kept, widest - kept)
@@ -24,9 +26,11 @@ def loops_of(program: Program) -> tuple[sympy.Expr, sympy.Expr]:
 
 class BlockNode(FusedSchedulerNode):
     def __init__(self, scheduler: Schedule, nodes: Sequence[Snode], kernels: Kernels) -> None:
+        group = nodes[0].get_device(), loops_of(kernels.main.program)
+        for node in nodes:  # Inductor expects each part of a fused node to have loops.
+            vars(node).setdefault("group", group)
         super().__init__(scheduler, list(nodes))
-        self.kernels = kernels
-        self.group = (self.get_device(), loops_of(kernels.main.program))
+        self.kernels, self.group = kernels, group
 
     @property
     def column_reductions(self) -> set[str]:

@@ -143,6 +143,10 @@ class Program:
         return [node for nest in self.nests for node in nest.nodes]
 
     @cached_property
+    def dots(self) -> list[ir.Dot]:
+        return [value for value in self.values if isinstance(value, ir.Dot)]
+
+    @cached_property
     def parallel(self) -> frozenset[sympy.Symbol]:
         """The axes along which every nest's work can be shared out among programs."""
         return frozenset.intersection(
@@ -228,6 +232,8 @@ class Program:
     @property
     def kind(self) -> str:
         """As a Plan calls it."""
+        if self.dots:
+            return "template"
         if self.grid_strided:
             return "mix_order" if self.reduces_rows else "reduction"
         return "reduction" if any(value.reduced for value in self.values) else "pointwise"
@@ -362,9 +368,11 @@ class Program:
             raise Unsupported(f"{name} must be complete before it is read")
         nest, store = self._writers[name]
         if load.index != store.index:
-            if nest.reduced:
+            # A matmul can give any of its columns, as for a gate that shares a weight with its value.
+            if any(x.reduced and not isinstance(x, ir.Dot) for x in nest.values):
                 raise Unsupported(f"the reduction {name} is read at another place than its own")
-            store = self._evaluate(nest, _coordinates_of(nest, load.index), load.guard)
+            at = {**self._space.places[nest], **_coordinates_of(nest, load.index)}
+            store = self._evaluate(nest, at, load.guard)
         value = store.value
         if is_stored_between(nest.nodes[-1], reader.nodes[0]):
             if not ir.is_settled(value, load.stored_as):
@@ -383,7 +391,7 @@ def _has_aliases(name: str) -> bool:
 def _coordinates_of(nest: Nest, index: sympy.Expr) -> Coordinates:
     """The values of the nest's loops at which it writes to `index`."""
     written = sympy.expand(nest.store.index)
-    strides = {loop: written.coeff(loop) for loop in nest.sizes}
+    strides = {loop: written.coeff(loop) for loop in nest.kept}
     coordinates: dict[sympy.Symbol, sympy.Expr] = {}
     step = sympy.S.One
     for loop in sorted(strides, key=lambda loop: estimate(strides[loop])):

@@ -19,6 +19,8 @@ from ..ranges import guards_for_int32
 from .codegen import Source
 from .dims import Role
 from .ir import Indexed
+from .matmul.codegen import MatmulSource
+from .matmul.tiling import MatmulTiling
 from .node import BlockNode
 from .program import SPLIT, estimate
 from .tiling import Tiling
@@ -38,7 +40,7 @@ class Kernel(TritonKernel):
         self._tiling = tiling = tilings[0]
         """The one that is being written."""
         programs = sum(each.programs for each in tilings)
-        self.nodes = [node for each in tilings for node in each.program.nodes]
+        self.nodes = [x for each in tilings for x in each.program.nodes if not x.is_extern()]
         self.int32_guards = guards_for_int32({programs}.union(*map(_index_bounds, tilings)))
         """What must be guarded when the kernel is launched. None if it indexes in 64 bits."""
         features = SIMDKernelFeatures(self.nodes, programs)
@@ -64,9 +66,14 @@ class Kernel(TritonKernel):
                 self._write_branches(number)
             else:
                 pointer = self._workspace and self._workspace.inner_name
-                Source(self, self._tiling, pointer).write(self.body, number)
+                self._source(pointer).write(self.body, number)
         with V.set_kernel_handler(self):
             return str(self.codegen_kernel())
+
+    def _source(self, workspace_pointer: str | None) -> Source:
+        if isinstance(self._tiling, MatmulTiling):
+            return MatmulSource(self, self._tiling, workspace_pointer)
+        return Source(self, self._tiling, workspace_pointer)
 
     def _write_branches(self, number: str) -> None:
         """With `elif`, Triton would want each variable to have one shape in all branches."""
@@ -74,7 +81,7 @@ class Kernel(TritonKernel):
         for tiling in self._tilings:
             self._tiling, lines = tiling, IndentedBuffer()
             count = self.kexpr(self.rename_indexing(tiling.programs))
-            Source(self, tiling, None).write(lines, "pid")
+            self._source(None).write(lines, "pid")
             self.body.writeline(f"if (0 <= pid) & (pid < {count}):")
             with self.body.indent():
                 self.body.splice(lines)
@@ -93,12 +100,12 @@ class Kernel(TritonKernel):
         """The source places its own blocks."""
 
     def triton_tensor_ndim(self) -> int:
-        return len(self._tiling.dims)
+        return len({*self._tiling.places.values()})
 
     def inductor_meta_common(self) -> dict[str, Any]:
         """With what a reader of the output code cannot tell from the grid."""
         tiling = self._tiling
-        if len(self._tilings) > 1:
+        if len(self._tilings) > 1 and not tiling.program.dots:
             return {**super().inductor_meta_common(), "fusecheck_kind": "combo"}
         covered = (x.block if x.role is Role.GRID else estimate(x.size) for x in tiling.dims)
         return {

@@ -16,7 +16,7 @@ from .tiling import Tiling
 
 def reuse_inputs(kernel: TritonKernel, tilings: list[Tiling], finish: Tiling | None) -> None:
     """Only inputs that neither another program of the launch reads, nor the `finish` kernel."""
-    for tiling in tilings:
+    for tiling in (x for x in tilings if not x.program.dots):
         others = (other for other in (*tilings, finish) if other and other is not tiling)
         _reuse_own_inputs(kernel, tiling, {x.buffer for each in others for x in each.program.loads})
 

@@ -98,6 +98,11 @@ class Tiling:
     def dims_of(self, axes: Collection[sympy.Symbol]) -> list[Dim]:
         return [dim for dim in self.dims if any(axis in axes for axis in dim.axes)]
 
+    @property
+    def places(self) -> dict[Dim, int]:
+        """Each dimension's position in the shape of a block."""
+        return {dim: at for at, dim in enumerate(self.dims)}
+
     def block_of(self, axes: Collection[sympy.Symbol]) -> int:
         return math.prod(dim.block for dim in self.dims_of(axes))
 

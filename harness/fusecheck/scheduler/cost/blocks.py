@@ -9,10 +9,12 @@ from ...costs.work import Work, side_by_side
 from ..blocks import ir
 from ..blocks.dims import Role
 from ..blocks.kernels import Kernels
+from ..blocks.matmul.tiling import MatmulTiling
 from ..blocks.program import WORKSPACE, estimate
 from ..blocks.tiling import Tiling
 from ..blocks.traffic import traffic
 from .indices import divisions_in
+from .matmuls import work_of_tiling
 
 _TALL = 1024
 """Of shorter columns, neighbouring programs read the same pages of DRAM at about the same time."""
@@ -35,6 +37,8 @@ def works_of(kernels: Kernels) -> list[Work]:
 
 
 def _work_of(tiling: Tiling) -> Work:
+    if isinstance(tiling, MatmulTiling):
+        return work_of_tiling(tiling)
     program, loop, threads = tiling.program, tiling.loop, WARP * tiling.warps
     work = Work("block", rows=max(1, estimate(tiling.programs)), warps=tiling.warps)
     work.registers, work.is_pipelined = tiling.live_registers / threads, tiling.is_pipelined

@@ -16,7 +16,7 @@ from ..blocks.program import estimate, supposing
 from ..blocks.tiling import Tiling
 from ..compat.nodes import STOCK_MIX_ORDER
 from ..compat.protocols import Snode
-from . import blocks, stock
+from . import blocks, matmuls, stock
 from .other_sizes import other_sizes
 
 log = logging.getLogger("fusecheck.scheduler")
@@ -38,6 +38,14 @@ def gain(kernels: Kernels, units: Iterable[Sequence[Snode]], doubt: float = 1) -
     return before - after * (1 + doubt * fitted()["error"])
 
 
+def best_of(
+    candidates: Iterable[Kernels], parts: Sequence[Snode], doubt: float
+) -> tuple[float, Kernels | None]:
+    """The candidate that the model finds fastest, and its gain over `parts`."""
+    best = min(candidates, key=lambda kernels: _times(kernels, ())[1], default=None)
+    return gain(best, [parts], doubt) if best else -math.inf, best
+
+
 def _loses_at_other_sizes(kernels: Kernels, parts: Sequence[Snode]) -> bool:
     for sizes in other_sizes(kernels):
         with supposing(sizes):
@@ -51,6 +59,8 @@ def _loses_at_other_sizes(kernels: Kernels, parts: Sequence[Snode]) -> bool:
 def _is_understood(kernels: Kernels) -> bool:
     """False for forms whose cost the model misses."""
     tiling, program = kernels.main, kernels.main.program
+    if program.dots:
+        return True
     if tiling.loop is None:
         return tiling.has_vectors or not _is_short_of_registers(tiling)
     # In these loops Triton changes layouts at every step.
@@ -84,6 +94,8 @@ def works_of(node: Snode) -> list[Work]:
     """For each kernel that one of the scheduler's nodes becomes."""
     if isinstance(node, BlockNode):
         return blocks.works_of(node.kernels)
+    if node.is_extern():
+        return [matmuls.work_of_call(node)]
     is_mix_order = type(node).__name__ == STOCK_MIX_ORDER
     # Its column sums take what its rows' nodes load and compute anyway.
     nodes = (node.node1 if is_mix_order else node).get_nodes()

@@ -58,6 +58,7 @@ def _repair_builder() -> None:
         "create_fp_to_fp": numerics.cast,
         "binary_op": functools.partial(numerics.binary_op, type(builder).binary_op),
         "get_bf16": numerics.bf16_constant,
+        "create_dot": numerics.dot,
         "create_erf": numerics.erf,
         "create_atomic_rmw": _atomic_update,
     }

@@ -69,6 +69,11 @@ def binary_op(stock: Callable[..., Any], builder: Any, left: Any, right: Any, op
     return TensorHandle(handle.data, tl.int1) if handle.data.dtype == np.bool_ else handle
 
 
+def dot(builder: Any, left: Any, right: Any, total: Any, *options: Any) -> Any:
+    product = np.matmul(values(left), values(right), dtype=total.data.dtype)
+    return TensorHandle(total.data + product, total.dtype.scalar)
+
+
 def bf16_constant(builder: Any, value: float) -> Any:
     return rounded(np.array([value]), tl.bfloat16)
 

@@ -1,0 +1,1 @@
+"""Block kernels around matmuls of few tokens. docs/blocks.md explains them."""

@@ -1,0 +1,116 @@
+"""The candidates for one launch of sibling matmuls, with what precedes and follows them."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+import sympy
+
+from ....costs.device import Device
+from ...compat.protocols import Snode
+from .. import ir
+from ..dtypes import Unsupported
+from ..kernels import Kernels, stored_by
+from ..program import SPLIT, WORKSPACE, Program, Space, dtype_of, estimate
+from ..tiling import Tiling
+from ..trace import Nest, nests_of
+from .calls import nest_of
+from .tiling import Blocks, Form, MatmulTiling
+
+_ONE_TOKEN = Blocks(1, 4, 1024, 4, 1), Blocks(1, 8, 512, 4, 1)
+_TENSOR_CORES = (
+    Blocks(16, 16, 256, 2, 5),
+    Blocks(16, 32, 256, 4, 5),
+    Blocks(16, 64, 128, 4, 5),
+    Blocks(16, 32, 128, 4, 4),
+)
+_SPLITS = 2, 4, 8
+
+
+def candidates(nodes: Sequence[Snode]) -> list[Kernels]:
+    """`nodes` are unfused, and in an order in which they can run. Raises Unsupported."""
+    device, stored = Device.of(nodes[0].get_device()), stored_by(nodes)
+    calls = [nest_of(node) for node in nodes if node.is_extern()]
+    nests = [*calls, *nests_of([node for node in nodes if not node.is_extern()])]
+    nests.sort(key=lambda nest: nodes.index(nest.nodes[-1]))
+    before, groups = _sides(nests, calls)
+    forms = []
+    for group in groups:
+        members = [nest for nest in nests if nest in before or nest in group]
+        own = stored - {nest.store.buffer for nest in before if forms}
+        forms.append(Form(Program(members, own, Space(members))))
+    found = []
+    for blocks in _blocks_for(forms[0]):
+        first, *others = tilings = [MatmulTiling(form, device, blocks) for form in forms]
+        if all(tiling.is_within_budget for tiling in tilings):
+            found.append(Kernels(first, beside=[*others]))
+    if len(calls) == 1 and len(forms[0].passes) == 1:
+        found += _split(before, groups[0], stored, device)
+    return found
+
+
+def _sides(nests: Sequence[Nest], calls: Sequence[Nest]) -> tuple[list[Nest], list[list[Nest]]]:
+    """What precedes the matmuls, and each group of them that the same nests follow."""
+    before: list[Nest] = []
+    groups: list[list[Nest]] = []
+    for nest in nests:
+        ancestors = nest.nodes[-1].ancestors
+        met = [x for x in groups if any(y.nodes[-1].get_name() in ancestors for y in x)]
+        if met and nest in calls:
+            raise Unsupported("one matmul waits for another")
+        if met or nest in calls:
+            groups = [x for x in groups if x not in met]
+            groups.append([*(member for group in met for member in group), nest])
+        elif nest.mutated:
+            raise Unsupported("an overwrite that every program would repeat")
+        else:
+            before.append(nest)
+    return before, groups
+
+
+def _blocks_for(form: Form) -> Iterator[Blocks]:
+    if not form.tokens:
+        return iter(_ONE_TOKEN)
+    tokens = max(16, 1 << (form.program.elements(form.tokens) - 1).bit_length())
+    longer = 2 // form.weights[0].stored_as.itemsize or 1
+    return (replace(x, tokens=tokens, inner=x.inner * longer) for x in _TENSOR_CORES)
+
+
+def _split(
+    before: Sequence[Nest], group: Sequence[Nest], stored: Collection[str], device: Device
+) -> Iterator[Kernels]:
+    """Programs share the inner size, and a second kernel adds their sums in a fixed order."""
+    call, *after = group
+    (dot,) = (value for value in call.values if isinstance(value, ir.Dot))
+    place, width = sympy.S.Zero, sympy.S.One
+    for loop in reversed(call.kept):
+        place, width = place + width * loop, width * call.sizes[loop]
+    values = ir.Values(call.sizes)
+    whole = values.add(replace(call.store, stored_as=dot.dtype, value=dot))
+    product = Nest(call.nodes, call.sizes, [*ir.needed_for([dot], call.values), whole])
+    earlier = [*before, product]
+    needed = {load.buffer for nest in after for load in nest.loads}
+    if any(nest.store.buffer in needed for nest in before):
+        return
+    try:
+        form = Form(Program(earlier, stored, Space(earlier), {product: SPLIT * width + place}))
+        for splits in _SPLITS:
+            later = [_finish(call, dot, place, width, splits), *after]
+            finish = Tiling(Program(later, stored, Space(later)), device)
+            for blocks in _blocks_for(form):
+                main = MatmulTiling(form, device, replace(blocks, splits=splits))
+                if main.is_within_budget and estimate(main.loop.blocks) >= 2 * splits:
+                    yield Kernels(main, finish, width)
+    except Unsupported:
+        return
+
+
+def _finish(call: Nest, dot: ir.Dot, place: sympy.Expr, width: sympy.Expr, splits: int) -> Nest:
+    """The call's nest, with the sum of the partial results in place of its product."""
+    (inner,) = dot.along
+    sizes = {**call.sizes, inner: sympy.Integer(splits)}
+    values = ir.Values(sizes)
+    partial = values.add(ir.Load(inner * width + place, (), WORKSPACE, dtype_of(WORKSPACE)))
+    made: dict[ir.Value, ir.Value] = {dot: values.add(ir.Reduce("sum", partial, (inner,)))}
+    for value in ir.needed_for([call.store], call.values, made.__contains__):
+        made[value] = values.add(value.with_inputs(made))
+    return Nest(call.nodes, sizes, values.all())
