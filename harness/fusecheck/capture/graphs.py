@@ -1,7 +1,7 @@
 """One compiled graph as plain data."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..outputcode.walk import Call, Walk, walk
 from ..plan import Graph, Launch, Op
 from ..plan.model import LiveBuffers
 from ..scheduler.blocks.node import BlockNode, loops_of
+from ..scheduler.blocks.program import estimate, supposing
 from .access import access_patterns, passes_in
 from .collectives import group_among, reduce_op_among
 from .conditions import guards_of
@@ -26,7 +27,7 @@ from .listing import list_lowered
 from .memory.graphs import Buffers
 from .misses import RefusalLog, find_misses
 from .provenance import Provenance, source_line
-from .schedule import ScheduledLaunch
+from .schedule import ScheduledLaunch, taken
 from .sizes import Sizes
 from .traffic import bytes_moved, results
 from .traits import add_syncs, add_traits
@@ -41,17 +42,35 @@ class Described:
     outside_partitions: list[str]
     """The ops of the launches that Inductor keeps out of its CUDA graphs."""
     input_bytes: list[int]
+    other: "Described | None" = None
+    """The same graph on the other side of its branch on the number of tokens, if it has one."""
+    is_for: Callable[[Sequence[Any]], bool] = lambda inputs: True
+    """Whether the graph takes this side for these inputs."""
 
 
-def describe_graph(
+def describe_graph(graph: Any, steps: Sequence[ScheduledLaunch], *context: Any) -> Described:
+    """`context` is what `_describe` takes after the sizes."""
+    if not (few := next((step.branch[0] for step in steps if step.branch), None)):
+        return _describe(graph, steps, {}, *context)
+    is_few = estimate(few.size) <= few.most
+    described = _describe(graph, taken(steps, is_few), {}, *context)
+    with supposing(sizes := {few.size: few.most + is_few}):
+        described.other = _describe(graph, taken(steps, not is_few), sizes, *context)
+    position = [*graph.graph_inputs.values()].index(few.size)
+    described.is_for = lambda inputs: (inputs[position] <= few.most) == is_few
+    return described
+
+
+def _describe(
     graph: Any,
     steps: Sequence[ScheduledLaunch],
+    supposed: Mapping[sympy.Symbol, int],
     code: str,
     provenance: Provenance,
     refusals: RefusalLog,
     parameters: Mapping[str, int],
 ) -> Described:
-    sizes, module = Sizes(graph, parameters), OutputModule(code)
+    sizes, module = Sizes(graph, parameters, supposed), OutputModule(code)
     by_node = {x: provenance.computed_by(step.graph, x.node) for step in steps for x in step.nodes}
     computed = [set().union(*(by_node[node] for node in step.nodes)) for step in steps]
     for step in steps:

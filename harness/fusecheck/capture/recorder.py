@@ -173,6 +173,15 @@ class Recorder:
             if self._on_graph:
                 self._on_graph(graph)
 
+    def _listed(self, other: Described, first: Graph) -> Described:
+        """The other side of a graph's branch joins the plan, as a graph, when it first runs."""
+        if id(graph := other.graph) not in self._positions:
+            for name in ("recompiled", "cuda_graphs", "tokens", "copied_bytes"):
+                setattr(graph, name, getattr(first, name))
+            self._positions[id(graph)], graph.calls = len(self.graphs), 0
+            self.graphs.append(graph)
+        return other
+
     def _call(self, stock: Callable[..., Any], compiled: Any, inputs: list[Any]) -> Any:
         watch, run = self.watch, partial(stock, compiled, inputs)
         is_nested = watch.is_within_op
@@ -180,6 +189,8 @@ class Recorder:
         with watch.paused():
             if not (described := self._by_compiled.get(id(compiled))):
                 return run()
+            if described.other and not described.is_for(inputs):
+                described = self._listed(described.other, described.graph)
             graph, position = described.graph, self._positions[id(described.graph)]
             if self._before_run:
                 self._before_run(graph)

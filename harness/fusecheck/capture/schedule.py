@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 from torch._inductor import ir
@@ -14,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from ..common.patches import Patches
 from ..plan.categories import COLLECTIVE_NAME
+from ..scheduler.blocks import launch
+from ..scheduler.blocks.kernels import FewTokens
 from ..scheduler.blocks.node import BlockNode
 
 _CONTROL_FLOW = ("Conditional", "WhileLoop", "InvokeSubgraph", "Switch")
@@ -43,6 +46,8 @@ class ScheduledLaunch:
     """For a mix-order kernel, the shape of each table of partial results, as Python source."""
     wait: int | None = None
     """For an asynchronous collective, the position of the first launch after its wait."""
+    branch: tuple[FewTokens, bool] | None = None
+    """If the graph launches it only for few tokens, or only for more: the bound, and which."""
 
 
 class Schedule:
@@ -52,6 +57,7 @@ class Schedule:
         self._subgraph_steps: dict[str, list[ScheduledLaunch]] = {}
         self._current: Any = None
         patches.wrap(Scheduler, "enter_context", self._enter)
+        patches.wrap(launch, "launch_either", self._either)
         patches.wrap(Scheduler, "codegen_extern_call", self._extern_call)
         patches.wrap(PythonWrapperCodegen, "generate_kernel_call", self._kernel_call)
         patches.wrap(PythonWrapperCodegen, "writeline", self._line)
@@ -76,6 +82,13 @@ class Schedule:
         is_loop = any(isinstance(part, SchedulerNode) for part in node.get_nodes())
         if is_loop and _on_cpu(node) and not node.is_template():
             self._pending_cpp.append(node)
+
+    def _either(self, stock: Callable[..., None], node: BlockNode, *args: Any) -> None:
+        start = len(self._steps or ())
+        stock(node, *args)
+        for step in (self._steps or [])[start:]:
+            assert node.kernels.only_for
+            step.branch = node.kernels.only_for, step.fused is node
 
     def _extern_call(self, stock: Callable[..., None], scheduler: Any, node: Any) -> None:
         steps, operation = self._steps, node.get_nodes()[0].node
@@ -124,6 +137,15 @@ class Schedule:
             kernel = next(step for step in reversed(self._steps) if step.kind == "mix_order")
             kernel.partials.append(found[1])
             self._steps.append(ScheduledLaunch("extern", found[2], [], V.graph, finishes=kernel))
+
+
+def taken(steps: Sequence[ScheduledLaunch], is_few: bool) -> list[ScheduledLaunch]:
+    """Those that the graph launches for few tokens, or for more. Waits count positions anew."""
+    is_taken = [step.branch is None or step.branch[1] == is_few for step in steps]
+    return [
+        step if step.wait is None else replace(step, wait=sum(is_taken[: step.wait]))
+        for step in compress(steps, is_taken)
+    ]
 
 
 def _block_step(node: BlockNode, name: str, earlier: Sequence[ScheduledLaunch]) -> ScheduledLaunch:

@@ -15,7 +15,8 @@ _LETTERS = "nmkpqrtvw"
 
 
 class Sizes:
-    def __init__(self, graph: Any, parameters: Mapping[str, int]) -> None:
+    def __init__(self, graph: Any, parameters: Mapping[str, int], supposed: Mapping[Any, int]) -> None:
+        """`supposed` has values that replace those which the graph was compiled with."""
         self._graph, self._parameters = graph, parameters
         self._sizevars = sizevars = graph.sizevars
         shape_env = sizevars.shape_env
@@ -24,6 +25,7 @@ class Sizes:
         for symbol, bounds in shape_env.var_to_range.items():
             if symbol.is_integer and symbol not in self._values:
                 self._values[symbol] = sympy.Integer(stand_in_within(bounds))
+        self._values |= {symbol: sympy.Integer(value) for symbol, value in supposed.items()}
         self._letters: dict[sympy.Symbol, str] = {}
         self._input_order = self._order_of_inputs()
         # Every layer asks about the same few sizes, and substituting in sympy is slow.

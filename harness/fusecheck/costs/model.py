@@ -44,7 +44,7 @@ def fitted() -> Constants:
 
 
 def microseconds(work: Work, device: Device, c: Constants | None = None) -> float:
-    if work.kind in (few_tokens.FEW_TOKENS, few_tokens.CUBLAS):
+    if work.kind in few_tokens.KINDS:
         return few_tokens.microseconds(work, device)
     c = c or fitted()
     sms, warps = _parallelism(work, device, c)

@@ -49,6 +49,12 @@ class Work:
     steps: float = 1
     """How often a block kernel's program goes round its loop."""
     is_pipelined: bool = False
+    tokens: int = 0
+    depth: float = 0
+    shared: int = 0
+    early_steps: int = 0
+    """For a matmul of few tokens: their number, the bytes of weights that one column of a program
+    takes, a program's shared memory, and its steps through the tokens before it reaches a weight."""
 
     def count(self, op: str, elements: float) -> None:
         self.ops[op] = self.ops.get(op, 0) + elements
@@ -60,7 +66,8 @@ def side_by_side(works: Sequence[Work]) -> Work:
     for work in works[1:]:
         for name in _AMOUNTS:
             setattr(total, name, getattr(total, name) + getattr(work, name))
-        total.registers = max(total.registers, work.registers)
+        for name in ("registers", "shared", "depth"):
+            setattr(total, name, max(getattr(total, name), getattr(work, name)))
         for op, elements in work.ops.items():
             total.count(op, elements)
     return total

@@ -165,8 +165,8 @@ class _Walker:
                     self._scopes[-1].pop(getattr(target, "id", ""), None)
             case ast.Expr(value):
                 self._value(value)
-            case ast.If(body=body):
-                for inner in body:
+            case ast.If(test, body, otherwise):
+                for inner in otherwise if otherwise and evaluate(test, self.symbols) == 0 else body:
                     self._run(inner)
 
     def _assign(self, target: ast.expr, source: ast.expr) -> None:

@@ -103,9 +103,9 @@ def bytes_of(node: Node) -> int:
     if node.op == "output" or node.target is torch.ops.aten.copy_.default:
         return 0
     tensors = (x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
-    return sum(math.prod(map(_typical, x.shape)) * x.itemsize for x in tensors)
+    return sum(math.prod(map(typical, x.shape)) * x.itemsize for x in tensors)
 
 
-def _typical(size: Any) -> int:
+def typical(size: Any) -> int:
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
     return config.unbacked_symint_fallback if hint is None else int(hint)

@@ -38,6 +38,8 @@ TRACING = (
 )
 
 GRAPH_PASSES = (
+    # This graph still has the forward and the backward together.
+    Stage("torch._inductor.compile_fx:joint_graph_passes", before("chunked_loss.chunk_losses")),
     Stage(
         "torch._inductor.compile_fx:fake_tensor_prop",
         around("expanded_targets.give_targets_memory"),
@@ -117,6 +119,7 @@ LOWERING = (
         instead("embedding_gradients.lower"),
         instead("foreach_self_reads.lower"),
         instead("shared_storage.lower_as_strided", last=(2, 13)),
+        instead("chunking.ops.lower", of=("chunked_loss",)),
         instead("unbound_slices.lower"),
         instead("unbound_slices.lower_scatter"),
     ),

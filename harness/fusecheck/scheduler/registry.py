@@ -87,6 +87,7 @@ FIXES = (
     Fix("unbound_slices", "correctness", first=(2, 10)),
     Fix("pool_gradients", "correctness"),
     Fix("chunked_writes", "memory"),
+    Fix("chunked_loss", "memory", first=(2, 11)),
     Fix("embedding_gradients", "speed"),
     Fix("half_atomics", "speed"),
     Fix("pool_offsets", "speed"),

@@ -9,7 +9,7 @@ from .sizes import Sized
 
 def from_work(kernel: Sized, machine: Machine) -> float:
     work = Work(**(kernel.launch.work or {}))
-    if kernel.scale != 1:
+    if kernel.scale != 1 and not work.tokens:  # Weights take as long for fewer tokens.
         work = scaled(work, kernel.scale)
     return microseconds(work, machine.device)
 

@@ -76,7 +76,7 @@ class Pricer:
             return Price(own, part, _LINE_ERROR, is_users=True)
         if launch.kind == "collective":
             return self._collective(call)
-        if launch.work:
+        if launch.work and not (launch.kind == "template" and _has_outgrown(call)):
             part = MATMULS if launch.kind == "template" else GENERATED
             return Price(kernels.from_work(call, machine), part, model.fitted()["error"])
         if launch.is_kernel and launch.kind != "template":
@@ -110,6 +110,11 @@ class Pricer:
             shapes = " | ".join(x.size for x in call.launch.operands) or "no operands"
             raise UsageError(f"cannot use the price of {op} on {shapes}: {error}") from None
         return time
+
+
+def _has_outgrown(call: Sized) -> bool:
+    """Whether a kernel for few tokens is asked about more, for which its graph calls cuBLAS."""
+    return call.scale > 1 and call.operands[-2 if len(call.operands) == 3 else 0][0] > (call.launch.work or {})["tokens"]
 
 
 def demands_of(call: Sized, machine: Machine) -> tuple[str, list[Demand], str]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -21,6 +22,13 @@ _MOST_NODES = 32
 _LEAST_PER_THREAD = 2
 
 
+class FewTokens(NamedTuple):
+    """A dynamic size, and the most that it may be."""
+
+    size: sympy.Symbol
+    most: int
+
+
 @dataclass
 class Kernels:
     main: Tiling
@@ -29,6 +37,8 @@ class Kernels:
     workspace_width: sympy.Expr = sympy.S.Zero
     beside: list[Tiling] = field(default_factory=list)
     """Independent of `main`, and launched with it. Each has a range of the grid."""
+    only_for: FewTokens | None = None
+    """For more, the graph launches what stock would have."""
 
     @property
     def launches(self) -> list[list[Tiling]]:

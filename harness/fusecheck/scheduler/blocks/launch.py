@@ -11,7 +11,8 @@ from torch._inductor.virtualized import V
 from ...common.patches import Patches
 from ..compat.protocols import Snode
 from ..ranges import guard_int32
-from .kernels import stored_by
+from .branches import launch_either
+from .kernels import Kernels, stored_by
 from .node import BlockNode
 from .render import Kernel, workspace_of
 from .reuse import reuse_inputs
@@ -19,7 +20,12 @@ from .tiling import Tiling
 
 
 def generate(stock: Callable[..., Any], backend: SIMDScheduling, node: Snode) -> Any:
-    return _launch(backend, node) if isinstance(node, BlockNode) else stock(backend, node)
+    if not isinstance(node, BlockNode):
+        return stock(backend, node)
+    if node.kernels.only_for:
+        return launch_either(node, partial(_launch, backend, node))
+    V.graph.removed_buffers |= set(node.get_buffer_names()) - stored_by(node.get_nodes())
+    return _launch(backend, node)
 
 
 def without_block_nodes(
@@ -31,18 +37,20 @@ def without_block_nodes(
 
 def _launch(backend: SIMDScheduling, node: BlockNode) -> None:
     kernels, wrapper = node.kernels, V.graph.wrapper_code
-    V.graph.removed_buffers |= set(node.get_buffer_names()) - stored_by(node.get_nodes())
+    stored = stored_by(node.get_nodes())
     workspace = workspace_of(node, WorkspaceArg.unique_name()) if kernels.finish else None
     later = kernels.finish.program.nodes if kernels.finish else []
     for tilings in kernels.launches:
         is_main = tilings[0] is kernels.main
         nodes = [*dict.fromkeys(node for tiling in tilings for node in tiling.program.nodes)]
         owned = [x for x in nodes if x not in later] if is_main else nodes
+        if kernels.only_for:  # The other branch needs the rest, so they cannot count as removed.
+            owned = [x for x in owned if not stored.isdisjoint(x.get_buffer_names())]
         with Patches() as patches:
             if workspace:  # It lives from the first launch to the second.
                 skipped = "deallocation" if is_main else "allocation"
                 patches.replace(wrapper, f"generate_workspace_{skipped}", lambda workspace: None)
-            _launch_one(backend, tilings, nodes, owned, workspace, kernels.finish)
+            _launch_one(backend, tilings, nodes, owned, workspace, kernels)
     backend.scheduler.free_buffers()
 
 
@@ -57,11 +65,11 @@ def _launch_one(
     nodes: list[Snode],
     owned: list[Snode],
     workspace: Any,
-    finish: Tiling | None,
+    kernels: Kernels,
 ) -> None:
-    kernel = Kernel(tilings, workspace)
+    kernel = Kernel(tilings, workspace, kernels.only_for)
     guard_int32(kernel.int32_guards or ())
-    source = kernel.render(partial(reuse_inputs, tilings=tilings, finish=finish))
+    source = kernel.render(partial(reuse_inputs, tilings=tilings, kernels=kernels))
     with V.set_kernel_handler(kernel):
         kernel.kernel_name = backend.define_kernel(source, nodes, kernel)
         for node in owned:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import sympy
 from torch._inductor.scheduler import FusedSchedulerNode
 
+from ..compat.nodes import unfused
 from ..compat.protocols import Schedule, Snode
 from .ir import Reduce
 from .kernels import Kernels
@@ -25,11 +26,12 @@ def loops_of(program: Program) -> tuple[sympy.Expr, sympy.Expr]:
 
 
 class BlockNode(FusedSchedulerNode):
-    def __init__(self, scheduler: Schedule, nodes: Sequence[Snode], kernels: Kernels) -> None:
+    def __init__(self, scheduler: Schedule, replaced: Sequence[Snode], kernels: Kernels) -> None:
+        self.replaced, nodes = replaced, unfused(replaced)
         group = nodes[0].get_device(), loops_of(kernels.main.program)
         for node in nodes:  # Inductor expects each part of a fused node to have loops.
             vars(node).setdefault("group", group)
-        super().__init__(scheduler, list(nodes))
+        super().__init__(scheduler, nodes)
         self.kernels, self.group = kernels, group
 
     @property

@@ -19,6 +19,7 @@ from ..ranges import guards_for_int32
 from .codegen import Source
 from .dims import Role
 from .ir import Indexed
+from .kernels import FewTokens
 from .matmul.codegen import MatmulSource
 from .matmul.tiling import MatmulTiling
 from .node import BlockNode
@@ -35,13 +36,17 @@ _NO_NODE = SimpleNamespace(current_node=SimpleNamespace(target=""))
 class Kernel(TritonKernel):
     """To Inductor, a pointwise kernel with one program for each element."""
 
-    def __init__(self, tilings: Sequence[Tiling], workspace: Any) -> None:
+    def __init__(self, tilings: Sequence[Tiling], workspace: Any, few: FewTokens | None) -> None:
         self._tilings, self._workspace = tilings, workspace
         self._tiling = tiling = tilings[0]
         """The one that is being written."""
         programs = sum(each.programs for each in tilings)
         self.nodes = [x for each in tilings for x in each.program.nodes if not x.is_extern()]
-        self.int32_guards = guards_for_int32({programs}.union(*map(_index_bounds, tilings)))
+        bounds = {programs}.union(*map(_index_bounds, tilings))
+        if few:  # Autotuning may launch it once at the size that the graph is compiled for.
+            largest = sympy.Integer(max(few.most, estimate(few.size)))
+            bounds = {sympy.sympify(bound).xreplace({few.size: largest}) for bound in bounds}
+        self.int32_guards = guards_for_int32(bounds)
         """What must be guarded when the kernel is launched. None if it indexes in 64 bits."""
         features = SIMDKernelFeatures(self.nodes, programs)
         width = torch.int64 if self.int32_guards is None else torch.int32
@@ -137,9 +142,8 @@ def draft(node: BlockNode) -> list[str]:
     counted = metrics.generated_kernel_count
     try:
         with V.graph.set_current_device(node.get_device()):
-            return [
-                Kernel(x, workspace_of(node, "workspace")).render() for x in node.kernels.launches
-            ]
+            workspace, few = workspace_of(node, "workspace"), node.kernels.only_for
+            return [Kernel(x, workspace, few).render() for x in node.kernels.launches]
     finally:
         metrics.generated_kernel_count = counted
 

@@ -10,14 +10,17 @@ from torch._inductor.virtualized import V
 from ...common.patches import Patches
 from ...costs.device import WARP
 from ..compat.protocols import Snode
+from .kernels import Kernels
 from .program import WORKSPACE
 from .tiling import Tiling
 
 
-def reuse_inputs(kernel: TritonKernel, tilings: list[Tiling], finish: Tiling | None) -> None:
+def reuse_inputs(kernel: TritonKernel, tilings: list[Tiling], kernels: Kernels) -> None:
     """Only inputs that neither another program of the launch reads, nor the `finish` kernel."""
-    for tiling in (x for x in tilings if not x.program.dots):
-        others = (other for other in (*tilings, finish) if other and other is not tiling)
+    if kernels.main.program.dots:
+        return  # Its results are small, and other programs may still read its inputs.
+    for tiling in tilings:
+        others = (other for other in (*tilings, kernels.finish) if other and other is not tiling)
         _reuse_own_inputs(kernel, tiling, {x.buffer for each in others for x in each.program.loads})
 
 

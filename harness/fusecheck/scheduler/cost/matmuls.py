@@ -2,7 +2,7 @@
 
 import math
 
-from ...costs.few_tokens import CUBLAS, FEW_TOKENS
+from ...costs.few_tokens import CUBLAS, GROUP_MMA, ONE_TOKEN, WARP_MMA
 from ...costs.work import Work
 from ..blocks import ir
 from ..blocks.matmul.calls import nest_of
@@ -12,11 +12,18 @@ from ..blocks.trace import Nest
 from ..blocks.traffic import elements_of
 from ..compat.protocols import Snode
 
+_OF_A_FUNCTION = 10
+"""The simple ops that take as long as an expensive one."""
+
 
 def work_of_call(node: Snode) -> Work:
     nest = nest_of(node)
-    read = sum(_bytes_of(nest, load) for load in nest.loads)
-    return Work(CUBLAS, elements_of(nest, nest.sizes), read=read, written=_bytes_of(nest, nest.store))
+    (dot,) = (value for value in nest.values if isinstance(value, ir.Dot))
+    work = Work(CUBLAS, elements_of(nest, nest.sizes), written=_bytes_of(nest, nest.store))
+    work.read = sum(_bytes_of(nest, load) for load in nest.loads)
+    work.tokens = elements_of(nest, dot.operand.axes - dot.reduced)
+    work.depth = elements_of(nest, dot.reduced) * dot.of[1].itemsize
+    return work
 
 
 def _bytes_of(nest: Nest, access: ir.Access) -> int:
@@ -25,22 +32,25 @@ def _bytes_of(nest: Nest, access: ir.Access) -> int:
 
 def work_of_tiling(tiling: MatmulTiling) -> Work:
     program, form, blocks = tiling.program, tiling.form, tiling.blocks
-    programs = estimate(tiling.programs)
-    steps = math.ceil(estimate(tiling.loop.blocks) / estimate(tiling.splits))
-    work = Work(FEW_TOKENS, rows=programs, warps=blocks.warps, steps=steps)
-    work.elements = len(program.dots) * programs * steps * blocks.tokens * blocks.columns * blocks.inner
-    work.is_pipelined, work.registers = tiling.is_pipelined, tiling.live_registers
-    work.read = sum(program.elements(x.axes) * x.stored_as.itemsize for x in program.loads)
-    work.written = sum(program.elements(axes) * x.stored_as.itemsize for x, axes in program.stores.items())
+
+    def size(access: ir.Access) -> int:
+        return program.elements(access.axes) * access.stored_as.itemsize
+
+    is_wide = max(blocks.tokens, blocks.columns) >= 64
+    kind = ONE_TOKEN if blocks.tokens == 1 else GROUP_MMA if is_wide else WARP_MMA
+    work = Work(kind, rows=estimate(tiling.programs), warps=blocks.warps, tokens=blocks.tokens)
+    work.elements = sum(program.elements(dot.axes | dot.reduced) for dot in program.dots)
+    work.read, work.written = sum(map(size, program.loads)), sum(map(size, program.stores))
+    work.steps = math.ceil(estimate(tiling.loop.blocks) / estimate(tiling.splits))
+    work.depth = work.steps * blocks.inner * sum(dot.of[1].itemsize for dot in program.dots)
+    work.shared = tiling.exchange_bytes * tiling.is_pipelined
+    early_steps = math.ceil(estimate(tiling.loop.size) / tiling.statistics_block)
+    work.early_steps = (len(form.passes) - 1) * early_steps
     # Each block of columns reads the tokens again, from L2, and computes with them again.
-    copies = estimate(tiling.columns.blocks)
-    for values in program.computed_in_passes(form.inner):
-        for value in values:
-            is_shared = value.axes.isdisjoint(form.columns)
-            if isinstance(value, ir.Load):
-                work.reread += is_shared * copies * program.elements(value.axes) * value.stored_as.itemsize
-            elif isinstance(value, ir.Apply | ir.Round):
-                op = value.op if isinstance(value, ir.Apply) else "to_dtype"
-                work.count(op, programs * steps * tiling.block_of(value.axes))
-    work.count("statistics", (len(form.passes) - 1) * math.ceil(estimate(tiling.loop.size) / tiling.statistics_block))
+    for value in (x for values in program.computed_in_passes(form.inner) for x in values):
+        if isinstance(value, ir.Load) and value.axes.isdisjoint(form.columns):
+            work.reread += estimate(tiling.columns.blocks) * size(value)
+        elif isinstance(value, ir.Apply | ir.Round):
+            cost = _OF_A_FUNCTION if ir.is_expensive(value) else 1
+            work.count("add", cost * work.rows * work.steps * tiling.block_of(value.axes))
     return work

@@ -14,6 +14,8 @@ _FACTOR = 16
 
 def other_sizes(kernels: Kernels) -> list[dict[sympy.Symbol, int]]:
     """All sizes a factor up and down, and then the number of rows down to one."""
+    if kernels.only_for:
+        return []  # It is planned for the most tokens that it gets, and fewer only help it.
     dims = [dim for tiling in kernels.launches[0] for dim in tiling.dims]
     usual = {symbol: estimate(symbol) for symbol in _symbols_of(dims)}
     found = [

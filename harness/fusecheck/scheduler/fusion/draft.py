@@ -199,7 +199,7 @@ class Graph:
 
     def merge(self, parts: Sequence[Snode], kernels: Kernels) -> None:
         """`between(parts)` must not be None."""
-        merged: Snode = BlockNode(self.scheduler, unfused(parts), kernels)
+        merged: Snode = BlockNode(self.scheduler, parts, kernels)
         if type(parts[0]) is FusedSchedulerNode and len(parts) == 1:
             merged.group = parts[0].group  # The same loops, as Inductor spells them.
         earlier, later = self.between(parts) or ([], [])

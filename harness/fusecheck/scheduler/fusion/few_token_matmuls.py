@@ -8,7 +8,8 @@ tried under `max-autotune`, one matmul at a time.
 
 Fix: for up to 64 tokens, a block kernel streams each weight once. Matmuls that read one input share
 a launch, and take in the kernels before and after them where the cost model expects a gain. If a
-weight has too few columns for the GPU, programs share its inner size.
+weight has too few columns for the GPU, programs share its inner size. With a dynamic token count
+the graph has both forms, and chooses between them in each call.
 
 Safe because: the products are added in float32, in a fixed order and without atomics. A value is
 rounded wherever stock would have stored it, and no weight is copied.
@@ -18,18 +19,27 @@ Limit: it acts on Hopper GPUs, for weights of bf16, fp16 or fp8 with static side
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import sympy
+from torch._inductor import config
+from torch._inductor.virtualized import V
 
 from ..blocks.dtypes import Unsupported
-from ..blocks.kernels import Kernels
+from ..blocks.kernels import FewTokens, Kernels
 from ..blocks.matmul.calls import operands_of
 from ..blocks.matmul.plan import candidates
-from ..compat.nodes import unfused
+from ..blocks.program import estimate, supposing
+from ..compat.nodes import STOCK_COMPOSITES, option, unfused
 from ..compat.protocols import Snode
 from ..cost.merges import best_of
 from .draft import Graph, is_candidate, late_rule
 
 log = logging.getLogger("fusecheck.scheduler")
 
+_MOST_TOKENS = 64
+_TOKENS_OF_A_SERVER = 32
+"""For a graph that is compiled on a large batch. A block of 64 would slow the smallest down."""
 _MOST_SIBLINGS, _FARTHEST, _MOST_NODES = 4, 16, 16
 _DOUBT = 0.25
 """Most of either side's time goes to the same weights, so the model's errors largely cancel."""
@@ -37,28 +47,55 @@ _DOUBT = 0.25
 
 @late_rule
 def generate_matmuls(graph: Graph) -> None:
+    branch = None
     for node in graph.nodes:
-        if graph.holder[node.get_nodes()[0].get_name()] is node and _input_of(node):
-            _merge_around(graph, node)
+        if graph.holder[node.get_nodes()[0].get_name()] is not node or not _input_of(node):
+            continue
+        tokens = V.graph.sizevars.simplify(sympy.sympify(node.node.get_size()[0]))
+        if tokens.is_Integer:
+            if tokens <= _MOST_TOKENS:
+                _merge_around(graph, node, None)
+        elif (few := _when_few(tokens)) and few == (branch := branch or few):
+            with supposing({few.size: few.most}):
+                _merge_around(graph, node, few)
 
 
-def _merge_around(graph: Graph, first: Snode) -> None:
+def _when_few(tokens: sympy.Expr) -> FewTokens | None:
+    """A graph branches on one of its inputs. One that trains on many tokens is left as it is."""
+    factor, size = tokens.as_coeff_Mul()
+    if not any(size is x for x in V.graph.graph_inputs.values()) or not _can_branch():
+        return None
+    usual = estimate(tokens)
+    if usual > _MOST_TOKENS and not V.graph.is_inference:
+        return None
+    block = _TOKENS_OF_A_SERVER if usual > _MOST_TOKENS else max(16, 1 << (usual - 1).bit_length())
+    most = block // int(factor)
+    return FewTokens(size, most) if most >= V.graph.sizevars.shape_env.var_to_range[size].lower else None
+
+
+def _can_branch() -> bool:
+    return not (config.memory_planning or option("fx_wrapper", False))
+
+
+def _merge_around(graph: Graph, first: Snode, few: FewTokens | None) -> None:
     """It takes in one neighbour after another, as long as each adds to the gain."""
-    siblings = [x for x in graph.after(first, _FARTHEST) if _input_of(x) == _input_of(first)]
-    parts, (most, best) = [first], _best(graph, [first])
+    source = _input_of(first)
+    siblings = [x for x in graph.after(first, _FARTHEST) if _input_of(x) == source]
+    del siblings[_MOST_SIBLINGS - 1 :]
+    parts, (most, best) = [first], _best(graph, [first], few)
     tried = {first}
 
-    def offer(*nodes: Snode) -> None:
+    def offer(*nodes: Snode) -> bool:
         nonlocal parts, most, best
         tried.update(nodes)
-        gain, kernels = _best(graph, more := graph.in_order([*parts, *nodes]))
-        if gain > most:
+        gain, kernels = _best(graph, more := graph.in_order([*parts, *nodes]), few)
+        if is_better := gain > most:
             parts, most, best = more, gain, kernels
+        return is_better
 
-    if siblings and (whole := siblings[: _MOST_SIBLINGS - 1]):
-        offer(*whole)
-    for sibling in (x for x in siblings[: _MOST_SIBLINGS - 1] if x not in parts and len(siblings) > 1):
-        offer(sibling)
+    if len(siblings) < 2 or not offer(*siblings):
+        for sibling in siblings:
+            offer(sibling)
     while neighbour := next((x for x in _neighbours(graph, parts) if x not in tried), None):
         offer(neighbour)
     if best and most > 0:
@@ -84,13 +121,15 @@ def _neighbours(graph: Graph, parts: Sequence[Snode]) -> Iterator[Snode]:
                 yield producer
 
 
-def _best(graph: Graph, parts: Sequence[Snode]) -> tuple[float, Kernels | None]:
+def _best(graph: Graph, parts: Sequence[Snode], few: FewTokens | None) -> tuple[float, Kernels | None]:
     try:
         if len(nodes := unfused(parts)) > _MOST_NODES or graph.ends_stocks_sum(parts):
             raise Unsupported("too many nodes, or the end of stock's sum")
         if graph.between(parts) is None:
             raise Unsupported("something else must run in between")
-        return best_of(candidates(nodes), parts, _DOUBT)
+        if few and any(type(part).__name__ in STOCK_COMPOSITES for part in parts):
+            raise Unsupported("stock generates this kernel in a way of its own")
+        return best_of([replace(x, only_for=few) for x in candidates(nodes)], parts, _DOUBT)
     except Unsupported as obstacle:
         log.debug("%s stay apart: %s", [part.get_name() for part in parts], obstacle)
         return float("-inf"), None

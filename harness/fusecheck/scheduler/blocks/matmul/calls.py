@@ -1,4 +1,4 @@
-"""A call to cuBLAS as a nest of loops, if it multiplies few tokens by a weight."""
+"""A call to cuBLAS as a nest of loops, if it multiplies tokens by a weight."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +10,8 @@ from torch._inductor.virtualized import V
 
 from ...compat.protocols import Snode
 from .. import dtypes, ir
-from ..program import estimate
 from ..trace import Nest
 
-MOST_TOKENS = 64
 _LEAST_SIDE = 256
 """Smaller weights were not measured."""
 _HOPPER = 9
@@ -46,8 +44,7 @@ def operands_of(node: Snode) -> dict[str, Any] | None:
     fits = all(sympy.sympify(x).is_Integer and x >= _LEAST_SIDE for x in operands["weight"].get_size())
     shapes = {"token_scale": (tokens, 1), "column_scale": (1, columns), "bias": (tokens, columns)}
     broadcasts = all(_broadcasts(operands[x], shapes[x]) for x in shapes if x in operands)
-    is_few = 0 < estimate(tokens) <= MOST_TOKENS and sympy.sympify(tokens).is_Integer
-    return operands if fits and broadcasts and is_few else None
+    return operands if fits and broadcasts and tokens != 0 else None
 
 
 def _is_plain(options: dict[str, Any]) -> bool:

@@ -64,6 +64,8 @@ class MatmulSource(Source):
         x, weight = map(self._factor, (value.operand, value.weight), value.of)
         if blocks.tokens == 1:
             return self._line(f"{total} += {x}.to(tl.float32) * {weight}.to(tl.float32)")
+        if not self._tiling.form.tokens:
+            x = f"tl.broadcast_to({x}, {[blocks.tokens, blocks.inner]})"
         left, right = (weight, x) if blocks.weights_first else (x, weight)
         run = f", max_num_imprecise_acc={min(blocks.inner, _FLOAT8_RUN)}"
         options = run if value.of[0].itemsize == 1 else ""
@@ -84,7 +86,9 @@ class MatmulSource(Source):
             return super()._reduced(value, block)
         if blocks.tokens == 1:
             return f"tl.sum({block}, 1)[None, :]"
-        return f"tl.trans({block})" if blocks.weights_first else block
+        block = f"tl.trans({block})" if blocks.weights_first else block
+        # A lone token was repeated, so all rows are the same.
+        return block if self._tiling.form.tokens else f"tl.max({block}, 0, keep_dims=True)"
 
     def _eviction(self, load: ir.Load) -> str | None:
         """Every program reads the tokens, and only one reads a weight."""

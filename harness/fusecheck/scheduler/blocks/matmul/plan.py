@@ -16,14 +16,11 @@ from ..trace import Nest, nests_of
 from .calls import nest_of
 from .tiling import Blocks, Form, MatmulTiling
 
-_ONE_TOKEN = Blocks(1, 4, 1024, 4, 1), Blocks(1, 8, 512, 4, 1)
-_TENSOR_CORES = (
-    Blocks(16, 16, 256, 2, 5),
-    Blocks(16, 32, 256, 4, 5),
-    Blocks(16, 64, 128, 4, 5),
-    Blocks(16, 32, 128, 4, 4),
-)
-_SPLITS = 2, 4, 8
+# These are the best of sweeps on an H100. An inner size counts 16-bit weights.
+ONE_TOKEN = Blocks(1, 8, 1024, 8, 1), Blocks(1, 4, 2048, 8, 1), Blocks(1, 4, 512, 4, 1)
+TENSOR_CORES = Blocks(16, 64, 128, 4, 5), Blocks(16, 32, 128, 4, 5), Blocks(64, 16, 256, 4, 5)
+SPLITS = 4, 8
+_LEAST_STAGES = 3
 
 
 def candidates(nodes: Sequence[Snode]) -> list[Kernels]:
@@ -38,11 +35,7 @@ def candidates(nodes: Sequence[Snode]) -> list[Kernels]:
         members = [nest for nest in nests if nest in before or nest in group]
         own = stored - {nest.store.buffer for nest in before if forms}
         forms.append(Form(Program(members, own, Space(members))))
-    found = []
-    for blocks in _blocks_for(forms[0]):
-        first, *others = tilings = [MatmulTiling(form, device, blocks) for form in forms]
-        if all(tiling.is_within_budget for tiling in tilings):
-            found.append(Kernels(first, beside=[*others]))
+    found = [Kernels(first, beside=[*others]) for first, *others in _tilings(forms, device)]
     if len(calls) == 1 and len(forms[0].passes) == 1:
         found += _split(before, groups[0], stored, device)
     return found
@@ -67,12 +60,28 @@ def _sides(nests: Sequence[Nest], calls: Sequence[Nest]) -> tuple[list[Nest], li
     return before, groups
 
 
+def _tilings(forms: Sequence[Form], device: Device, splits: int = 1) -> Iterator[list[MatmulTiling]]:
+    """Each candidate with as many of its stages as fit."""
+    for blocks in _blocks_for(forms[0]):
+        for stages in range(blocks.stages, min(blocks.stages, _LEAST_STAGES) - 1, -1):
+            chosen = replace(blocks, stages=stages, splits=splits)
+            tilings = [MatmulTiling(form, device, chosen) for form in forms]
+            if all(tiling.is_within_budget for tiling in tilings):
+                yield tilings
+                break
+
+
 def _blocks_for(form: Form) -> Iterator[Blocks]:
-    if not form.tokens:
-        return iter(_ONE_TOKEN)
-    tokens = max(16, 1 << (form.program.elements(form.tokens) - 1).bit_length())
-    longer = 2 // form.weights[0].stored_as.itemsize or 1
-    return (replace(x, tokens=tokens, inner=x.inner * longer) for x in _TENSOR_CORES)
+    program, dot, weight = form.program, form.program.dots[0], form.weights[0]
+    tokens = max(16, 1 << (program.elements(form.tokens) - 1).bit_length())
+    strides = program.axes.strides(weight.index)
+    # Only Hopper's widest instruction is fast with fp8, or with a weight that is transposed.
+    is_plain = dot.of[1].itemsize == 2 and any(strides.get(axis) == 1 for axis in form.inner)
+    if not form.tokens and is_plain:
+        yield from (x for x in ONE_TOKEN if x.inner < 2 * program.elements(form.inner))
+    for blocks in TENSOR_CORES:
+        if blocks.tokens <= tokens and (is_plain or max(tokens, blocks.columns) >= 64):
+            yield replace(blocks, tokens=tokens, inner=blocks.inner * 2 // dot.of[1].itemsize)
 
 
 def _split(
@@ -93,12 +102,11 @@ def _split(
         return
     try:
         form = Form(Program(earlier, stored, Space(earlier), {product: SPLIT * width + place}))
-        for splits in _SPLITS:
+        for splits in SPLITS:
             later = [_finish(call, dot, place, width, splits), *after]
             finish = Tiling(Program(later, stored, Space(later)), device)
-            for blocks in _blocks_for(form):
-                main = MatmulTiling(form, device, replace(blocks, splits=splits))
-                if main.is_within_budget and estimate(main.loop.blocks) >= 2 * splits:
+            for (main,) in _tilings([form], device, splits):
+                if main.blocks.tokens > 1 and estimate(main.loop.blocks) >= 2 * splits:
                     yield Kernels(main, finish, width)
     except Unsupported:
         return
