@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fixtures import further_models
+from fixtures import decoding, further_models
 from fixtures.corpus import NAMES
 from fusecheck.bench.results import Report, Row
 from fusecheck.bench.run import run
@@ -54,6 +54,16 @@ PARTS = {
         trial(f"everyday:{name}", **params)
         for name in EVERYDAY
         for params in ({}, *VARIANTS.get(name, ()))
+    ],
+    "decode": [trial("decoding:decode_step", name=name) for name in decoding.NAMES],
+    "shards": [
+        trial("few_tokens:layer_shard", tokens=tokens, weights=weights)
+        for tokens in (1, 16, 64)
+        for weights in ("bfloat16", "fp8")
+    ],
+    "losses": [
+        trial("losses:projection_loss", **params)
+        for params in ({}, {"form": "z_loss"}, {"hidden": 4096, "vocabulary": 128256})
     ],
     "seams": [x for name, cases in TABLES.items() if name != "harm" for x in cases],
     "small": [x for x in at_token_counts() if "transformers" not in x.workload][::3],

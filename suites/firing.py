@@ -59,6 +59,8 @@ FIRING = {
     "short_rows": Run("everyday.py:bias_norm"),
     "long_rows": Run("everyday.py:vocabulary_softmax", {"rows": 512}),
     "tiled_casts": Run("everyday.py:images_to_channels_last"),
+    "few_token_matmuls": Run("few_tokens.py:feed_forward"),
+    "chunked_loss": Run("losses.py:projection_loss", {"hidden": 256, "vocabulary": 32003}),
     "shared_launches": Run("everyday.py:rope_cache_write", {"tokens": 16}),
 }
 NEEDED = [fix.name for fix in FIXES if fix.is_needed()]

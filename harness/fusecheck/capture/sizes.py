@@ -15,7 +15,9 @@ _LETTERS = "nmkpqrtvw"
 
 
 class Sizes:
-    def __init__(self, graph: Any, parameters: Mapping[str, int], supposed: Mapping[Any, int]) -> None:
+    def __init__(
+        self, graph: Any, parameters: Mapping[str, int], supposed: Mapping[Any, int]
+    ) -> None:
         """`supposed` has values that replace those which the graph was compiled with."""
         self._graph, self._parameters = graph, parameters
         self._sizevars = sizevars = graph.sizevars

@@ -30,7 +30,9 @@ def microseconds(work: Work, device: Device, c: Mapping[str, float] | None = Non
     dram = moved / (c[f"{work.kind}_bandwidth"] * device.bytes_per_microsecond)
     if work.kind == CUBLAS:
         # A small weight gives it too few programs to hide a long loop.
-        loop = c["cublas_loop"] * min(work.depth, c["cublas_depth"]) / (1 + moved / c["cublas_small"])
+        loop = (
+            c["cublas_loop"] * min(work.depth, c["cublas_depth"]) / (1 + moved / c["cublas_small"])
+        )
         return c["cublas_launch"] + dram * (1 + c["cublas_token"] * work.tokens) + loop
     per_sm = math.ceil(work.rows / device.sm_count)
     resident = min(device.shared_bytes // max(work.shared, 1), _WARPS_OF_AN_SM // work.warps)

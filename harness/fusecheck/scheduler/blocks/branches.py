@@ -43,11 +43,17 @@ def _branch(header: str) -> Iterator[None]:
 def _generate_as_stock(parts: Sequence[Snode], dying: OrderedSet[str]) -> None:
     scheduler = V.graph.scheduler
     real = scheduler.mutation_real_name
-    last_users = {real.get(name, name): x for x in parts for name in x.used_or_aliased_buffer_names()}
-    scheduler.name_to_fused_node.update({x.get_name(): part for part in parts for x in part.get_nodes()})
+    last_users = {
+        real.get(name, name): x for x in parts for name in x.used_or_aliased_buffer_names()
+    }
+    scheduler.name_to_fused_node.update(
+        {x.get_name(): part for part in parts for x in part.get_nodes()}
+    )
     for part in parts:
         scheduler.enter_context(part)
-        scheduler.buffer_names_to_free.update(x for x in dying if last_users.get(x, parts[-1]) is part)
+        scheduler.buffer_names_to_free.update(
+            x for x in dying if last_users.get(x, parts[-1]) is part
+        )
         if part.is_extern():
             scheduler.codegen_extern_call(part)
         else:

@@ -3,8 +3,11 @@
 from collections import Counter
 from typing import Any
 
+from torch._inductor import config
 from torch._inductor.codegen.common import KernelArgs
 from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.codegen.wrapper import can_match_buffer_size
+from torch._inductor.ir import FixedLayout
 from torch._inductor.virtualized import V
 
 from ...common.patches import Patches
@@ -39,11 +42,32 @@ def _reuse_own_inputs(kernel: TritonKernel, tiling: Tiling, shared: set[str]) ->
         ):
             continue
         old = _inductors_choice(kernel, nest.nodes[-1], program.nodes, loaded_once)
+        if old is None and tiling.is_long_row and not any(x.mutated for x in program.nests):
+            old = next((x for x in loads if _dies_as_large(x, nest.nodes[-1], program.nodes)), None)
         is_free = old in loads and old not in kernel.inplace_update_buffers.values()
         if is_free and program.reads_only_where_it_writes(old, store):
             kernel.inplace_update_buffers[store.buffer] = old
             kernel.args.make_inplace(old, store.buffer)
             kernel.mutations.update((old, store.buffer))
+
+
+def _dies_as_large(name: str, node: Snode, nodes: list[Snode]) -> bool:
+    """Inductor asks only about a node's own inputs, and misses one that it gets through another."""
+    scheduler, result = V.graph.scheduler, node.node
+    buffer = scheduler.name_to_buf.get(name)
+    if not (buffer and config.inplace_buffers and V.graph.wrapper_code.can_reuse(buffer, node)):
+        return False
+    readers = {user.node.get_name() for user in buffer.users} - {x.get_name() for x in nodes}
+    are_own = all(
+        type(x.get_output_spec()) is FixedLayout and x.should_allocate()
+        for x in (buffer.node, result)
+    )
+    return (
+        are_own
+        and readers <= scheduler.completed_operations
+        and not (buffer.get_aliases() or buffer.node.is_no_op())
+        and can_match_buffer_size(buffer.node, result)
+    )
 
 
 def _inductors_choice(

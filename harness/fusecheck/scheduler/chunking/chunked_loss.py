@@ -43,7 +43,7 @@ log = logging.getLogger("fusecheck.scheduler")
 ROWS = 4096
 """With fewer, adding to the weight's float32 gradient would take longer than the matmul."""
 LEAST_BYTES = 2**28
-_MOST_CHUNKS, _LEAST_WIDENING, _MOST_KEPT = 8, 4, 0.8
+_LEAST_CHUNKS, _MOST_CHUNKS, _LEAST_WIDENING, _MOST_KEPT = 3, 8, 4, 0.9
 
 
 def chunk_losses(module: GraphModule) -> None:
@@ -63,7 +63,11 @@ def _may_be_head(node: Node) -> bool:
     if logits is None or not logits.is_cuda or logits.dtype not in (torch.bfloat16, torch.float32):
         return False
     is_static = all(type(size) is int for size in shape_of(node.args[-1]))
-    return is_static and not free_unbacked_symbols(logits) and typical(logits.shape[0]) >= 2 * ROWS
+    return (
+        is_static
+        and not free_unbacked_symbols(logits)
+        and typical(logits.shape[0]) >= _LEAST_CHUNKS * ROWS
+    )
 
 
 def _chunk(region: Region, build: Builder) -> None:
@@ -78,7 +82,10 @@ def _chunk(region: Region, build: Builder) -> None:
         # The ranks must decide alike, although their shares of the vocabulary may differ.
         if not isinstance(tokens, int):
             raise Refused("ranks may have compiled for different sizes")
-    elif region.words < _LEAST_WIDENING * hidden or typical(tokens) * region.words * itemsize < LEAST_BYTES:
+    elif (
+        region.words < _LEAST_WIDENING * hidden
+        or typical(tokens) * region.words * itemsize < LEAST_BYTES
+    ):
         raise Refused("the logits are small")
     replacements = chunks.replacements()
     _require(tokens >= max(least, count * ROWS // 2), tokens)
@@ -92,7 +99,8 @@ def _least_tokens(region: Region, hidden: int, count: int) -> int:
     has_gradient = bool(transposed) or sum(x.target in PROJECTIONS for x in region.exits) > 1
     gradient = hidden * has_gradient
     total = gradient * 4 / region.head.meta["val"].itemsize
-    while_summing = (total - _MOST_KEPT * gradient) / (_MOST_KEPT - 1 / count)
+    # Unless its gradient overwrites it, a chunk is there twice.
+    while_summing = (total - _MOST_KEPT * gradient) / (_MOST_KEPT - 2 / count)
     while_rounding = (total + gradient) / _MOST_KEPT - gradient
     return math.ceil(max(while_summing, while_rounding))
 

@@ -10,7 +10,8 @@ from torch.fx import Node, map_arg
 
 from .builder import Builder
 from .ops import ADD_PRODUCT, PICK
-from .region import PROJECTIONS, RESHAPES, Refused, Region, are_equal, shape_of
+from .shortcuts import picked, row_sums
+from .region import PROJECTIONS, RESHAPES, Refused, Region, are_equal, is_pointwise, shape_of
 
 aten, prims, collectives = torch.ops.aten, torch.ops.prims, torch.ops._c10d_functional
 EXCHANGES = collectives.all_reduce.default, collectives.wait_tensor.default
@@ -70,7 +71,9 @@ class Chunks:
         return value
 
     def _count(self, length: Any) -> Node:
-        return self._build(prims.iota.default, length, start=0, step=1, dtype=torch.int64, **self._options)
+        return self._build(
+            prims.iota.default, length, start=0, step=1, dtype=torch.int64, **self._options
+        )
 
     def _add_chunk(self, number: int) -> None:
         build, region = self._build, self._region
@@ -85,7 +88,9 @@ class Chunks:
         self._places = build(aten.mul.Tensor, places, is_token)
         states = self._rows_of_input(region.head.args[-2])
         bias = [self._operand(x, region.head) for x in region.head.args[:-2]]
-        logits = build(region.head.target, *bias, states, region.head.args[-1], **region.head.kwargs)
+        logits = build(
+            region.head.target, *bias, states, region.head.args[-1], **region.head.kwargs
+        )
         self._logits, self._rows = logits, {region.head: logits}
         self._results = [self._leave(node) for node in region.exits]
         self._pick_first()
@@ -101,19 +106,6 @@ class Chunks:
         for user in others:
             user.replace_input_with(self._logits, later)
 
-    def _picked(self, rows: Node, index: Node) -> Node:
-        """One element of each row, computed from one of each row of the logits."""
-        build, shape = self._build, shape_of(rows)
-        if not shape or are_equal(shape[-1], 1):
-            return rows
-        if rows is self._logits:
-            return build(PICK, rows, index)
-        if _is_pointwise(rows):
-            picked = lambda x: self._picked(x, index) if isinstance(x.meta["val"], torch.Tensor) else x  # noqa: E731
-            args, kwargs = map_arg((rows.args, rows.kwargs), picked)
-            return build(rows.target, *args, **kwargs)
-        return build(aten.gather.default, build(aten.expand.default, rows, [self._size, shape[-1]]), 1, index)
-
     def _leave(self, node: Node) -> Node:
         """A sum over tokens grows with each chunk, and any other result gets further rows."""
         if node.target is aten.mm.default and (factors := self._factors_over_tokens(node)):
@@ -124,7 +116,9 @@ class Chunks:
             build.origin = node
             total = build(aten.sum.dim_IntList, terms, dims, dtype=torch.float32)
             if node.target is aten.mean.default:
-                total = build(aten.div.Tensor, build(aten.div.Tensor, total, self._tokens), self._region.words)
+                total = build(
+                    aten.div.Tensor, build(aten.div.Tensor, total, self._tokens), self._region.words
+                )
             so_far = self._totals.get(node)
             self._totals[node] = build(aten.add.Tensor, so_far, total) if so_far else total
         else:
@@ -175,7 +169,7 @@ class Chunks:
         if node.target in _REDUCTIONS:
             return self._is_along_rows(node.args[0], (*node.args, None)[1])
         is_known = node.target in (aten.full.default, aten.expand.default, *RESHAPES, *_LOOKUPS)
-        return (is_known or _is_pointwise(node)) and self._region.is_wide(node)
+        return (is_known or is_pointwise(node)) and self._region.is_wide(node)
 
     def _rows_of_input(self, node: Node, shape: Sequence[Any] | None = None) -> Node:
         build, whole = self._build, self._with_unit_tangent(node)
@@ -192,7 +186,9 @@ class Chunks:
         if node in region.backward and node not in self._whole:
             if node is region.tangent:
                 like = node.meta["val"]
-                self._whole[node] = build(aten.full.default, [], 1, dtype=like.dtype, device=like.device)
+                self._whole[node] = build(
+                    aten.full.default, [], 1, dtype=like.dtype, device=like.device
+                )
             else:
                 region.check_linear(node)
                 args, kwargs = map_arg((node.args, node.kwargs), self._with_unit_tangent)
@@ -223,12 +219,16 @@ class Chunks:
             args = [[self._size, width], map_arg(args[1], self._with_unit_tangent)]
         elif target is aten.expand.default:
             args = [self._operand(args[0], node), [self._size, width]]
-        elif _is_pointwise(node):
+        elif is_pointwise(node):
             args, kwargs = map_arg((args, kwargs), lambda x: self._operand(x, node))
         elif target in EXCHANGES and width == 1:
             args[0] = self._rows_of(args[0])
         elif target in _REDUCTIONS and self._is_along_rows(args[0], (*args, None)[1]):
             args = [self._rows_of(args[0]), [1], True]
+            self._build.origin = node
+            is_gradient = target is aten.sum.dim_IntList and node in region.backward
+            if is_gradient and not kwargs and (known := row_sums(self._build, args[0])):
+                return known
         elif target in _LOOKUPS and self._is_along_rows(args[0], [args[1]]):
             tensors = [shape_of(x)[:-1] for x in node.all_input_nodes]
             if not all(all(map(are_equal, x, tensors[0])) for x in tensors):
@@ -237,7 +237,7 @@ class Chunks:
             args[1] = 1
             if target is aten.gather.default and node.args[2] not in region.following:
                 self._build.origin = node
-                return self._picked(args[0], args[2])
+                return picked(self._build, args[0], args[2], self._logits)
         elif target in PROJECTIONS[:1] and self._is_along_rows(args[0], [1]):
             args = [self._rows_of(args[0]), self._with_unit_tangent(args[1])]
         else:
@@ -248,9 +248,3 @@ class Chunks:
     def _is_along_rows(self, source: Node, dims: Sequence[int] | None) -> bool:
         last = len(shape_of(source)) - 1
         return self._region.is_wide(source) and [*(dims or ())] in ([-1], [last])
-
-
-def _is_pointwise(node: Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    is_pure = torch.Tag.nondeterministic_seeded not in tags and "memory_format" not in node.kwargs
-    return (torch.Tag.pointwise in tags and is_pure) or node.target is prims.convert_element_type.default

@@ -42,6 +42,14 @@ def are_equal(first: Any, second: Any) -> bool:
     return bool(statically_known_true(first == second))
 
 
+def is_pointwise(node: Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    is_pure = torch.Tag.nondeterministic_seeded not in tags and "memory_format" not in node.kwargs
+    return (
+        torch.Tag.pointwise in tags and is_pure
+    ) or node.target is prims.convert_element_type.default
+
+
 def reached_from(sources: Iterable[Node]) -> set[Node]:
     found, waiting = set[Node](), [*sources]
     while waiting:
@@ -96,20 +104,22 @@ class Region:
 
     def check_linear(self, node: Node) -> None:
         """A gradient is computed for a tangent of 1 and scaled later, so it must be linear in it."""
-        varying = [at for at, x in enumerate(node.args) if isinstance(x, Node) and x in self.backward]
+        varying = [
+            at for at, x in enumerate(node.args) if isinstance(x, Node) and x in self.backward
+        ]
         if node.target in _PRODUCTS:
             is_linear = len(varying) == 1
         elif terms := _TERMS.get(node.target):
             others = (node.args[at] for at in terms if at not in varying)
-            is_linear = {*varying} <= {*terms} and all(map(_is_zero, others))
+            is_linear = {*varying} <= {*terms} and all(map(is_zero, others))
         else:
             is_linear = node.target in (*_LINEAR, *_QUOTIENTS) and varying == [0]
         if not is_linear or not node.meta["val"].is_floating_point():
             raise Refused(f"{node} may not be linear in the tangent")
 
 
-def _is_zero(value: Any) -> bool:
+def is_zero(value: Any) -> bool:
     if not isinstance(value, Node):
         return bool(value == 0)
     position = {aten.full.default: 1, aten.scalar_tensor.default: 0}.get(value.target)
-    return position is not None and _is_zero(value.args[position])
+    return position is not None and is_zero(value.args[position])

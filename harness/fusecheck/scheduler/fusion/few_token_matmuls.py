@@ -70,7 +70,11 @@ def _when_few(tokens: sympy.Expr) -> FewTokens | None:
         return None
     block = _TOKENS_OF_A_SERVER if usual > _MOST_TOKENS else max(16, 1 << (usual - 1).bit_length())
     most = block // int(factor)
-    return FewTokens(size, most) if most >= V.graph.sizevars.shape_env.var_to_range[size].lower else None
+    return (
+        FewTokens(size, most)
+        if most >= V.graph.sizevars.shape_env.var_to_range[size].lower
+        else None
+    )
 
 
 def _can_branch() -> bool:
@@ -111,7 +115,12 @@ def _input_of(node: Snode) -> tuple[str, str] | None:
 def _neighbours(graph: Graph, parts: Sequence[Snode]) -> Iterator[Snode]:
     """The kernels that follow the matmuls, and then those whose results only `parts` read."""
     calls = {part.get_name() for part in parts if part.is_extern()}
-    results = (x for part in parts if part.is_extern() or calls & part.ancestors for x in part.get_buffer_names())
+    results = (
+        x
+        for part in parts
+        if part.is_extern() or calls & part.ancestors
+        for x in part.get_buffer_names()
+    )
     yield from (x for x in graph.readers(results) if not x.is_reduction())
     for call in (part for part in parts if part.is_extern()):
         for name in (dep.name for dep in call.read_writes.reads):
@@ -121,7 +130,9 @@ def _neighbours(graph: Graph, parts: Sequence[Snode]) -> Iterator[Snode]:
                 yield producer
 
 
-def _best(graph: Graph, parts: Sequence[Snode], few: FewTokens | None) -> tuple[float, Kernels | None]:
+def _best(
+    graph: Graph, parts: Sequence[Snode], few: FewTokens | None
+) -> tuple[float, Kernels | None]:
     try:
         if len(nodes := unfused(parts)) > _MOST_NODES or graph.ends_stocks_sum(parts):
             raise Unsupported("too many nodes, or the end of stock's sum")

@@ -27,7 +27,10 @@ _OPERANDS = {
 def operands_of(node: Snode) -> dict[str, Any] | None:
     """By their roles. None unless a block kernel can do this node's work."""
     call = node.node
-    if type(call) is not inductor_ir.ExternKernelOut or type(call.layout) is not inductor_ir.FixedLayout:
+    if (
+        type(call) is not inductor_ir.ExternKernelOut
+        or type(call.layout) is not inductor_ir.FixedLayout
+    ):
         return None
     op = str(call.python_kernel_name).removeprefix("extern_kernels.")
     if op not in _OPERANDS or call.constant_args or not _is_plain(call.kwargs):
@@ -41,14 +44,18 @@ def operands_of(node: Snode) -> dict[str, Any] | None:
     if not factors <= {*(_FLOAT8 if op == "_scaled_mm" else dtypes.HALVES)}:
         return None
     tokens, columns = call.get_size()
-    fits = all(sympy.sympify(x).is_Integer and x >= _LEAST_SIDE for x in operands["weight"].get_size())
+    fits = all(
+        sympy.sympify(x).is_Integer and x >= _LEAST_SIDE for x in operands["weight"].get_size()
+    )
     shapes = {"token_scale": (tokens, 1), "column_scale": (1, columns), "bias": (tokens, columns)}
     broadcasts = all(_broadcasts(operands[x], shapes[x]) for x in shapes if x in operands)
     return operands if fits and broadcasts and tokens != 0 else None
 
 
 def _is_plain(options: dict[str, Any]) -> bool:
-    factors = {name: x for name, x in options.items() if name not in ("out_dtype", "use_fast_accum")}
+    factors = {
+        name: x for name, x in options.items() if name not in ("out_dtype", "use_fast_accum")
+    }
     return all(name in ("alpha", "beta") and x == 1 for name, x in factors.items())
 
 
@@ -89,13 +96,19 @@ def _traced(node: Snode, operands: dict[str, Any]) -> Nest:
 
     def load(role: str, *at: sympy.Expr) -> ir.Load:
         tensor = operands[role]
-        return values.add(ir.Load(index_into(tensor, *at), (), tensor.get_name(), tensor.get_dtype()))
+        return values.add(
+            ir.Load(index_into(tensor, *at), (), tensor.get_name(), tensor.get_dtype())
+        )
 
     x, weight = load("x", token, inner), load("weight", inner, column)
-    result: ir.Value = values.add(ir.Dot("sum", x, (inner,), weight, (x.stored_as, weight.stored_as)))
+    result: ir.Value = values.add(
+        ir.Dot("sum", x, (inner,), weight, (x.stored_as, weight.stored_as))
+    )
     for role, op in (("token_scale", "mul"), ("column_scale", "mul"), ("bias", "add")):
         if role in operands:
             result = values.apply(op, result, load(role, token, column))
     result = values.cast(result, dtypes.in_registers(call.get_dtype()))
-    values.add(ir.Store(index_into(call, token, column), (), call.get_name(), call.get_dtype(), result))
+    values.add(
+        ir.Store(index_into(call, token, column), (), call.get_name(), call.get_dtype(), result)
+    )
     return Nest([node], sizes, values.all())

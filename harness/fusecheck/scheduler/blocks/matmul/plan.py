@@ -60,7 +60,9 @@ def _sides(nests: Sequence[Nest], calls: Sequence[Nest]) -> tuple[list[Nest], li
     return before, groups
 
 
-def _tilings(forms: Sequence[Form], device: Device, splits: int = 1) -> Iterator[list[MatmulTiling]]:
+def _tilings(
+    forms: Sequence[Form], device: Device, splits: int = 1
+) -> Iterator[list[MatmulTiling]]:
     """Each candidate with as many of its stages as fit."""
     for blocks in _blocks_for(forms[0]):
         for stages in range(blocks.stages, min(blocks.stages, _LEAST_STAGES) - 1, -1):

@@ -71,7 +71,11 @@ class Form:
             if not any(value.axes <= side for side in (before, after, weight)):
                 yield "a value that lies on no side of the matmul"
             if isinstance(value, ir.Dot):
-                if (value.operand.axes, value.weight.axes, value.reduced) != (before, weight, inner):
+                if (value.operand.axes, value.weight.axes, value.reduced) != (
+                    before,
+                    weight,
+                    inner,
+                ):
                     yield "matmuls of several shapes"
                 if value not in self.passes[-1]:
                     yield "a reduction that outlasts the matmul"
@@ -87,7 +91,10 @@ class Form:
         axes = self.program.axes
         strides = axes.strides(load.index)
         start = sympy.expand(load.index - sum(step * axis for axis, step in strides.items()))
-        lengths = [start, *(axes.sizes[axis] if step == 1 else step for axis, step in strides.items())]
+        lengths = [
+            start,
+            *(axes.sizes[axis] if step == 1 else step for axis, step in strides.items()),
+        ]
         vector = VECTOR_BYTES // load.stored_as.itemsize
         is_aligned = all(x.is_Integer and x % vector == 0 for x in lengths)
         return is_aligned and 1 in strides.values() and load.buffer not in V.graph.unaligned_buffers
