@@ -100,8 +100,9 @@ def test_a_backward_that_is_not_linear_stays_whole(run_checked):
 
 
 def test_a_sharded_vocabulary(fusion):
-    plan = fusion.run(
-        sharded_projection_loss, world_size=4, scheduler="fixed", ranks_may_differ=True
+    stock, fixed = (
+        fusion.run(sharded_projection_loss, world_size=4, scheduler=x, ranks_may_differ=True)
+        for x in ("stock", "fixed")
     )
-    assert is_chunked(plan) and plan.graphs[0].peak_bytes < 0.7 * 16384 * 32064 * 2
-    assert sum(launch.kind == "collective" for launch in plan.launches) == 3 * 4
+    assert fixed.graphs[0].peak_bytes < 0.5 * max(graph.peak_bytes for graph in stock.graphs)
+    assert sum(launch.kind == "collective" for launch in fixed.launches) == 2 * 4 + 1

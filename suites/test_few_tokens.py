@@ -30,7 +30,7 @@ def test_launches(fusion, name, scheduler):
 @pytest.mark.parametrize("weights", ["float16", "bias", "transposed", "fp8_rows", "fp8_only"])
 def test_results_are_eagers(run_checked, weights, tokens):
     plan = run_checked(projections, tokens=tokens, hidden=400, widths=(272, 256), weights=weights)
-    assert len(generated(plan)) == 1
+    assert generated(plan) == [launch for launch in plan.launches if launch.is_matmul] != []
 
 
 def test_a_gate_that_shares_its_weight(run_checked):

@@ -23,6 +23,7 @@ _QUOTIENTS = aten.div.Tensor, aten.div.Scalar
 _TERMS = {
     **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor), (0, 1)),
     **dict.fromkeys((aten.scatter.src, aten.scatter_add.default), (0, 3)),
+    **dict.fromkeys((aten.select_scatter.default, aten.slice_scatter.default), (0, 1)),
     aten.where.self: (1, 2),
 }
 """For an op that is linear in several arguments together, their positions."""
