@@ -27,6 +27,10 @@ EVERYDAY = (
     *("norm_router_pad", "rope_cache_write", "router_top_k", "float8_layouts"),
     *("pool_gradient", "images_to_channels_last", "bias_norm", "position_bias"),
 )
+HARD = (
+    *("odd_image_bias", "norm_then_pool", "bucketed_bias", "draft_head_two_losses"),
+    *("checkpointed_twice", "three_axis_rotary"),
+)
 VARIANTS: dict[str, list[dict[str, Any]]] = {
     "token_loss": [
         {"vocabulary": 128256},
@@ -64,6 +68,10 @@ PARTS = {
     "losses": [
         trial("losses:projection_loss", **params)
         for params in ({}, {"form": "z_loss"}, {"hidden": 4096, "vocabulary": 128256})
+    ],
+    "hard": [
+        trial("hard_pieces:long_softmax", rows=8192),
+        *(trial(f"hard_pieces:{name}") for name in HARD),
     ],
     "seams": [x for name, cases in TABLES.items() if name != "harm" for x in cases],
     "small": [x for x in at_token_counts() if "transformers" not in x.workload][::3],

@@ -1,4 +1,4 @@
-"""Time every candidate for matmuls of few tokens on a GPU, and fit their cost. See docs/costs.md."""
+"""Time the candidates for matmuls of few tokens on a GPU, and fit their cost. See docs/costs.md."""
 
 import argparse
 import dataclasses
@@ -43,7 +43,7 @@ def _cases() -> Iterator[dict[str, Any]]:
 
 
 def _compiled(params: dict[str, Any], choice: int) -> tuple[Launcher, list[Any], list[Work]] | None:
-    """The case as one of its candidates, or as stock's kernels. None if it has no such candidate."""
+    """The case as one of its candidates, or as stock's kernels. None if it has too few."""
     import torch
     from torch._inductor.compile_fx import compile_fx
 

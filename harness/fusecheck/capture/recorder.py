@@ -33,6 +33,7 @@ from .step.totals import Totals
 from .step.watch import EagerWatch, current_stream
 
 _FRAMES, _BACKWARDS = "_compile.compile_inner", "compile_fx.<locals>.bw_compiler"
+_OF_BOTH_SIDES = "recompiled", "cuda_graphs", "not_in_cuda_graphs", "tokens", "copied_bytes"
 
 
 class Recorder:
@@ -150,7 +151,6 @@ class Recorder:
         self._provenance.clear()
         compile_id = CompileContext.current_compile_id()
         described.graph.recompiled = bool(compile_id and compile_id.frame_compile_id)
-        described.graph.calls = 0
         self._by_lowering[graph] = described
         return result
 
@@ -168,18 +168,20 @@ class Recorder:
                 copied = (x for at, x in enumerate(described.input_bytes) if at not in static)
                 graph.copied_bytes = sum(copied) * bool(graph.cuda_graphs)
             # Only now, since code that Triton rejects may be generated again without some fix.
-            self._positions[id(graph)] = len(self.graphs)
-            self.graphs.append(graph)
-            if self._on_graph:
-                self._on_graph(graph)
+            self._list(graph)
+
+    def _list(self, graph: Graph) -> None:
+        self._positions[id(graph)], graph.calls = len(self.graphs), 0
+        self.graphs.append(graph)
+        if self._on_graph:
+            self._on_graph(graph)
 
     def _listed(self, other: Described, first: Graph) -> Described:
         """The other side of a graph's branch joins the plan, as a graph, when it first runs."""
         if id(graph := other.graph) not in self._positions:
-            for name in ("recompiled", "cuda_graphs", "tokens", "copied_bytes"):
+            for name in _OF_BOTH_SIDES:
                 setattr(graph, name, getattr(first, name))
-            self._positions[id(graph)], graph.calls = len(self.graphs), 0
-            self.graphs.append(graph)
+            self._list(graph)
         return other
 
     def _call(self, stock: Callable[..., Any], compiled: Any, inputs: list[Any]) -> Any:

@@ -54,7 +54,7 @@ class Work:
     shared: int = 0
     early_steps: int = 0
     """For a matmul of few tokens: their number, the bytes of weights that one column of a program
-    takes, a program's shared memory, and its steps through the tokens before it reaches a weight."""
+    takes, a program's shared memory, and its steps through the tokens before any weight."""
 
     def count(self, op: str, elements: float) -> None:
         self.ops[op] = self.ops.get(op, 0) + elements

@@ -114,11 +114,7 @@ class Pricer:
 
 def _has_outgrown(call: Sized) -> bool:
     """Whether a kernel for few tokens is asked about more, for which its graph calls cuBLAS."""
-    return (
-        call.scale > 1
-        and call.operands[-2 if len(call.operands) == 3 else 0][0]
-        > (call.launch.work or {})["tokens"]
-    )
+    return call.scale > 1 and call.result[0] > (call.launch.work or {})["tokens"]
 
 
 def demands_of(call: Sized, machine: Machine) -> tuple[str, list[Demand], str]:

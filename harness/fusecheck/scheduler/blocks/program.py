@@ -368,7 +368,7 @@ class Program:
             raise Unsupported(f"{name} must be complete before it is read")
         nest, store = self._writers[name]
         if load.index != store.index:
-            # A matmul can give any of its columns, as for a gate that shares a weight with its value.
+            # A matmul can give any of its columns, as a gate needs that shares its weight.
             if any(x.reduced and not isinstance(x, ir.Dot) for x in nest.values):
                 raise Unsupported(f"the reduction {name} is read at another place than its own")
             at = {**self._space.places[nest], **_coordinates_of(nest, load.index)}

@@ -1,1 +1,1 @@
-"""Computing a projection and its loss in chunks of rows, in the joint forward and backward graph."""
+"""Computing a projection and its loss in chunks of rows, in the joint graph of a step."""

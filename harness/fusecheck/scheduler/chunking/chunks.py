@@ -10,8 +10,8 @@ from torch.fx import Node, map_arg
 
 from .builder import Builder
 from .ops import ADD_PRODUCT, PICK
-from .shortcuts import picked, row_sums
 from .region import PROJECTIONS, RESHAPES, Refused, Region, are_equal, is_pointwise, shape_of
+from .shortcuts import picked, row_sums
 
 aten, prims, collectives = torch.ops.aten, torch.ops.prims, torch.ops._c10d_functional
 EXCHANGES = collectives.all_reduce.default, collectives.wait_tensor.default

@@ -38,7 +38,10 @@ _gather.register_fake(lambda rows, index: rows.new_empty(index.shape))
 PICK = torch.ops.fusecheck.gather.default
 """Inductor would fuse its own gather into the last user, and keep the logits until then."""
 ADD_PRODUCT = torch.ops.fusecheck.addmm_float32.default
-"""`total + left @ right` in float32, as one matmul over all chunks would add them. The first chunk has no total."""
+"""`total + left @ right` in float32, as one matmul over all chunks would add them.
+
+The first chunk has no total.
+"""
 
 
 @lowers([ADD_PRODUCT])

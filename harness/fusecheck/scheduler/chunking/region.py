@@ -104,7 +104,7 @@ class Region:
             return False
 
     def check_linear(self, node: Node) -> None:
-        """A gradient is computed for a tangent of 1 and scaled later, so it must be linear in it."""
+        """A gradient is computed for a tangent of 1 and scaled later, which needs linear ops."""
         varying = [
             at for at, x in enumerate(node.args) if isinstance(x, Node) and x in self.backward
         ]

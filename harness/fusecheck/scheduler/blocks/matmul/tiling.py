@@ -41,7 +41,7 @@ class Blocks:
 
 
 class Form:
-    """Which axes of a program are its tokens, its columns and its inner size. Raises Unsupported."""
+    """Which of a program's axes are its tokens, columns and inner size. Raises Unsupported."""
 
     def __init__(self, program: Program) -> None:
         self.program, first = program, program.dots[0]
