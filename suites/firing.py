@@ -49,6 +49,7 @@ FIRING = {
     "chunked_writes": Run("overwrites.py:chunks_into_buffer", {"form": "rows"}),
     "embedding_gradients": Run("edge_values.py:repeated_tokens"),
     "half_atomics": Run("everyday.py:position_bias"),
+    "crowded_atomics": Run("hard_pieces.py:crowded_table"),
     "pool_offsets": Run("everyday.py:pool_gradient", {"batch": 2}),
     "joined_in_place": Run("everyday.py:norm_router_pad"),
     "small_top_k": Run("everyday.py:router_top_k"),

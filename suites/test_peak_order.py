@@ -3,6 +3,7 @@
 import pytest
 
 from fixtures.chains import chain
+from fixtures.hard_pieces import checkpointed_twice
 from fixtures.orders import (
     cache_after_attention,
     late_reader,
@@ -23,6 +24,14 @@ def test_a_buffer_is_freed_before_others_are_made(fusion, scheduler):
     with fusion.known_defect(defect, releases=releases(), when=scheduler == "stock"):
         assert plan.graphs[0].peak_bytes < 3 * HIDDEN
     fusion.assert_golden(plan)
+
+
+@pytest.mark.parametrize("scheduler", ["stock", "fixed"])
+def test_recomputed_activations_are_not_held_for_the_end(fusion, scheduler):
+    plan = fusion.run(checkpointed_twice, params={"blocks": 3}, scheduler=scheduler)
+    defect, wide = "the weights' gradients all come last", 8192 * 4096 * 2
+    with fusion.known_defect(defect, releases=releases(), when=scheduler == "stock"):
+        assert plan.graphs[-1].peak_bytes < 6 * wide
 
 
 def test_the_other_order_gives_eagers_result(run_checked):

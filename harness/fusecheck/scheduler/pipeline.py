@@ -114,6 +114,8 @@ LOWERING = (
         instead("pool_gradients.lower_with_pairs"),
         instead("pool_offsets.remember_offsets"),
         instead("pool_offsets.lower"),
+        instead("crowded_atomics.lower"),
+        instead("crowded_atomics.lower_masked"),
         instead("half_atomics.lower"),
         instead("embedding_gradients.lower_masked"),
         instead("embedding_gradients.lower"),

@@ -90,6 +90,7 @@ FIXES = (
     Fix("chunked_loss", "memory", first=(2, 11)),
     Fix("embedding_gradients", "speed"),
     Fix("half_atomics", "speed"),
+    Fix("crowded_atomics", "speed"),
     Fix("pool_offsets", "speed"),
     Fix("joined_in_place", "speed"),
     Fix("small_top_k", "speed"),

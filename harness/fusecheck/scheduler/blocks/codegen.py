@@ -1,6 +1,6 @@
 """Writing a tiled program as Triton. Inductor's own handler spells the elementwise ops."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch._inductor.virtualized import V
 from ..failures import is_strict
 from ..rounding import settled
 from . import ir, totals
+from .candidates import STAGES, STEP
 from .dims import Dim, Role
 from .ir import Value, lookup_symbol, needed_for, symbol
 from .layouts import broadcast_loads
@@ -26,14 +27,25 @@ _ALIGNED, _PLACE = symbol("aligned"), symbol("interior_place")
 class Source:
     """Fills the body of `kernel`, which must be the current one."""
 
-    def __init__(self, kernel: TritonKernel, tiling: Tiling, workspace_pointer: str | None) -> None:
+    def __init__(
+        self,
+        kernel: TritonKernel,
+        tiling: Tiling,
+        workspace_pointer: str | None,
+        others: Sequence[Tiling] = (),
+    ) -> None:
+        """If there are `others`, the autotuner supplies the constants of the loop."""
         self._kernel, self._tiling, self._workspace_pointer = kernel, tiling, workspace_pointer
         self._program = tiling.program
         self._names: dict[Value, Any] = {}
         self._broadcast = broadcast_loads(tiling)
         self._masks: dict[Dim, str] = {}
-        self._blocks, self._places = {dim: dim.block for dim in tiling.dims}, tiling.places
-        self._stages = 3 if tiling.is_pipelined else 1
+        self._places, self._largest_step = tiling.places, 0
+        self._blocks: dict[Dim, Any] = {dim: dim.block for dim in tiling.dims}
+        self._stages: Any = tiling.stages
+        if others and tiling.loop:
+            self._blocks[tiling.loop], self._stages = symbol(STEP), STAGES
+            self._largest_step = max(x.loop.block for x in (tiling, *others) if x.loop)
         self._totals: dict[ir.Reduce, Any] = {}
         """The variable of each reduction in the current loop."""
         self._folded: set[Value] = set()
@@ -64,7 +76,7 @@ class Source:
         self._kernel.compute.writeline(text)
 
     def _text(self, expression: sympy.Expr) -> str:
-        return str(self._kernel.kexpr(self._kernel.rename_indexing(expression)))
+        return str(self._kernel.kexpr(self._kernel.rename_indexing(sympy.sympify(expression))))
 
     def _shape(self, axes: Collection[sympy.Symbol]) -> list[int]:
         blocks = {self._places[dim]: self._blocks[dim] for dim in self._tiling.dims_of(axes)}
@@ -96,7 +108,8 @@ class Source:
         spread = ", ".join(":" if place == self._places[dim] else "None" for place in places)
         lanes = f"tl.arange(0, {self._blocks[dim]})[{spread}].to({self._kernel.index_dtype})"
         self._line(f"{name} = {start} + {lanes}")
-        if V.graph.sizevars.statically_known_multiple_of(dim.size, self._blocks[dim]):
+        block = self._blocks[dim] if isinstance(self._blocks[dim], int) else self._largest_step
+        if V.graph.sizevars.statically_known_multiple_of(dim.size, block):
             self._masks.pop(dim, None)
         else:
             self._masks[dim] = f"{name}_mask"
@@ -135,10 +148,12 @@ class Source:
         self._totals = {x: self._new_total(x) for x in roots if isinstance(x, ir.Reduce)}
         first, step, start = "0", self._blocks[loop], "start"
         if loop.role is Role.GRID_STRIDED:
-            first, step = f"{SPLIT} * {loop.block}", loop.block * tiling.max_splits
+            # With a shorter step, a program that had only one may get more.
+            splits = tiling.splits if self._largest_step else tiling.max_splits
+            first, step = f"{SPLIT} * {step}", f"{step} * ({self._text(splits)})"
         elif is_backwards:
-            start = f"({self._text(loop.blocks - 1)}) * {loop.block} - start"
-        ahead = f", num_stages={self._stages}" if self._stages > 1 else ""
+            start = f"({self._text(loop.size - 1)}) // {step} * {step} - start"
+        ahead = f", num_stages={self._stages}" if self._stages != 1 else ""
         with self._step(f"{first}, {self._text(loop.size)}, {step}{ahead}"):
             self._enter(loop, start)
             if tiling.peeling:
@@ -181,15 +196,15 @@ class Source:
         self._line(f"{_joined(loop.axes)} = head + {_PLACE}")
 
     def _both_ends(self, loop: Dim, inside: list[Value], line: int) -> None:
+        axis, block = _joined(loop.axes), self._blocks[loop]
         self._blocks[loop], self._folded, self._at_ends = 2 * line, set(self._totals), True
-        axis = _joined(loop.axes)
         with self._step("0, 1"):
             self._enter(loop, "0")
             self._line(f"{axis} = tl.where({axis} < head, {axis}, {axis} + interior)")
             self._masks[loop] = "ends_mask"
             self._line(f"ends_mask = {axis} < {loop.size}")
             self._compute(inside)
-        self._blocks[loop], self._at_ends = loop.block, False
+        self._blocks[loop], self._at_ends = block, False
 
     def _new_total(self, value: ir.Reduce) -> str:
         name, shape = f"total{self._program.values.index(value)}", self._total_shape(value)

@@ -39,6 +39,8 @@ class Kernels:
     """Independent of `main`, and launched with it. Each has a range of the grid."""
     only_for: FewTokens | None = None
     """For more, the graph launches what stock would have."""
+    others: list[Tiling] = field(default_factory=list)
+    """The autotuner may choose one of these in place of `main`."""
 
     @property
     def launches(self) -> list[list[Tiling]]:

@@ -67,7 +67,7 @@ def _launch_one(
     workspace: Any,
     kernels: Kernels,
 ) -> None:
-    kernel = Kernel(tilings, workspace, kernels.only_for)
+    kernel = Kernel(tilings, workspace, kernels)
     guard_int32(kernel.int32_guards or ())
     source = kernel.render(partial(reuse_inputs, tilings=tilings, kernels=kernels))
     with V.set_kernel_handler(kernel):

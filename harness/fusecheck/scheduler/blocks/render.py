@@ -16,10 +16,11 @@ from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 from ..ranges import guards_for_int32
+from .candidates import offered
 from .codegen import Source
 from .dims import Role
 from .ir import Indexed
-from .kernels import FewTokens
+from .kernels import Kernels
 from .matmul.codegen import MatmulSource
 from .matmul.tiling import MatmulTiling
 from .node import BlockNode
@@ -36,13 +37,14 @@ _NO_NODE = SimpleNamespace(current_node=SimpleNamespace(target=""))
 class Kernel(TritonKernel):
     """To Inductor, a pointwise kernel with one program for each element."""
 
-    def __init__(self, tilings: Sequence[Tiling], workspace: Any, few: FewTokens | None) -> None:
-        self._tilings, self._workspace = tilings, workspace
+    def __init__(self, tilings: Sequence[Tiling], workspace: Any, kernels: Kernels) -> None:
+        self._tilings, self._workspace, few = tilings, workspace, kernels.only_for
+        self._others = kernels.others if tilings[0] is kernels.main else []
         self._tiling = tiling = tilings[0]
         """The one that is being written."""
         programs = sum(each.programs for each in tilings)
         self.nodes = [x for each in tilings for x in each.program.nodes if not x.is_extern()]
-        bounds = {programs}.union(*map(_index_bounds, tilings))
+        bounds = {programs}.union(*map(_index_bounds, (*tilings, *self._others)))
         if few:  # Autotuning may launch it once at the size that the graph is compiled for.
             largest = sympy.Integer(max(few.most, estimate(few.size)))
             bounds = {sympy.sympify(bound).xreplace({few.size: largest}) for bound in bounds}
@@ -62,7 +64,7 @@ class Kernel(TritonKernel):
             self.args.workspace_args.append(workspace)
 
     def render(self, prepare: Callable[["Kernel"], None] = lambda kernel: None) -> str:
-        for tiling in self._tilings:
+        for tiling in (*self._tilings, *self._others):
             verify(tiling)
         with self, V.set_interpreter_handler(_NO_NODE):
             prepare(self)
@@ -73,12 +75,13 @@ class Kernel(TritonKernel):
                 pointer = self._workspace and self._workspace.inner_name
                 self._source(pointer).write(self.body, number)
         with V.set_kernel_handler(self):
-            return str(self.codegen_kernel())
+            source = str(self.codegen_kernel())
+        return offered(source, [self._tiling, *self._others]) if self._others else source
 
     def _source(self, workspace_pointer: str | None) -> Source:
         if isinstance(self._tiling, MatmulTiling):
             return MatmulSource(self, self._tiling, workspace_pointer)
-        return Source(self, self._tiling, workspace_pointer)
+        return Source(self, self._tiling, workspace_pointer, self._others)
 
     def _write_branches(self, number: str) -> None:
         """With `elif`, Triton would want each variable to have one shape in all branches."""
@@ -142,8 +145,8 @@ def draft(node: BlockNode) -> list[str]:
     counted = metrics.generated_kernel_count
     try:
         with V.graph.set_current_device(node.get_device()):
-            workspace, few = workspace_of(node, "workspace"), node.kernels.only_for
-            return [Kernel(x, workspace, few).render() for x in node.kernels.launches]
+            workspace, kernels = workspace_of(node, "workspace"), node.kernels
+            return [Kernel(x, workspace, kernels).render() for x in kernels.launches]
     finally:
         metrics.generated_kernel_count = counted
 

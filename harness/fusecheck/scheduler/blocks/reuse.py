@@ -24,12 +24,13 @@ def reuse_inputs(kernel: TritonKernel, tilings: list[Tiling], kernels: Kernels) 
         return  # Its results are small, and other programs may still read its inputs.
     for tiling in tilings:
         others = (other for other in (*tilings, kernels.finish) if other and other is not tiling)
-        _reuse_own_inputs(kernel, tiling, {x.buffer for each in others for x in each.program.loads})
+        shared = {x.buffer for each in others for x in each.program.loads}
+        _reuse_own_inputs(kernel, [tiling, *kernels.others * (tiling is kernels.main)], shared)
 
 
-def _reuse_own_inputs(kernel: TritonKernel, tiling: Tiling, shared: set[str]) -> None:
-    """Where each thread reads what it writes."""
-    program = tiling.program
+def _reuse_own_inputs(kernel: TritonKernel, candidates: list[Tiling], shared: set[str]) -> None:
+    """Where each thread reads what it writes, whichever of the tilings runs."""
+    tiling, program = candidates[0], candidates[0].program
     stores = {store.buffer: store for store in program.stores if store.buffer != WORKSPACE}
     loads = Counter(load.buffer for load in program.loads if load.buffer not in shared)
     is_one_pass = not tiling.loop or len(program.passes(tiling.loop.axes)) == 1
@@ -37,8 +38,8 @@ def _reuse_own_inputs(kernel: TritonKernel, tiling: Tiling, shared: set[str]) ->
     loaded_once = [name for name, count in loads.items() if count == 1 and is_plain]
     for nest in program.nests:
         store = stores.get(nest.store.buffer)
-        if store is None or tiling.block_of(program.stores[store]) < max(
-            tiling.block, WARP * tiling.warps
+        if store is None or any(
+            x.block_of(program.stores[store]) < max(x.block, WARP * x.warps) for x in candidates
         ):
             continue
         old = _inductors_choice(kernel, nest.nodes[-1], program.nodes, loaded_once)

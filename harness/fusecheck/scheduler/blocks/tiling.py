@@ -65,7 +65,9 @@ class Tiling:
         self.is_pipelined = False
         self.peeling: Peeling | None = None
         self.shared_warps: int | None = None
-        """Of the launch, if this is one of several programs in it."""
+        """Of the launch, if this is one of several programs or tilings in it."""
+        self.shared_splits: sympy.Expr | None = None
+        """Of the first tiling, if this is another that fills the same workspace."""
         self._per_thread: int | None = None
         loops = [dim for dim in self.dims if dim.role in (Role.LOOPED, Role.GRID_STRIDED)]
         self.loop = loops[0] if loops else None
@@ -148,7 +150,17 @@ class Tiling:
         )
 
     @property
+    def fills_sm(self) -> bool:
+        return 4 * self.block > self.device.registers
+
+    @property
+    def stages(self) -> int:
+        return 3 if self.is_pipelined else 1
+
+    @property
     def splits(self) -> sympy.Expr:
+        if self.shared_splits is not None:
+            return self.shared_splits
         if self.loop and self.loop.role is Role.GRID_STRIDED:
             return Min(self.max_splits, self.loop.blocks)
         return sympy.S.One
@@ -336,7 +348,7 @@ class Tiling:
         self._per_thread = shape.per_thread
         # Triton moves no load ahead of a store unless it pipelines the loop.
         stores = any(not axes.isdisjoint(loop.axes) for axes in program.stores.values())
-        self.is_pipelined = shape.is_pipelined and stores and self._can_pipeline(loop, resident)
+        self.is_pipelined = shape.is_pipelined and stores and self.can_pipeline(loop, resident)
 
     def _plan_loop(self, loop: Dim) -> None:
         is_alone = estimate(self.programs) <= self.device.sm_count
@@ -348,7 +360,7 @@ class Tiling:
             and loop.grow()
         ):
             pass
-        self.is_pipelined = is_alone and self._can_pipeline(loop, resident=1)
+        self.is_pipelined = is_alone and self.can_pipeline(loop, resident=1)
 
     def _light_shape(self, loop: Dim) -> _LightShape | None:
         """Where the time goes to arithmetic or to short rows, many small programs hide it best."""
@@ -372,7 +384,7 @@ class Tiling:
             pass
         self._per_thread = shape.per_thread
         resident = max(1, shape.warps_per_sm // self.warps)
-        self.is_pipelined = shape.is_pipelined and self._can_pipeline(loop, min(resident, 4))
+        self.is_pipelined = shape.is_pipelined and self.can_pipeline(loop, min(resident, 4))
         others = estimate(sympy.prod(dim.blocks for dim in grid))
         self.max_splits = max(1, resident * self.device.sm_count // max(others, 1))
 
@@ -391,13 +403,13 @@ class Tiling:
         resident = max(
             1, min(_STEP // self.block, 8, int(device.registers // (2 * self.live_registers)))
         )
-        self.is_pipelined = self._can_pipeline(loop, resident)
+        self.is_pipelined = self.can_pipeline(loop, resident)
         if not self.is_pipelined and 4 * resident * self.live_registers <= device.registers:
             resident *= 2
         others = estimate(sympy.prod(x.blocks for x in self.dims if x.role is Role.GRID))
         self.max_splits = max(1, resident * device.sm_count // max(others, 1))
 
-    def _can_pipeline(self, loop: Dim, resident: int) -> bool:
+    def can_pipeline(self, loop: Dim, resident: int) -> bool:
         """`num_stages=3` buffers two steps in shared memory. Buffering one is slower than none."""
         step_bytes = sum(
             self.block_of(load.axes) * load.stored_as.itemsize

@@ -15,8 +15,7 @@ def compile_with_triton(source: str, shared_bytes: int) -> None:
     """Raises what Triton raises. `shared_bytes` is the device's limit."""
     source = re.sub(f"{Placeholder.KERNEL_NAME!s}|{Placeholder.DESCRIPTIVE_NAME!s}", _NAME, source)
     autotuner = getattr(PyCodeCache.load(source), _NAME)
-    for config in autotuner.configs:
-        binary = autotuner._precompile_config(config).kernel
-        needed = getattr(binary, "metadata", binary).shared
-        if needed > shared_bytes:
-            raise OutOfResources(needed, shared_bytes, "shared memory")
+    # The autotuner itself passes over any further tiling that does not fit.
+    binary = autotuner._precompile_config(autotuner.configs[0]).kernel
+    if (needed := getattr(binary, "metadata", binary).shared) > shared_bytes:
+        raise OutOfResources(needed, shared_bytes, "shared memory")

@@ -29,14 +29,14 @@ _NAMES = {
 
 
 def works_of(kernels: Kernels) -> list[Work]:
-    works = [side_by_side([*map(_work_of, tilings)]) for tilings in kernels.launches]
+    works = [side_by_side([*map(work_of, tilings)]) for tilings in kernels.launches]
     workspace = 4 * estimate(kernels.workspace_width * kernels.main.splits)
     works[0].written += workspace
     works[-1].read += workspace
     return works
 
 
-def _work_of(tiling: Tiling) -> Work:
+def work_of(tiling: Tiling) -> Work:
     if isinstance(tiling, MatmulTiling):
         return work_of_tiling(tiling)
     program, loop, threads = tiling.program, tiling.loop, WARP * tiling.warps

@@ -74,13 +74,9 @@ def _is_understood(kernels: Kernels) -> bool:
     return program.reduces_rows or not (work.transposed or is_gathered)
 
 
-def _fills_sm(tiling: Tiling) -> bool:
-    return 4 * tiling.block > tiling.device.registers
-
-
 def _is_short_of_registers(tiling: Tiling) -> bool:
     """A row that is alone on its SM has none to spare for padding or for scalar loads."""
-    return _fills_sm(tiling) and not tiling.program.is_cheap
+    return tiling.fills_sm and not tiling.program.is_cheap
 
 
 def _times(kernels: Kernels, parts: Sequence[Snode]) -> tuple[float, float]:
@@ -137,4 +133,4 @@ def persistent_is_profitable(kernels: Kernels, node: Snode) -> bool:
     wanted = program.large_accesses if program.is_cheap else {*passes[0]} & {*passes[1]}
     inputs = sum(isinstance(x, Load) and x in program.large_accesses for x in wanted)
     is_busy = estimate(tiling.programs) >= 2 * tiling.device.sm_count
-    return not _fills_sm(tiling) and not (inputs == 1 and is_busy)
+    return not tiling.fills_sm and not (inputs == 1 and is_busy)

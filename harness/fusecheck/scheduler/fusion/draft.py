@@ -21,6 +21,7 @@ from ..blocks.printer import text_of
 from ..blocks.render import draft
 from ..compat.nodes import STOCK_COMPOSITES, STOCK_MIX_ORDER, option, unfused
 from ..compat.protocols import Schedule, Snode
+from ..cost.autotuning import other_tilings
 from ..failures import fired
 from ..rounding import remember_kernel
 
@@ -65,6 +66,7 @@ def applied(merge: Rule, scheduler: Schedule, nodes: list[Snode]) -> list[Snode]
     merge(graph)
     for node in graph.merged:
         fired(merge.__module__)
+        node.kernels.others = other_tilings(node.kernels)
         _compile_on_trial(node)
     graph.commit()
     return graph.nodes

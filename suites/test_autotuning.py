@@ -1,0 +1,69 @@
+"""A kernel that is hard to price offers several tilings, and each gives eager's result."""
+
+import dataclasses
+import re
+
+import pytest
+
+from fixtures.hard_pieces import norm_then_pool, odd_rows
+from fixtures.quantisers import add_norm_quant
+from fusecheck.common.patches import Patches
+from suites.extended import sampled
+
+pytestmark = pytest.mark.usefixtures("needs_triton")
+SMALL = {
+    "column_sums": {"rows": (8200, 5, 300), "width": 257},
+    "long_rows": {"rows": (40, 2), "width": 40001, "form": "softmax"},
+}
+
+
+def tilings_of(launch):
+    return re.findall(r"triton\.Config\((.*?), num_stages", launch.code)
+
+
+def with_only_tiling(workload, choice):
+    """The interpreter takes a kernel's first tiling, and needs sizes at which no merge pays."""
+
+    def backend(module, inputs, **options):
+        from torch._inductor.compile_fx import compile_fx
+
+        from fusecheck.scheduler.blocks import render
+        from fusecheck.scheduler.cost import autotuning, merges
+
+        with Patches() as patches:
+            patches.replace(autotuning, "_LEAST_MICROSECONDS", 0)
+            patches.replace(merges, "_times", lambda kernels, parts: (10.0 * len(parts), 1.0))
+            patches.replace(autotuning, "MOST_OTHERS", 99)
+            patches.wrap(
+                render, "offered", lambda offer, text, x: offer(text, [x[choice % len(x)]])
+            )
+            return compile_fx(module, inputs)
+
+    return lambda env, **x: dataclasses.replace(workload(env, **x), compile={"backend": backend})
+
+
+@pytest.mark.parametrize(
+    ("name", "choice"),
+    sampled([(x, n) for x in SMALL for n in range(6)], ("column_sums", 1), ("long_rows", 1)),
+)
+def test_each_tiling_gives_eagers_result(run_checked, name, choice):
+    plan = run_checked(with_only_tiling(odd_rows, choice), **SMALL[name])
+    assert "STEP" in tilings_of(plan.kernels[0])[0]
+
+
+def test_the_plan_is_the_same_with_and_without_autotuning(fusion):
+    tuned, plain = (
+        fusion.run(norm_then_pool, scheduler="fixed", config={"triton.autotune_pointwise": x})
+        for x in (True, False)
+    )
+    assert max(len({*tilings_of(x)}) for x in tuned.kernels) > 1
+    assert not any(map(tilings_of, plain.kernels))
+    assert [(x.kind, x.ops, x.bytes, x.work) for x in tuned.launches] == [
+        (x.kind, x.ops, x.bytes, x.work) for x in plain.launches
+    ]
+    assert tuned.step.peak_bytes == plain.step.peak_bytes
+
+
+def test_a_kernel_that_streams_vectors_has_one_tiling(fusion):
+    (kernel,) = fusion.run(add_norm_quant, params={"scales": 128}, scheduler="fixed").kernels
+    assert not tilings_of(kernel)
