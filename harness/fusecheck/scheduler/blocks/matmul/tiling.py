@@ -131,6 +131,7 @@ class MatmulTiling(Tiling):
         self.dims = [self.tokens, self.columns, self.loop]
         self.max_splits, self.hoists, self.peeling = blocks.splits, True, None
         self.is_pipelined, self.shared_warps = blocks.stages > 1, blocks.warps
+        self.shared_splits = None
 
     @property
     def places(self) -> dict[Dim, int]:
