@@ -139,9 +139,13 @@ def fit(file: Path) -> dict[str, float]:
         return np.array([sum(time_of(Work(**work)) for work in row[3]) for row in rows])
 
     times, first = np.array([row[2] for row in rows]), np.log([*start.values()])
+    # Unbounded, the fit has kernels outrun DRAM, which would not hold for other sizes.
+    lowest = [0 if name == "sharpness" else -np.inf for name in start]
+    highest = [0 if name.endswith("_bandwidth") else np.inf for name in start]
     found = optimize.least_squares(
         lambda x: np.concatenate([np.log(estimates(x) / times), 0.02 * (x - first)]),
         first,
+        bounds=(lowest, highest),
         loss="soft_l1",
         f_scale=0.05,
     ).x

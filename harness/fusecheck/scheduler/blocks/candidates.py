@@ -27,15 +27,15 @@ class Variation:
     toggles_pipeline: bool = False
 
 
+# In sweeps on an H100, the pipeline alone made up to twice the time, and in either direction.
 VARIATIONS = (
-    *(Variation(2), Variation(0.5), Variation(2, 2), Variation(4, 4), Variation(4, 2)),
-    *(Variation(0.5, 0.5), Variation(1, 0.5), Variation(1, 2), Variation(toggles_pipeline=True)),
-    *(Variation(2, 2, True), Variation(4, 4, True)),
+    *(Variation(toggles_pipeline=True), Variation(2, 2, toggles_pipeline=True)),
+    *(Variation(0.5, 0.5), Variation(2, 2), Variation(0.5), Variation(2)),
 )
 
 
 def variants(first: Tiling) -> Iterator[Tiling]:
-    """Those that fit the device."""
+    """Those that fit the device, the most promising first."""
     for variation in VARIATIONS:
         if first.loop or variation == Variation(variation.warps):
             tiling = _varied(first, variation)

@@ -15,17 +15,14 @@ MOST_OTHERS = 3
 
 
 def other_tilings(kernels: Kernels) -> list[Tiling]:
-    """For the main kernel, the most promising first."""
+    """For the main kernel."""
     first = kernels.main
     if kernels.beside or first.program.dots or _is_plain(first) or not _may_autotune():
         return []
-    if _microseconds(first) < _LEAST_MICROSECONDS:
+    if microseconds(work_of(first), first.device) < _LEAST_MICROSECONDS:
         return []
-    return sorted(variants(first), key=_microseconds)[:MOST_OTHERS]
-
-
-def _microseconds(tiling: Tiling) -> float:
-    return microseconds(work_of(tiling), tiling.device)
+    # The cost model cannot rank them: in sweeps it often put the fastest among the last.
+    return [*variants(first)][:MOST_OTHERS]
 
 
 def _is_plain(tiling: Tiling) -> bool:

@@ -53,4 +53,7 @@ def work_of_tiling(tiling: MatmulTiling) -> Work:
         elif isinstance(value, ir.Apply | ir.Round):
             cost = _OF_A_FUNCTION if ir.is_expensive(value) else 1
             work.count("add", cost * work.rows * work.steps * tiling.block_of(value.axes))
+    if blocks.tokens > 1 and not form.tokens:
+        # A lone token is spread over a block in registers, so its load is not pipelined.
+        work.count("add", _OF_A_FUNCTION * work.rows * work.steps * blocks.tokens * blocks.inner)
     return work
