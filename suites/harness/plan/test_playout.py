@@ -42,7 +42,10 @@ def plan(*ranks, world_size=8):
 def test_a_matmul_follows_its_precision_and_alignment():
     times = [time_of(matmul(dtype=x)) for x in ("fp8_e4m3fn", "bf16", "tf32", "fp32")]
     assert times == sorted(times) and 500 < 2 * 8192**3 / times[1] / 1e6 < 990
-    assert time_of(matmul(n=8191, traits=[UNALIGNED])) > 2 * times[1]
+    odd = matmul(n=8191, traits=[UNALIGNED])
+    assert times[1] < time_of(odd) < 1.5 * times[1]  # Inductor would pad it.
+    odd.kind = "eager"
+    assert time_of(odd) > 2 * times[1]
 
 
 @pytest.mark.parametrize("dtype", ["fp8_e4m3fn", "bf16", "tf32", "fp32"])
@@ -98,7 +101,7 @@ def stage(number, stages, batches):
         if number:
             events.append(collective("recv_", 1024, peer=number - 1))
             waits.append([len(events), len(events) - 1])
-        events.append(matmul())
+        events.append(matmul(k=32768))  # Long enough for the messages not to count.
         if number + 1 < stages:
             waits.append([len(events), len(events) - 1])
             events.append(collective("send", 1024, peer=number + 1))
@@ -115,7 +118,8 @@ def stage(number, stages, batches):
 @pytest.mark.parametrize("captured", [(0, 1, 2, 3), (0, 1, 3)])
 def test_the_stages_of_a_pipeline_wait_for_each_other(captured):
     pipeline = plan(*(stage(number, 4, 8) for number in captured), world_size=4)
-    assert pipeline.step.microseconds == pytest.approx((8 + 3) * time_of(matmul()), rel=0.03)
+    expected = (8 + 3) * time_of(matmul(k=32768))
+    assert pipeline.step.microseconds == pytest.approx(expected, rel=0.03)
 
 
 def test_a_message_that_nobody_sends_does_not_hang():
