@@ -71,7 +71,10 @@ def test_too_few_tokens_are_compiled_again(run_checked):
 
 @pytest.mark.parametrize(
     "params",
-    [{"form": "returned"}, {"form": "squared"}, {"dtype": "float16"}, {"hidden": 48}],
+    [
+        *({"form": x} for x in ("returned", "squared", "dropout")),
+        *({"dtype": "float16"}, {"hidden": 48}, {"vocabulary": 24}),
+    ],
     ids=lambda params: str(*params.values()),
 )
 def test_what_stays_whole(fusion, params):
@@ -85,18 +88,32 @@ class Clipped(torch.autograd.Function):
 
 
 def edge_case(env, form):
-    def fn(states, weight, labels):
-        logits = F.linear(states, weight)
-        loss = F.cross_entropy(Clipped.apply(logits) if form == "clipped" else logits, labels)
-        return loss.nan_to_num()
+    def fn(states, weight, bias, labels, kept):
+        logits = F.linear(states, weight, bias)
+        if form == "kept":
+            kept.copy_(logits.detach())
+        loss = F.cross_entropy(
+            Clipped.apply(logits) if form == "clipped" else logits, labels, reduction="sum"
+        )
+        if form == "bias_update":
+            bias.neg_()
+        return loss
 
     states, weight = (torch.randn(x, 8, device=env.device, requires_grad=True) for x in (100, 200))
+    bias, kept = (torch.randn(x, device=env.device) for x in (200, (100, 200)))
     labels = torch.full((100,), -100 if form == "all_ignored" else 3, device=env.device)
-    return Case(fn, (states, weight, labels))
+    return Case(fn, (states, weight, bias, labels, kept))
 
 
-def test_a_backward_that_is_not_linear_stays_whole(run_checked):
-    assert not is_chunked(run_checked(in_small_chunks(edge_case), form="clipped"))
+@pytest.mark.parametrize("form", ["all_ignored", "clipped", "kept", "bias_update"])
+def test_a_clipped_gradient_and_writes_stay_whole(run_checked, form):
+    assert is_chunked(run_checked(in_small_chunks(edge_case), form=form)) == (form == "all_ignored")
+
+
+def test_a_sharded_vocabulary_as_wide_as_the_hidden_size(fusion):
+    params = {"tokens": 32768, "hidden": 4096, "share": 4096}
+    plan = fusion.run(sharded_projection_loss, params=params, world_size=2, scheduler="fixed")
+    assert is_chunked(plan) and not any(x.is_matmul for x in plan.graphs[-1].launches)
 
 
 def test_a_sharded_vocabulary(fusion):

@@ -1,8 +1,10 @@
 """Many terms for each entry of a small table are spread over copies of it."""
 
 import pytest
+import torch
 
 from fixtures.hard_pieces import bucketed_bias, crowded_table
+from fixtures.layers import dynamic
 from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
@@ -36,3 +38,16 @@ def test_results_are_eagers(run_checked, params):
 )
 def test_what_stays_stocks(fusion, params):
     assert not is_spread(fusion.run(crowded_table, params=params, scheduler="fixed"))
+
+
+def segment_sums(env):
+    def fn(like, index, values):
+        return torch.zeros_like(like).index_put((index,), values, accumulate=True)
+
+    like, values = (torch.randn(rows, 64, device=env.device) for rows in (16, 65536))
+    return fn, (dynamic(like), torch.randint(16, (65536,), device=env.device), values)
+
+
+def test_a_table_that_may_grow_gets_no_copies(fusion):
+    stock, fixed = (fusion.run(segment_sums, scheduler=x).graphs[0] for x in ("stock", "fixed"))
+    assert fixed.peak_bytes == stock.peak_bytes

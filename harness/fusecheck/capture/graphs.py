@@ -16,6 +16,7 @@ from ..outputcode.module import OutputModule
 from ..outputcode.walk import Call, Walk, walk
 from ..plan import Graph, Launch, Op
 from ..plan.model import LiveBuffers
+from ..scheduler.blocks.branches import position_of
 from ..scheduler.blocks.node import BlockNode, loops_of
 from ..scheduler.blocks.program import estimate, supposing
 from .access import access_patterns, passes_in
@@ -56,7 +57,8 @@ def describe_graph(graph: Any, steps: Sequence[ScheduledLaunch], *context: Any) 
     described = _describe(graph, taken(steps, is_few), {}, *context)
     with supposing(sizes := {few.size: few.most + is_few}):
         described.other = _describe(graph, taken(steps, not is_few), sizes, *context)
-    position = [*graph.graph_inputs.values()].index(few.size)
+    position = position_of(graph, few.size)
+    assert position is not None
     described.is_for = lambda inputs: (inputs[position] <= few.most) == is_few
     return described
 

@@ -6,7 +6,7 @@ It is read line by line, so that an excerpt with parts cut out gives all that it
 import ast
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _DEFINITION = re.compile(r"(\w+) = async_compile\.(\w+)\(")
 _FUNCTION = re.compile(r"( *)def (\w+)\((?:self, )?([\w, =]*)")
@@ -15,6 +15,7 @@ _AFTER_KERNELS = re.compile(
     r"\s*(def call\(|def partition_|async_compile\.wait\(|\w+\.run\(|cpp_fused\w*\()"
 )
 _BLOCK = re.compile(r"(with|if|elif|else|while|for|try|finally|class|import|from|raise)\b|[#@]")
+_FEW_TOKENS = re.compile(r"if (s\d{1,9} <= [1-9]\d{0,8}):")
 _LONGEST_LINE = 1 << 20
 
 
@@ -22,6 +23,8 @@ _LONGEST_LINE = 1 << 20
 class Statement:
     node: ast.stmt
     text: str
+    side: tuple[ast.expr, bool] | None = None
+    """Within the fixed scheduler's branch on the number of tokens: its test, and the outcome."""
 
 
 @dataclass
@@ -54,13 +57,23 @@ class OutputModule:
         lines, at = self._lines, 0
         loose = Function([], [])  # The statements of an excerpt that has lost its `def`.
         function, depth, labels = loose, -1, ""
+        side, depth_of_branch = None, 0
         while at < len(lines):
             line, at = lines[at], at + 1
             text = line.strip()
             if not text or text[0] == "#":
                 labels = text if "Original ATen: [" in text else labels
                 continue
-            if text.strip(".…[] ") == "":
+            indent = len(line) - len(line.lstrip())
+            if side and text == "else:":
+                side = side[0], False
+            elif side and indent <= depth_of_branch and (self._is_indented or not side[1]):
+                side = None
+            if branch := _FEW_TOKENS.fullmatch(text):
+                # Without indents the second side has no end, so it must be the one that runs.
+                test = ast.parse(branch[1] if self._is_indented else "0", mode="eval").body
+                side, depth_of_branch = (test, True), indent
+            elif text.strip(".…[] ") == "":
                 self.is_cut = self.has_ellipsis = True
             elif defined := _DEFINITION.match(text):
                 self.cpp_pointers[defined[1]] = re.findall(r"([\w:]+)\*'", text)
@@ -73,10 +86,10 @@ class OutputModule:
                 function, depth = Function(re.findall(r"\w+", header[3]), []), len(header[1])
                 self.functions[header[2]] = function
             elif not _BLOCK.match(text):
-                if self._is_indented and len(line) - len(line.lstrip()) <= depth:
+                if self._is_indented and indent <= depth:
                     function, depth = loose, -1
                 if statement := parse_statement(text):
-                    function.body.append(statement)
+                    function.body.append(replace(statement, side=side) if side else statement)
                 function.has_gaps |= not statement and bool(_LAUNCH.search(text))
                 if not self._is_indented and text.startswith("return"):
                     function = loose

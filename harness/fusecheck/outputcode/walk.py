@@ -149,6 +149,8 @@ class _Walker:
             self._budget, self._text = self._budget - 1, statement.text
             if self._budget < 0:
                 break
+            if (side := statement.side) and bool(evaluate(side[0], self.symbols)) != side[1]:
+                continue
             if isinstance(statement.node, ast.Return) and statement.node.value:
                 result = self._value(statement.node.value)
                 break
@@ -165,8 +167,8 @@ class _Walker:
                     self._scopes[-1].pop(getattr(target, "id", ""), None)
             case ast.Expr(value):
                 self._value(value)
-            case ast.If(test, body, otherwise):
-                for inner in otherwise if otherwise and evaluate(test, self.symbols) == 0 else body:
+            case ast.If(body=body):
+                for inner in body:
                     self._run(inner)
 
     def _assign(self, target: ast.expr, source: ast.expr) -> None:

@@ -124,7 +124,7 @@ def test_the_stages_of_a_pipeline_wait_for_each_other(captured):
 
 def test_a_message_that_nobody_sends_does_not_hang():
     alone = plan(stage(3, 4, 8), world_size=4)
-    assert alone.step.microseconds == pytest.approx(8 * time_of(matmul()), rel=0.03)
+    assert alone.step.microseconds == pytest.approx(8 * time_of(matmul(k=32768)), rel=0.03)
 
 
 def test_a_change_within_the_error_is_no_improvement():

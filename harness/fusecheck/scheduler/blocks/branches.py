@@ -3,13 +3,24 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from torch._inductor.codegen.wrapper import EnterSubgraphLine, ExitSubgraphLine
+import sympy
+from torch._inductor.codegen.wrapper import EnterSubgraphLine, ExitSubgraphLine, FreeIfNotReusedLine
+from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
 from ..compat.protocols import Snode
 from .kernels import stored_by
 from .node import BlockNode
+
+
+def position_of(graph: GraphLowering, size: sympy.Expr) -> int | None:
+    """Of the graph's input that equals this size, under whichever name."""
+    sizes = (
+        isinstance(x, sympy.Symbol) and graph.sizevars.simplify(x)
+        for x in graph.graph_inputs.values()
+    )
+    return next((at for at, x in enumerate(sizes) if size.is_Symbol and x == size), None)
 
 
 def launch_either(node: BlockNode, launch: Callable[[], None]) -> None:
@@ -20,13 +31,14 @@ def launch_either(node: BlockNode, launch: Callable[[], None]) -> None:
     scheduler.buffer_names_to_free -= dying
     scheduler.free_buffers()
     before = {name: getattr(wrapper, name).copy() for name in ("allocated", "freed", "reuses")}
+    internal = OrderedSet(node.get_buffer_names()) - stored_by(node.get_nodes())
     with _branch(f"if {few.size} <= {few.most}:"):
-        internal = OrderedSet(node.get_buffer_names()) - stored_by(node.get_nodes())
         scheduler.buffer_names_to_free |= dying - internal
         launch()
     vars(wrapper).update(before)
     with _branch("else:"):
-        _generate_as_stock(node.replaced, dying)
+        # In older releases, a later write can keep a buffer alive that only this branch has.
+        _generate_as_stock(node.replaced, dying | internal)
     scheduler.name_to_fused_node.update({x.get_name(): node for x in node.get_nodes()})
 
 
@@ -36,7 +48,12 @@ def _branch(header: str) -> Iterator[None]:
     wrapper = V.graph.wrapper_code
     wrapper.writeline(header)
     wrapper.writeline(EnterSubgraphLine(wrapper, V.graph))
+    start = len(wrapper.lines)
     yield
+    # Inductor's planner takes it that a buffer is freed by an earlier node than reuses it.
+    for line in wrapper.lines[start:]:
+        if isinstance(line, FreeIfNotReusedLine) and hasattr(line, "scheduler_node_index"):
+            line.scheduler_node_index -= 1
     wrapper.writeline(ExitSubgraphLine(wrapper))
 
 

@@ -317,6 +317,12 @@ class Program:
         first = [*sums, *(store for store in self.stores if store not in waits)]
         return list(dict.fromkeys([*ir.needed_for(first, order), *order]))
 
+    def may_overwrite(self, buffer: str) -> bool:
+        real_name = V.graph.scheduler.mutation_real_name
+        targets = {real_name.get(store.buffer, store.buffer) for store in self.mutations}
+        has_aliases = any(map(_has_aliases, (buffer, *targets)))
+        return bool(targets) and (has_aliases or real_name.get(buffer, buffer) in targets)
+
     def _mutates(self, nest: Nest) -> bool:
         """Raises unless every read of what `nest` overwrites can come before the write."""
         if not nest.mutated:

@@ -63,6 +63,9 @@ class Builder:
         return self(aten.where.self, flag, node, node) if flag else node
 
     def remove_unused(self) -> None:
-        for node in reversed(self.added):
-            if not node.users and not node._erased:
+        """A node may use one that was added after it, so no single order would do."""
+        waiting, own = [*self.added], {*self.added}
+        while waiting:
+            if not (node := waiting.pop()).users and not node._erased:
+                waiting += own.intersection(node.all_input_nodes)
                 self._graph.erase_node(node)

@@ -17,8 +17,9 @@ loss's own gradient is not a power of 2, the scaling rounds once more.
 
 Limit: it acts where it lowers the peak, which takes over twice as many tokens as the hidden size,
 and a chunk more. It leaves float16 to stock, whose gradients need the loss's scale to be in range.
-So it does logits that are returned, sliced or indexed by a pair of tensors. A dynamic graph is
-compiled again if its tokens become too few.
+It also leaves logits that are returned, sliced, dropped out or indexed by a pair of tensors, and
+those that depend on an input that the graph overwrites. A dynamic graph is compiled again if its
+tokens become too few.
 """
 
 import logging

@@ -91,11 +91,11 @@ class Chunks:
         logits = build(
             region.head.target, *bias, states, region.head.args[-1], **region.head.kwargs
         )
-        self._logits, self._rows = logits, {region.head: logits}
+        self._logits, self._rows = logits, {region.head: logits, region.head.args[-2]: states}
         self._results = [self._leave(node) for node in region.exits]
         self._pick_first()
         for node, rows in self._rows.items():
-            if node in region.following and not region.is_wide(node):
+            if node in region.exits or (node in region.following and not region.is_wide(node)):
                 self._parts.setdefault(node, []).append(rows)
 
     def _pick_first(self) -> None:
@@ -160,6 +160,8 @@ class Chunks:
                 if node in region.backward:
                     region.check_linear(node)
                 self._rows[node] = self._computed(node)
+            elif region.is_wide(node) and not _is_stored(node):
+                raise Refused(f"{node} would be stored whole, which stock may not do")
             else:
                 self._rows[node] = self._rows_of_input(node)
         return self._rows[node]
@@ -248,3 +250,10 @@ class Chunks:
     def _is_along_rows(self, source: Node, dims: Sequence[int] | None) -> bool:
         last = len(shape_of(source)) - 1
         return self._region.is_wide(source) and [*(dims or ())] in ([-1], [last])
+
+
+def _is_stored(node: Node) -> bool:
+    """Whether it is the result of a matmul, or a view of one or of an input."""
+    if getattr(node.target, "is_view", False):
+        return _is_stored(node.args[0])
+    return node.op != "call_function" or node.target in PROJECTIONS

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 aten, prims = torch.ops.aten, torch.ops.prims
 PROJECTIONS = aten.mm.default, aten.addmm.default
@@ -79,6 +80,10 @@ class Region:
                     self.wide.add(node)
                 else:
                     self.exits.append(node)
+        if not self.exits or self._meets_a_write():
+            raise Refused("it writes into an input, or reads one that the graph overwrites")
+        if any(x.meta["val"].dtype == torch.float16 for x in self.wide):
+            raise Refused("float16 gradients need the loss's scale")
         if head in self.backward or any("recompute" in node.meta for node in self.wide):
             raise Refused("it is a gradient, or checkpointed")
         if any(x.target in PROJECTIONS and x not in self.backward for x in self.exits):
@@ -87,6 +92,12 @@ class Region:
         if len(sources) > 1 or any(map(shape_of, sources)):
             raise Refused("its gradient does not follow from one number")
         self.tangent = sources[0] if sources else None
+
+    def _meets_a_write(self) -> bool:
+        """Chunks go to the graph's end, which is after its writes."""
+        writes = (x for x in self.head.graph.nodes if _is_mutable(x))
+        written = (y for x in writes for y in tree_leaves(x.args[:1]) if isinstance(y, Node))
+        return not reached_from(written).isdisjoint([*self.wide, *self.exits])
 
     def width_of(self, node: Node) -> int:
         """The elements of one token's row, in a tensor that has its tokens first."""
@@ -117,6 +128,10 @@ class Region:
             is_linear = node.target in (*_LINEAR, *_QUOTIENTS) and varying == [0]
         if not is_linear or not node.meta["val"].is_floating_point():
             raise Refused(f"{node} may not be linear in the tangent")
+
+
+def _is_mutable(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def is_zero(value: Any) -> bool:

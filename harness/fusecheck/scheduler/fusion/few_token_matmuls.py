@@ -15,6 +15,7 @@ Safe because: the products are added in float32, in a fixed order and without at
 rounded wherever stock would have stored it, and no weight is copied.
 
 Limit: it acts on Hopper GPUs, for weights of bf16, fp16 or fp8 with static sides of 256 or more.
+It weighs the GPU's time alone. Without CUDA graphs, a shared inner size costs the host a launch.
 """
 
 import logging
@@ -25,6 +26,7 @@ import sympy
 from torch._inductor import config
 from torch._inductor.virtualized import V
 
+from ..blocks.branches import position_of
 from ..blocks.dtypes import Unsupported
 from ..blocks.kernels import FewTokens, Kernels
 from ..blocks.matmul.calls import operands_of
@@ -63,7 +65,7 @@ def generate_matmuls(graph: Graph) -> None:
 def _when_few(tokens: sympy.Expr) -> FewTokens | None:
     """A graph branches on one of its inputs. One that trains on many tokens is left as it is."""
     factor, size = tokens.as_coeff_Mul()
-    if not any(size is x for x in V.graph.graph_inputs.values()) or not _can_branch():
+    if position_of(V.graph, size) is None or not _can_branch():
         return None
     usual = estimate(tokens)
     if usual > _MOST_TOKENS and not V.graph.is_inference:
@@ -78,7 +80,8 @@ def _when_few(tokens: sympy.Expr) -> FewTokens | None:
 
 
 def _can_branch() -> bool:
-    return not (config.memory_planning or option("fx_wrapper", False))
+    is_subgraph = hasattr(V.graph, "parent")
+    return not (is_subgraph or config.memory_planning or option("fx_wrapper", False))
 
 
 def _merge_around(graph: Graph, first: Snode, few: FewTokens | None) -> None:

@@ -10,7 +10,8 @@ Fix: neighbouring terms go into different float32 copies of the table, which are
 Safe because: the terms are the same, and atomics add them in no fixed order anyway. The copies are
 far smaller than the terms.
 
-Limit: it takes tables that are indexed along their first dimensions, with 2048 terms for an entry.
+Limit: it takes tables of a static size that are indexed along their first dimensions, with 2048
+terms for an entry.
 """
 
 from collections.abc import Callable, Sequence
@@ -62,6 +63,8 @@ def _through_copies(
         given and is_leading and is_new_table(node, (torch.float32, torch.bfloat16, torch.half))
     ):
         return None
+    if not sympy.sympify(table.get_numel()).is_Integer:
+        return None  # Its copies could outgrow the terms.
     crowd = terms_per_entry(table, indices, terms) // _TERMS_IN_A_COPY
     if crowd < _LEAST_COPIES or needs_fallback_due_to_atomic_add_limitations(table.get_dtype()):
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import permutations
 
 import sympy
 
@@ -35,6 +36,9 @@ def candidates(nodes: Sequence[Snode]) -> list[Kernels]:
         members = [nest for nest in nests if nest in before or nest in group]
         own = stored - {nest.store.buffer for nest in before if forms}
         forms.append(Form(Program(members, own, Space(members))))
+    for one, other in permutations((form.program for form in forms), 2):
+        if any(one.may_overwrite(load.buffer) for load in other.loads):
+            raise Unsupported("one matmul's programs overwrite what another's read")
     found = [Kernels(first, beside=[*others]) for first, *others in _tilings(forms, device)]
     if len(calls) == 1 and len(forms[0].passes) == 1:
         found += _split(before, groups[0], stored, device)
