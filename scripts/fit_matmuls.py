@@ -67,7 +67,7 @@ def _compiled(params: dict[str, Any], choice: int) -> tuple[Launcher, list[Any],
         found.extend([compile_fx(module, inputs), [x.to("meta") for x in inputs]])
         return found[0]  # type: ignore[no-any-return]
 
-    case = projections(SimpleNamespace(device=torch.device("cuda")), **params)  # type: ignore[arg-type]
+    case = projections(SimpleNamespace(device=torch.device("cuda")), **params)
     torch._dynamo.reset()
     with Patches() as patches, fixed_scheduler():
         patches.replace(few_token_matmuls, "best_of", take_all)

@@ -105,6 +105,18 @@ DEFECTS = (
         launches=1,
     ),
     Cost(
+        "few_token_matmuls",
+        "A decode step calls cuBLAS for each of q, k and v",
+        "test_few_tokens.py::test_launches[siblings-{}]",
+        launches=2,
+    ),
+    Cost(
+        "chunked_loss",
+        "A loss holds the logits of all its tokens",
+        "test_chunked_loss.py::test_the_logits_are_never_whole[{}]",
+        peak=16384 * 151936,
+    ),
+    Cost(
         "buffer_reuse",
         "Each layer allocates a buffer",
         "test_defects.py::test_layers_that_mutate[{}]",

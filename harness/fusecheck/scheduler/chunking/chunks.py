@@ -186,7 +186,7 @@ class Chunks:
         if node in region.following:
             raise Refused(f"a chunk needs {node}, which needs all chunks")
         if node in region.backward and node not in self._whole:
-            if node is region.tangent:
+            if node == region.tangent:
                 like = node.meta["val"]
                 self._whole[node] = build(
                     aten.full.default, [], 1, dtype=like.dtype, device=like.device

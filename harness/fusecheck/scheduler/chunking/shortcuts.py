@@ -1,5 +1,7 @@
 """Results of a chunk that need no pass over its rows."""
 
+from typing import Any
+
 import torch
 from torch.fx import Node, map_arg
 
@@ -34,7 +36,8 @@ def row_sums(build: Builder, rows: Node) -> Node | None:
     """For float32 rows that are made of one-hots and constants, as a loss's gradient is."""
     if rows.meta["val"].dtype != torch.float32 or _is_same_along_rows(rows) or rows.kwargs:
         return None
-    first, second, *rest = (*rows.args, None)
+    arguments: list[Any] = [*rows.args, None]
+    first, second, *rest = arguments
     if rows.target is aten.expand.default and _is_same_along_rows(first):
         column = build(aten.expand.default, first, [second[0], 1])
         return build(aten.mul.Tensor, column, shape_of(rows)[-1])

@@ -94,6 +94,8 @@ class Snode(Protocol):
     ancestors: AbstractSet[str]
     read_writes: ReadWrites
     min_order: int
+    mpi_node: Any
+    """What Inductor's planning of the peak knows of it."""
     _body: Any
     snodes: Sequence["Snode"]
     """Only a fused node has them."""

@@ -31,7 +31,7 @@ def candidates(nodes: Sequence[Snode]) -> list[Kernels]:
     nests = [*calls, *nests_of([node for node in nodes if not node.is_extern()])]
     nests.sort(key=lambda nest: nodes.index(nest.nodes[-1]))
     before, groups = _sides(nests, calls)
-    forms = []
+    forms: list[Form] = []
     for group in groups:
         members = [nest for nest in nests if nest in before or nest in group]
         own = stored - {nest.store.buffer for nest in before if forms}
