@@ -65,9 +65,10 @@ def _compiled(params: dict[str, Any], choice: int) -> tuple[Launcher, list[Any],
 
     def backend(module: Any, inputs: list[Any]) -> Launcher:
         found.extend([compile_fx(module, inputs), [x.to("meta") for x in inputs]])
-        return found[0]  # type: ignore[no-any-return]
+        return found[0]
 
-    case = projections(SimpleNamespace(device=torch.device("cuda")), **params)
+    env: Any = SimpleNamespace(device=torch.device("cuda"))
+    case = projections(env, **params)
     torch._dynamo.reset()
     with Patches() as patches, fixed_scheduler():
         patches.replace(few_token_matmuls, "best_of", take_all)

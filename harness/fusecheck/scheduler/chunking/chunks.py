@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from .builder import Builder
-from .ops import ADD_PRODUCT, PICK
+from .ops import ADD_PRODUCT, ARANGE, PICK
 from .region import PROJECTIONS, RESHAPES, Refused, Region, are_equal, is_pointwise, shape_of
 from .shortcuts import picked, row_sums
 
@@ -80,11 +80,10 @@ class Chunks:
         build.origin = region.head
         size = self._size
         start = number * size if isinstance(size, int) else build(operator.mul, size, number)
-        places = build(aten.add.Tensor, self._count(size), start)
+        # Without this order, Inductor could fuse the chunks' kernels and so hold them all at once.
+        places = build(ARANGE, start, size, build.flag_from(self._results) or region.head.args[-1])
         is_token = build(aten.lt.Scalar, places, self._tokens)
         self._is_token = build(aten.unsqueeze.default, is_token, 1)
-        # Without this order, Inductor could fuse the chunks' kernels and so hold them all at once.
-        places = build.after(places, build.flag_from(self._results))
         self._places = build(aten.mul.Tensor, places, is_token)
         states = self._rows_of_input(region.head.args[-2])
         bias = [self._operand(x, region.head) for x in region.head.args[:-2]]

@@ -1,4 +1,4 @@
-"""The two ops of a chunk that Inductor must leave as calls."""
+"""The ops of a chunk that Inductor must leave as calls."""
 
 import torch
 from torch import Tensor
@@ -34,6 +34,14 @@ def _gather(rows: Tensor, index: Tensor) -> Tensor:
     return rows.gather(1, index)
 
 
+@torch.library.custom_op("fusecheck::arange", mutates_args=[])
+def _arange(start: int, length: int, after: Tensor) -> Tensor:
+    return torch.arange(start, start + length, device=after.device)
+
+
+_arange.register_fake(lambda start, length, after: after.new_empty(length, dtype=torch.int64))
+ARANGE = torch.ops.fusecheck.arange.default
+"""Inductor would write each chunk's start into its kernels, and so compile them for every chunk."""
 _gather.register_fake(lambda rows, index: rows.new_empty(index.shape))
 PICK = torch.ops.fusecheck.gather.default
 """Inductor would fuse its own gather into the last user, and keep the logits until then."""
