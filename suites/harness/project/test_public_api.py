@@ -84,6 +84,7 @@ CAUGHT_INSIDE = {
     "Invalid",
     "Unsupported",
     "Unprovable",
+    "Refused",
     "Inconclusive",
 }
 
