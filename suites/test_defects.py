@@ -56,6 +56,6 @@ def test_outcome(fusion, pytestconfig, fault, scheduler):
     if not fault.applies_to(fusion.release):
         pytest.skip(f"needs torch {fault.since}")
     outcome = observe(fusion, fault, scheduler)
-    if pytestconfig.getoption("update_golden"):
+    if pytestconfig.getoption("fusion_update_golden"):
         fault.record(fusion.release, scheduler, outcome)
     assert outcome == fault.outcome(fusion.release, scheduler), "to accept: --update-golden"

@@ -7,8 +7,8 @@ from pathlib import Path
 from fusecheck.common.files import locked, write_atomically
 from fusecheck.common.releases import release_of
 from fusecheck.golden.format import Golden
+from fusecheck.golden.names import Layout
 from fusecheck.golden.reader import ranks_of
-from fusecheck.golden.store import golden_path
 
 ROOT = Path(__file__).resolve().parents[1]
 OUTCOMES = ROOT / "golden" / "outcomes.json"
@@ -40,7 +40,7 @@ class Cost:
 
     def is_present(self, release, scheduler):
         file, _, name = self.test.format(scheduler).partition("::")
-        path = golden_path(ROOT, ROOT / "suites" / file, name, None, "h100")
+        path = Layout(ROOT, ROOT / "golden").path(ROOT / "suites" / file, name, None, "h100")
         plan = Golden.parse(path.read_bytes(), str(path)).plans.get(release)
         if plan is None:
             return None

@@ -4,12 +4,10 @@ Every pytest run imports this for the plugin, so each name is loaded when it is 
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from .common import __version__
 from .common.errors import FusecheckError, RankError, UsageError
-from .common.moved import MovedModules
 
 if TYPE_CHECKING:
     from .common.marker import end_step
@@ -33,8 +31,6 @@ _MODULES = {
 }
 __all__ = ["FusecheckError", "RankError", "UsageError"]
 __all__ += [name for names in _MODULES.values() for name in names]
-
-sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -4,9 +4,9 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from .errors import UsageError, suggest
 
@@ -25,33 +25,6 @@ class Settings(NamedTuple):
     """For an op, a formula for its microseconds."""
     has_timeout: bool = False
     """Whether the file sets `timeout`."""
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip()) and "\0" not in value
-
-
-_KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "golden": ("the path of a folder", _is_text),
-    "target": ("a target's name or the path of a description", _is_text),
-    "timeout": (
-        "a positive number of seconds",
-        lambda value: type(value) in (int, float) and 0 < value < sys.float_info.max,
-    ),
-    "all-ranks": ("true or false", lambda value: isinstance(value, bool)),
-    "allow-writes": (
-        "a list of paths",
-        lambda value: isinstance(value, list) and all(map(_is_text, value)),
-    ),
-    "prices": (
-        "a table of ops, each with a number of microseconds or a formula",
-        lambda table: (
-            isinstance(table, dict)
-            and all(_is_text(x) or type(x) in (int, float) for x in table.values())
-        ),
-    ),
-    "unused": ('"report", "fail" or "ignore"', lambda value: value in ("report", "fail", "ignore")),
-}
 
 
 def load(start: Path) -> Settings:
@@ -102,17 +75,35 @@ def _table(file: Path) -> Any:
     return tools.get("fusecheck") if isinstance(tools, dict) else None
 
 
+def _checked(key: str, value: Any, where: str) -> Any:
+    import msgspec  # A project without the table does not pay for this import.
+
+    text = Annotated[str, msgspec.Meta(pattern=r"\A\s*[^\s\0][^\0]*\Z")]
+    duration = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+    formula = "a table of ops, each with a number of microseconds or a formula"
+    keys: dict[str, tuple[Any, str]] = {
+        "golden": (text, "the path of a folder"),
+        "target": (text, "a target's name or the path of a description"),
+        "timeout": (duration, "a positive number of seconds"),
+        "all-ranks": (bool, "true or false"),
+        "allow-writes": (list[text], "a list of paths"),
+        "prices": (dict[str, text | int | float], formula),
+        "unused": (Literal["report", "fail", "ignore"], '"report", "fail" or "ignore"'),
+    }
+    if key not in keys:
+        raise UsageError(f"{where} has no setting {key!r}{suggest(key, keys)}")
+    kind, wanted = keys[key]
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise UsageError(f"{where}: {key} must be {wanted}, not {value!r}") from None
+
+
 def _settings(file: Path, table: Any) -> Settings:
     where = f"[tool.fusecheck] in {file}"
     if not isinstance(table, dict):
         raise UsageError(f"{where} must be a table, not {table!r}")
-    for key, value in table.items():
-        if key not in _KEYS:
-            raise UsageError(f"{where} has no setting {key!r}{suggest(key, _KEYS)}")
-        wanted, fits = _KEYS[key]
-        if not fits(value):
-            raise UsageError(f"{where}: {key} must be {wanted}, not {value!r}")
-    values = {key.replace("-", "_"): value for key, value in table.items()}
+    values = {key.replace("-", "_"): _checked(key, value, where) for key, value in table.items()}
     if "golden" in values:
         values["golden"] = golden = Path(os.path.normpath(file.parent / values["golden"]))
         if any(map(os.path.isfile, (golden, *golden.parents))) or file.is_relative_to(golden):

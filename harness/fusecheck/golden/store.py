@@ -11,13 +11,7 @@ from ..plan.details import lacking
 from ..plan.outline import format_for, outline
 from .format import Golden, format_of, has_calls, torch_of
 from .matching import holds
-from .names import Layout
 from .verdict import Proposal, judge_against
-
-
-def golden_path(root: Path, test_file: Path, test_name: str, name: str | None, device: str) -> Path:
-    """Without settings."""
-    return Layout(root, root / "golden").path(test_file, test_name, name, device)
 
 
 def read(path: Path) -> Golden:

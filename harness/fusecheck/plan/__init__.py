@@ -1,8 +1,7 @@
 """The Plan: what Inductor generated on each rank, as plain data that needs no torch."""
 
-from .launch import CALL_KINDS, KERNEL_KINDS, Launch
+from .launch import Launch
 from .model import Access, Eager, Graph, Missed, Op, RankPlan, Totals
-from .plan import FORMAT, Plan, rank_from_json
+from .plan import Plan
 
 __all__ = ["Access", "Eager", "Graph", "Launch", "Missed", "Op", "Plan", "RankPlan", "Totals"]
-__all__ += ["CALL_KINDS", "FORMAT", "KERNEL_KINDS", "rank_from_json"]

@@ -66,7 +66,6 @@ def pytest_load_initial_conftests(
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "fusion_timeout(seconds): the limit for each fusion.run")
-    shared_flags.answer_to_short_names(config)
     if sys.platform != "linux":
         return
     try:

@@ -56,10 +56,3 @@ def path_values(arguments: list[str]) -> list[str]:
 def flag(config: pytest.Config, name: str) -> str:
     """The shortest way to say it in this project."""
     return f"--{name}" if name in free_names(config._parser) else f"--fusion-{name}"
-
-
-def answer_to_short_names(config: pytest.Config) -> None:
-    """For a project's own `config.getoption("update_golden")`."""
-    for name in free_names(config._parser):
-        short = name.replace("-", "_")
-        vars(config.option).setdefault(short, getattr(config.option, f"fusion_{short}"))

@@ -126,7 +126,7 @@ def test_an_unrelated_run_pays_nothing(project, monkeypatch, tmp_path, workers):
     assert {path.name for path in set(project.path.rglob("*")) - before} <= {"stdout", "stderr"}
     modules, probed_for_gpus = zip(*map(json.loads, seen.read_text().splitlines()), strict=True)
     assert not any(probed_for_gpus)
-    light = ["plugin", "common", "common.settings", "common.errors", "common.moved"]
+    light = ["plugin", "common", "common.settings", "common.errors"]
     light += ["pytest_plugin", "pytest_plugin.shared_flags"]
     light += [f"pytest_plugin.{x}" for x in ("hooks", "startup", "collection", "xdist_watchdog")]
     assert set().union(*modules) == {"fusecheck", *(f"fusecheck.{name}" for name in light)}

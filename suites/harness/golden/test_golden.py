@@ -9,6 +9,7 @@ import pytest
 from fusecheck import FusecheckError
 from fusecheck.golden import store
 from fusecheck.golden.format import Golden
+from fusecheck.golden.names import Layout
 from suites.harness.plans import fused, split
 
 
@@ -84,10 +85,14 @@ def test_any_test_name_gets_a_safe_file_of_its_own(tmp_path):
         "t" * 401,
     ]
     test_file = tmp_path / "suites" / "deep" / "test_x.py"
-    paths = [store.golden_path(tmp_path, test_file, name, None, "h100") for name in names]
+    paths = [layout_of(tmp_path).path(test_file, name, None, "h100") for name in names]
     assert {path.parent for path in paths} == {tmp_path / "golden" / "deep" / "test_x"}
     assert len({path.name.lower() for path in paths}) == len(names)
     assert all(path.name.isascii() and len(path.name) < 200 for path in paths)
+
+
+def layout_of(root):
+    return Layout(root, root / "golden")
 
 
 def test_names_stay_apart_where_case_is_ignored_and_fit_the_file_system(tmp_path):
@@ -105,7 +110,7 @@ def test_names_stay_apart_where_case_is_ignored_and_fit_the_file_system(tmp_path
         ("test_a.py", "T" * 400, "N" * 401, "h100"),
         ("test_a.py", "con", None, "h100"),
     ]
-    paths = [store.golden_path(tmp_path, tmp_path / file, *rest) for file, *rest in cases]
+    paths = [layout_of(tmp_path).path(tmp_path / file, *rest) for file, *rest in cases]
     assert all(store.update(path, fused()) for path in paths)
     assert len({str(path).lower() for path in paths}) == len(cases)
     assert set(paths) == set((tmp_path / "golden").rglob("*.txt"))
@@ -127,7 +132,7 @@ def test_names_stay_apart_where_case_is_ignored_and_fit_the_file_system(tmp_path
 )
 def test_files_are_found_under_their_released_names(tmp_path, file, test, name, released):
     store.update(path := tmp_path / "golden" / released, fused())
-    assert store.golden_path(tmp_path, tmp_path / file, test, name, "h100") == path
+    assert layout_of(tmp_path).path(tmp_path / file, test, name, "h100") == path
 
 
 @pytest.mark.parametrize(

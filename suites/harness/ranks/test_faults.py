@@ -19,7 +19,7 @@ RANKS, LIMIT = 3, 10
 
 @pytest.fixture(scope="module")
 def runner(pytestconfig):
-    with Runner("cuda" if pytestconfig.getoption("require_gpu") else "cpu") as runner:
+    with Runner("cuda" if pytestconfig.getoption("fusion_require_gpu") else "cpu") as runner:
         yield runner
 
 

@@ -56,7 +56,7 @@ def is_alive(process):
     ids=lambda value: getattr(value, "name", value),
 )
 def test_no_rank_survives(project, pytestconfig, monkeypatch, victim, how):
-    target = "cuda" if pytestconfig.getoption("require_gpu") else "cpu"
+    target = "cuda" if pytestconfig.getoption("fusion_require_gpu") else "cpu"
     leases = project.path / "leases"
     monkeypatch.setenv("FUSECHECK_LEASE_DIR", str(leases))
     project.makepyfile(TEST)

@@ -30,7 +30,7 @@ RANK = int(os.environ["RANK"])
 
 @pytest.fixture
 def target(pytestconfig):
-    return "cuda" if pytestconfig.getoption("require_gpu") else "cpu"
+    return "cuda" if pytestconfig.getoption("fusion_require_gpu") else "cpu"
 
 
 @pytest.fixture
