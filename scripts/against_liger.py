@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fixtures.corpus import language_model
+from fixtures.corpus.whole_models import language_model
 from fusecheck.bench.cuda_graphs import record
 from fusecheck.bench.profiles import new_profiler
 from fusecheck.common.files import locked

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fusecheck import Plan, Runner
-from fusecheck.program.request import Program
+from fusecheck.program.request import ProgramRequest
 from fusecheck.program.run import capture
 
 _INPUTS = Path(__file__).parents[1] / "fixtures" / "torchtitan"
@@ -53,7 +53,7 @@ def plan_of(name: str, folder: Path) -> Plan:
         world_size, batch, flags = RUNS[name]
         words = shlex.split(f"{_COMMON} {flags} --training.local-batch-size {batch}")
         capture(
-            Runner("h100"), Program.of(words, "stock", 2, allow_eager=True), [0], world_size
+            Runner("h100"), ProgramRequest.of(words, "stock", 2, allow_eager=True), [0], world_size
         ).save(path)
     return Plan.load(path)
 

@@ -16,7 +16,7 @@ from fixtures.steps.set_ups import DEVELOPED_ON, HELD_OUT
 from fusecheck import Runner
 from fusecheck.cli.sources import read_plan
 from fusecheck.profiler.matching import match
-from fusecheck.program.request import Program
+from fusecheck.program.request import ProgramRequest
 from fusecheck.program.run import capture
 from fusecheck.targets.gpus import for_sharing_a_gpu
 from scripts.profile_step import MEASURED_STEP
@@ -63,7 +63,7 @@ def compare(folder: Path, set_ups: list[str]) -> None:
 
 def _row(folder: Path, words: str) -> str:
     out, size = folder / words.replace(" ", "-"), SET_UPS[words]
-    program = Program.of([PROGRAM, *words.split()], "stock", MEASURED_STEP, allow_eager=True)
+    program = ProgramRequest.of([PROGRAM, *words.split()], "stock", MEASURED_STEP, allow_eager=True)
     plan = capture(Runner("h100"), program, [0], size)
     plan.save(f"{out}.plan.json")
     measured, cells = json.loads(Path(f"{out}.json").read_text()), [f"`{words}`", str(size)]

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fixtures import decoding, further_models
-from fixtures.corpus import NAMES
+from fixtures.corpus import decoding, other_families
+from fixtures.corpus.whole_models import NAMES
 from fusecheck.bench.results import Report, Row
 from fusecheck.bench.run import run
 from fusecheck.bench.table import kernel_differences
@@ -45,33 +45,37 @@ PARTS = {
     # Every third also has its compilation timed, and the schedulers take turns to go first.
     "models": [
         dataclasses.replace(
-            trial("corpus:model", name=name), empty_caches=at % 3 == 0, fixed_first=at % 6 == 0
+            trial("corpus/whole_models:model", name=name),
+            empty_caches=at % 3 == 0,
+            fixed_first=at % 6 == 0,
         )
         for at, name in enumerate(NAMES)
     ],
-    "chains": [trial("chains:chain", seed=seed) for seed in range(40)],
-    "further": [trial("further_models:further_model", name=x) for x in further_models.NAMES],
-    "mixed": [trial("mixed_chains:mixed_chain", seed=seed) for seed in range(120)],
+    "chains": [trial("corpus/small_networks:chain", seed=seed) for seed in range(40)],
+    "further": [trial("corpus/other_families:further_model", name=x) for x in other_families.NAMES],
+    "mixed": [trial("corpus/reducing_networks:mixed_chain", seed=seed) for seed in range(120)],
     # Never fit these, or tune a rule on them: they tell how the fixes do on other programs.
-    "unseen": [trial("mixed_chains:mixed_chain", seed=seed) for seed in range(120, 240)],
+    "unseen": [
+        trial("corpus/reducing_networks:mixed_chain", seed=seed) for seed in range(120, 240)
+    ],
     "everyday": [
-        trial(f"everyday:{name}", **params)
+        trial(f"corpus/everyday:{name}", **params)
         for name in EVERYDAY
         for params in ({}, *VARIANTS.get(name, ()))
     ],
-    "decode": [trial("decoding:decode_step", name=name) for name in decoding.NAMES],
+    "decode": [trial("corpus/decoding:decode_step", name=name) for name in decoding.NAMES],
     "shards": [
-        trial("few_tokens:layer_shard", tokens=tokens, weights=weights)
+        trial("defects/few_tokens:layer_shard", tokens=tokens, weights=weights)
         for tokens in (1, 16, 64)
         for weights in ("bfloat16", "fp8")
     ],
     "losses": [
-        trial("losses:projection_loss", **params)
+        trial("defects/losses:projection_loss", **params)
         for params in ({}, {"form": "z_loss"}, {"hidden": 4096, "vocabulary": 128256})
     ],
     "hard": [
-        trial("hard_pieces:long_softmax", rows=8192),
-        *(trial(f"hard_pieces:{name}") for name in HARD),
+        trial("corpus/hard_pieces:long_softmax", rows=8192),
+        *(trial(f"corpus/hard_pieces:{name}") for name in HARD),
     ],
     "seams": [x for name, cases in TABLES.items() if name != "harm" for x in cases],
     "small": [x for x in at_token_counts() if "transformers" not in x.workload][::3],

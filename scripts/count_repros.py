@@ -61,7 +61,7 @@ def captured(model: str, folder: Path) -> tuple[Plan, Time]:
     if not seconds.exists():
         with Runner("h100") as runner:
             watch = Stopwatch()
-            runner.run("fixtures.corpus:model", params={"name": model}).save(plan)
+            runner.run("fixtures.corpus.whole_models:model", params={"name": model}).save(plan)
             seconds.write_text(json.dumps(vars(watch.read())))
     return Plan.load(plan), Time(**json.loads(seconds.read_text()))
 
@@ -84,7 +84,7 @@ def count(models: list[str], folder: Path) -> None:
     totals = []
     with Runner("h100") as runner:
         watch = Stopwatch()
-        runner.run("fixtures.misses:missed_fusion")
+        runner.run("fixtures.defects.misses:missed_fusion")
         warming = watch.read()
         for model, (plan, compiling) in plans.items():
             found = [
@@ -98,7 +98,9 @@ def count(models: list[str], folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("models", nargs="*", default=MODELS, help="from fixtures/corpus.py")
+    parser.add_argument(
+        "models", nargs="*", default=MODELS, help="from fixtures/corpus/whole_models.py"
+    )
     parser.add_argument("--keep", type=Path, help="for the scripts, and for plans to use again")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -8,8 +8,8 @@ from fusecheck import FusecheckError
 from fusecheck.common.files import write_atomically
 from fusecheck.workload.job import SCHEDULERS
 from scripts import fixes_page
+from scripts.defects import DEFECTS
 from scripts.matrix import CHECKOUT, DEFAULT, RELEASES
-from suites.defects import DEFECTS
 
 PAGE = CHECKOUT / "docs" / "releases.md"
 _TABLE = re.compile(r"^\| Defect \| Fix \|.*\n(\|.*\n)*", re.MULTILINE)

@@ -11,19 +11,19 @@ from typing import Any
 from fusecheck import FusecheckError, Plan, RankError, Runner, UsageError
 from fusecheck.runner import Mismatch
 from fusecheck.targets import DESCRIBED
-from suites.firing import FIRING, NEEDED, Run
+from scripts.firing import FIRING, NEEDED, Run
 
 OK, STOCK_TOO, FAILED, SKIPPED = "ok", "stock fails too", "FAILED", "skipped"
 PROGRAM_SECONDS = 300.0
 # One config for each kernel: tuning takes most of the time, and schedules nothing differently.
 CONFIG = {"triton.autotune_pointwise": False}
 FAMILIES = {
-    "programs": ("random_programs", "random_program"),
+    "programs": ("general_programs", "random_program"),
     "blocks": ("random_blocks", "random_blocks"),
     "matmuls": ("random_matmuls", "random_matmuls"),
     "ops": ("op_programs", "op_program"),
     "models": ("architectures", "architecture"),
-    "drawn": ("drawn_programs", "drawn_program"),
+    "drawn": ("indexing_programs", "drawn_program"),
     "alone": ("ops_alone", "op_alone"),
     "edges": ("edge_programs", "edge_program"),
     "irregular": ("irregular_programs", "irregular_program"),
@@ -54,7 +54,7 @@ def has_block_kernel(plan: Plan) -> bool:
 
 
 def _module(family: str) -> Any:
-    return importlib.import_module(f"fixtures.{FAMILIES[family][0]}")
+    return importlib.import_module(f"fixtures.generators.{FAMILIES[family][0]}")
 
 
 def source(family: str, seed: int, large: bool) -> str:

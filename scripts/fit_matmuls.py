@@ -47,7 +47,7 @@ def _compiled(params: dict[str, Any], choice: int) -> tuple[Launcher, list[Any],
     import torch
     from torch._inductor.compile_fx import compile_fx
 
-    from fixtures.few_tokens import projections
+    from fixtures.defects.few_tokens import projections
     from fusecheck.scheduler import fixed_scheduler
     from fusecheck.scheduler.cost import blocks, merges
     from fusecheck.scheduler.fusion import few_token_matmuls

@@ -16,9 +16,9 @@ from pathlib import Path
 from fusecheck import FusecheckError, Runner
 from fusecheck.common.files import write_atomically
 from scripts.differential import FAILED, OK, SKIPPED, STOCK_TOO, Verdict
+from scripts.firing import NEEDED
 from scripts.fuzz import Task, report, verdicts
 from scripts.matrix import CHECKOUT
-from suites.firing import NEEDED
 
 PAGE = CHECKOUT / "docs" / "gate.md"
 SECONDS = 350.0
@@ -30,7 +30,7 @@ _STRIDE = 7
 
 
 def tasks(turn: int) -> list[Task]:
-    from fixtures.ops_alone import OPS
+    from fixtures.generators.ops_alone import OPS
 
     sampled = [
         (family, _STRIDE * (turn * count + number))

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from fixtures.seams import sequence_parallel
+from fixtures.defects.faulty_ranks import HANGS, MESSAGES, faulty
+from fixtures.defects.seams import sequence_parallel
 from fusecheck import RankError, Runner
-from suites.harness.faults import HANGS, MESSAGES, faulty
 
 HANG_LIMIT, REPORT_SECONDS = 8.0, 10.0
 GROWTH_MB = 50

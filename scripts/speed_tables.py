@@ -36,73 +36,78 @@ def trial(workload: str, **params: Any) -> Trial:
 
 
 def backward(rows: int, columns: int, **options: Any) -> Trial:
-    plain = trial("norm_backwards:rms_norm", rows=rows, columns=columns)
+    plain = trial("defects/norm_backwards:rms_norm", rows=rows, columns=columns)
     return dataclasses.replace(plain, phases=["backward"], **options)
 
 
 def at_token_counts() -> Iterator[Trial]:
     for n in (1, 16, 64):
         for scales in ("static", "token", 128):
-            yield trial("quantisers:add_norm_quant", rows=n, scales=scales)
-            yield trial("quantisers:silu_mul_quant", rows=n, scales=scales)
+            yield trial("defects/quantisers:add_norm_quant", rows=n, scales=scales)
+            yield trial("defects/quantisers:silu_mul_quant", rows=n, scales=scales)
         for name in ("norm_mxfp8", "silu_quant_matmul", "quant_alone", "qk_norm_rope"):
-            yield trial(f"quantisers:{name}", rows=n)
-        yield trial("quantisers:respelled_quant", rows=n)
-        yield trial("quantisers:dynamic_tiles", rows=[max(n, 16)], scales=(8, 128))
+            yield trial(f"defects/quantisers:{name}", rows=n)
+        yield trial("defects/quantisers:respelled_quant", rows=n)
+        yield trial("defects/quantisers:dynamic_tiles", rows=[max(n, 16)], scales=(8, 128))
         for name in ("rms_norm", "norm_backward", "both_sums", "modulation_table"):
-            yield trial(f"norm_backwards:{name}", rows=n)
-        yield trial("norm_backwards:keepdim_gain", rows=(1, n))
-        yield trial("norm_backwards:shifted_sequence", batch=n, seq=3)
-        yield from (trial("row_reductions:everyday", form=form, rows=n) for form in EVERYDAY)
-        yield trial("shards:shard_norm_quant", tokens=[4 * n])
-        yield trial("shards:unbacked_norm_quant", tokens=[4 * n])
-        yield trial("experts:expert_sum", tokens=[n])
-        yield trial("inplace:inplace_norm_layers", tokens=n)
-        yield trial("inplace:kv_pool_write", tokens=n)
+            yield trial(f"defects/norm_backwards:{name}", rows=n)
+        yield trial("defects/norm_backwards:keepdim_gain", rows=(1, n))
+        yield trial("defects/norm_backwards:shifted_sequence", batch=n, seq=3)
+        yield from (trial("corpus/row_reductions:everyday", form=form, rows=n) for form in EVERYDAY)
+        yield trial("defects/shards:shard_norm_quant", tokens=[4 * n])
+        yield trial("defects/shards:unbacked_norm_quant", tokens=[4 * n])
+        yield trial("defects/experts:expert_sum", tokens=[n])
+        yield trial("defects/inplace:inplace_norm_layers", tokens=n)
+        yield trial("defects/inplace:kv_pool_write", tokens=n)
         for name in ("bert", "distilgpt2", "llama", "qwen3"):
-            yield trial(f"transformers_models:{name}", layers=1, tokens=n)
+            yield trial(f"models/transformers_models:{name}", layers=1, tokens=n)
 
 
 def at_default_sizes() -> Iterator[Trial]:
     """But for those of the other tables."""
     for name in ("bert", "distilgpt2", "llama", "qwen3"):
-        yield trial(f"transformers_models:{name}", layers=1)
+        yield trial(f"models/transformers_models:{name}", layers=1)
     modules = {
-        "norm_backwards": "norm_backward shifted_sequence keepdim_gain modulation_table both_sums",
-        "quantisers": "respelled_quant dynamic_tiles",
-        "shards": "shard_norm_quant unbacked_norm_quant",
-        "experts": "expert_sum",
-        "inplace": "inplace_norm_layers inplace_norm_of_views copy_then_overwrite swap_inputs",
-        "combos": "two_dropouts bounded_reductions foreach_step",
-        "stale_reads": "copied_slice read_before_foreach permuted_in_place"
+        "defects/norm_backwards": "norm_backward shifted_sequence keepdim_gain"
+        " modulation_table both_sums",
+        "defects/quantisers": "respelled_quant dynamic_tiles",
+        "defects/shards": "shard_norm_quant unbacked_norm_quant",
+        "defects/experts": "expert_sum",
+        "defects/inplace": "inplace_norm_layers inplace_norm_of_views"
+        " copy_then_overwrite swap_inputs",
+        "defects/combos": "two_dropouts bounded_reductions foreach_step",
+        "defects/stale_reads": "copied_slice read_before_foreach permuted_in_place"
         " assembled_argument copy_of_updated_input",
-        "misses": "missed_fusion",
-        "random_programs": "random_program",
-        "random_blocks": "random_blocks",
+        "defects/misses": "missed_fusion",
+        "generators/general_programs": "random_program",
+        "generators/random_blocks": "random_blocks",
     }
     for module, names in modules.items():
         yield from (trial(f"{module}:{name}") for name in names.split())
-    yield from (trial("row_reductions:everyday", form=form) for form in EVERYDAY)
+    yield from (trial("corpus/row_reductions:everyday", form=form) for form in EVERYDAY)
 
 
 TABLES = {
     "norm_quant": [
-        trial("quantisers:add_norm_quant", rows=rows, hidden=hidden, scales=scales)
+        trial("defects/quantisers:add_norm_quant", rows=rows, hidden=hidden, scales=scales)
         for scales, rows, hidden in product(
             ("static", "token", 128, 32), (2048, 8192), (4096, 5120, 7168, 8192)
         )
     ],
     "silu_quant": [
-        trial("quantisers:silu_mul_quant", hidden=hidden, scales=scales)
+        trial("defects/quantisers:silu_mul_quant", hidden=hidden, scales=scales)
         for scales, hidden in product(("token", 128, 32), (3584, 8192, 14336))
     ],
     "field": [
-        *(trial(f"quantisers:{x}") for x in ("norm_mxfp8", "silu_quant_matmul", "qk_norm_rope")),
-        *(trial("quantisers:quant_alone", scales=x) for x in (128, (128, 1), (128, 128))),
-        trial("shards:unbacked_norm_quant", tokens=[8192]),
+        *(
+            trial(f"defects/quantisers:{x}")
+            for x in ("norm_mxfp8", "silu_quant_matmul", "qk_norm_rope")
+        ),
+        *(trial("defects/quantisers:quant_alone", scales=x) for x in (128, (128, 1), (128, 128))),
+        trial("defects/shards:unbacked_norm_quant", tokens=[8192]),
     ],
     "norm_tiles": [
-        trial("quantisers:add_norm_quant", rows=rows, hidden=4096, scales=scales)
+        trial("defects/quantisers:add_norm_quant", rows=rows, hidden=4096, scales=scales)
         for rows, scales in product((2048, 16384), ((32, 1), (128, 1), (128, 128)))
     ],
     "backward": [backward(*shape) for shape in BACKWARD_SHAPES],

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
-from fusecheck.program.request import Program
+from fusecheck.program.request import ProgramRequest
 from fusecheck.program.run import capture
 from fusecheck.runner import Runner
 from fusecheck.targets.outcome import Done
@@ -39,7 +39,7 @@ STEPS = {
 
 
 def torchtitan(step: str, scheduler: str) -> int:
-    program = Program.of([*TORCHTITAN, *STEPS[step]], scheduler, steps=1)
+    program = ProgramRequest.of([*TORCHTITAN, *STEPS[step]], scheduler, steps=1)
     return capture(Runner("h100"), program, [0], WORLD_SIZE).step.launches
 
 

@@ -20,7 +20,7 @@ from typing import Any
 
 from fixtures.timed.names import FITTED, HELD_OUT
 from fusecheck import FusecheckError, Runner
-from fusecheck.program.request import Program
+from fusecheck.program.request import ProgramRequest
 from fusecheck.program.run import capture
 
 PARTS = {"fitted": FITTED, "held_out": HELD_OUT}
@@ -104,7 +104,9 @@ def _time(out: Path) -> None:
 
 def capture_all(folder: Path, names: Sequence[str]) -> None:
     def one(name: str) -> None:
-        program = Program.of(["-m", "fixtures.timed", *name.split()], "stock", 3, allow_eager=True)
+        program = ProgramRequest.of(
+            ["-m", "fixtures.timed", *name.split()], "stock", 3, allow_eager=True
+        )
         try:
             plan = capture(Runner("h100"), program, [0], 1)
         except FusecheckError as error:

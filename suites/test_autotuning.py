@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from fixtures.hard_pieces import norm_then_pool, odd_rows
-from fixtures.quantisers import add_norm_quant
+from fixtures.corpus.hard_pieces import norm_then_pool, odd_rows
+from fixtures.defects.quantisers import add_norm_quant
 from fusecheck.common.patches import Patches
 from suites.extended import sampled
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.inplace import inplace_norm_layers, inplace_norm_of_views
+from fixtures.defects.inplace import inplace_norm_layers, inplace_norm_of_views
 from suites.targets import is_described
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fixtures.losses import projection_loss, sharded_projection_loss
+from fixtures.defects.losses import projection_loss, sharded_projection_loss
 from fusecheck import Case
 from fusecheck.common.patches import Patches
 from suites.releases import releases

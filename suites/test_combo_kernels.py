@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.combos import bounded_reductions, foreach_step, independent_ops, two_dropouts
+from fixtures.defects.combos import bounded_reductions, foreach_step, independent_ops, two_dropouts
 from suites.releases import releases
 from suites.targets import is_described
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from fixtures.hard_pieces import bucketed_bias, crowded_table
-from fixtures.layers import dynamic
+from fixtures.corpus.hard_pieces import bucketed_bias, crowded_table
+from fixtures.models.layers import dynamic
 from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")

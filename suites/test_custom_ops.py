@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.custom_ops import exchange_then_all_reduce, filled_then_reshaped
+from fixtures.defects.custom_ops import exchange_then_all_reduce, filled_then_reshaped
 from suites.releases import releases
 from suites.repairs import check_results
 

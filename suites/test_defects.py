@@ -4,13 +4,13 @@ import re
 
 import pytest
 
-from fixtures.experts import expert_sum
-from fixtures.inplace import inplace_norm_layers, kv_pool_write
+from fixtures.defects.experts import expert_sum
+from fixtures.defects.inplace import inplace_norm_layers, kv_pool_write
 from fusecheck import RankError
 from fusecheck.runner import Mismatch
+from scripts.defects import DEFECTS
 from scripts.matrix import RELEASES
-from suites.defects import DEFECTS
-from suites.witnesses import CRASHES, FINE, ROOT, WRONG, Fault
+from scripts.witnesses import CRASHES, FINE, ROOT, WRONG, Fault
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fixtures import edge_values
-from fixtures.edge_values import masked_softmax, padded_and_changed, repeated_tokens, top_k
+from fixtures.defects import edge_values
+from fixtures.defects.edge_values import masked_softmax, padded_and_changed, repeated_tokens, top_k
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from fixtures import everyday
-from fixtures.chains import chain
-from fixtures.mixed_chains import mixed_chain
-from fixtures.quantisers import qk_norm_rope
+from fixtures.corpus import everyday
+from fixtures.corpus.reducing_networks import mixed_chain
+from fixtures.corpus.small_networks import chain
+from fixtures.defects.quantisers import qk_norm_rope
 from fusecheck import Runner
 from suites.releases import releases
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.expert_parallel import expert_block
+from fixtures.models.expert_parallel import expert_block
 
 
 @pytest.mark.parametrize("scheduler", ["stock", "fixed"])

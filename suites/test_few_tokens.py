@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fixtures.few_tokens import feed_forward, projections
-from fixtures.layers import dynamic, randn
-from fixtures.random_matmuls import random_matmuls
+from fixtures.defects.few_tokens import feed_forward, projections
+from fixtures.generators.random_matmuls import random_matmuls
+from fixtures.models.layers import dynamic, randn
 from fusecheck import Case
 from fusecheck.outputcode.importer import import_plan
 from suites.releases import releases

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from fixtures.chains import chain
-from fixtures.combos import independent_ops
-from fixtures.experts import expert_sum
-from fixtures.inplace import copy_then_overwrite, kv_pool_write
-from fixtures.norm_backwards import both_sums, rms_norm
+from fixtures.corpus.small_networks import chain
+from fixtures.defects.combos import independent_ops
+from fixtures.defects.experts import expert_sum
+from fixtures.defects.inplace import copy_then_overwrite, kv_pool_write
+from fixtures.defects.norm_backwards import both_sums, rms_norm
 from suites.repairs import under
 
 CASES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fusecheck import FusecheckError
-from fusecheck.program.request import Program
+from fusecheck.program.request import ProgramRequest
 from fusecheck.program.run import run_program
 from fusecheck.report.terminal import explanation
 from suites.targets import is_described
@@ -63,7 +63,7 @@ def test_megatron_with_its_distributed_optimiser(record):
 
 @pytest.mark.extended
 def test_a_pipeline_starts_the_stages_that_the_last_one_waits_for(h100):
-    program = Program.of([SCRIPTS / "with_pipeline.py"], "stock", 2)
+    program = ProgramRequest.of([SCRIPTS / "with_pipeline.py"], "stock", 2)
     plan = run_program(h100, program, world_size=4)
     assert [rank.rank for rank in plan.ranks] == [0, 1, 2, 3]
     for rank in plan.ranks:

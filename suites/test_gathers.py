@@ -2,8 +2,8 @@
 
 import pytest
 
-from fixtures.gathers import gather_then_matmuls, rotate_gathered_rows
-from fixtures.layers import dynamic, randn
+from fixtures.defects.gathers import gather_then_matmuls, rotate_gathered_rows
+from fixtures.models.layers import dynamic, randn
 from fusecheck import Case
 from suites.releases import releases
 

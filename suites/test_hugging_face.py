@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("transformers", minversion="5.27")
 
-from fixtures.transformers_models import tensor_parallel
+from fixtures.models.transformers_models import tensor_parallel
 from fusecheck.common.releases import release_of
 from suites.extended import every_fourth
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.inplace import copy_then_overwrite, kv_pool_write, swap_inputs
+from fixtures.defects.inplace import copy_then_overwrite, kv_pool_write, swap_inputs
 from suites.releases import releases
 from suites.repairs import check_results
 from suites.targets import is_described

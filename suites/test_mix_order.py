@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from fixtures.norm_backwards import (
+from fixtures.defects.norm_backwards import (
     both_sums,
     keepdim_gain,
     modulation_table,
@@ -16,8 +16,9 @@ from fixtures.norm_backwards import (
     sums_beside_a_counter,
 )
 from fusecheck.common.releases import release_of
+from scripts.firing import without_speed_fixes
 from suites.releases import releases
-from suites.repairs import under, without_speed_fixes
+from suites.repairs import under
 from suites.targets import is_described
 
 RELEASE = release_of(metadata.version("torch"))

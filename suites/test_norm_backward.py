@@ -2,8 +2,8 @@
 
 import pytest
 
-from fixtures.norm_backwards import both_sums, modulation_table, norm_backward, rms_norm
-from fixtures.row_reductions import everyday
+from fixtures.corpus.row_reductions import everyday
+from fixtures.defects.norm_backwards import both_sums, modulation_table, norm_backward, rms_norm
 from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.overlaps import all_reduce_beside_matmul, prefetched_weights
+from fixtures.defects.overlaps import all_reduce_beside_matmul, prefetched_weights
 from suites.releases import releases
 
 

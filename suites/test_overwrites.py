@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.overwrites import (
+from fixtures.defects.overwrites import (
     chunks_into_buffer,
     result_from_state,
     scatter_then_update,

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fixtures.chains import chain
-from fixtures.hard_pieces import checkpointed_twice
-from fixtures.orders import (
+from fixtures.corpus.hard_pieces import checkpointed_twice
+from fixtures.corpus.small_networks import chain
+from fixtures.defects.orders import (
     cache_after_attention,
     late_reader,
     only_a_view,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fixtures.quantisers import (
+from fixtures.defects.quantisers import (
     add_norm_quant,
     dynamic_tiles,
     norm_mxfp8,

@@ -11,7 +11,7 @@ from suites.targets import is_described
 
 
 def run(fusion, family, **params):
-    workload = "fixtures.{}:{}".format(*FAMILIES[family])
+    workload = "fixtures.generators.{}:{}".format(*FAMILIES[family])
     plan = fusion.run(workload, params=params, scheduler="fixed", interpret=is_described(fusion))
     assert plan.matches_eager, plan.notes
     return plan
@@ -30,7 +30,7 @@ def test_random_blocks(fusion, needs_triton):
 @pytest.mark.extended
 def test_drawn_programs(fusion, needs_triton):
     hypothesis = pytest.importorskip("hypothesis")
-    from fixtures.drawn_programs import programs
+    from fixtures.generators.indexing_programs import programs
 
     plans = []
 

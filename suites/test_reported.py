@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures import reported
+from fixtures.defects import reported
 from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.experts import expert_sum
+from fixtures.defects.experts import expert_sum
 from suites.releases import releases
 from suites.targets import is_described
 

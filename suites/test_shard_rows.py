@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.shards import norm_after_prefix, shard_norm_quant, unbacked_norm_quant
+from fixtures.defects.shards import norm_after_prefix, shard_norm_quant, unbacked_norm_quant
 from suites.releases import releases
 from suites.repairs import check_results, under
 

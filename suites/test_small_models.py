@@ -6,9 +6,9 @@ are gloo's, and as few as will do, since each compiles the whole graph.
 
 import pytest
 
-from fixtures import training
-from fixtures.expert_parallel import expert_block
-from fixtures.llama import decoder_stack
+from fixtures.models import training
+from fixtures.models.expert_parallel import expert_block
+from fixtures.models.llama import decoder_stack
 from suites.extended import every_fourth
 from suites.targets import is_described
 
@@ -62,7 +62,7 @@ def test_training_on_two_dimensions(check):
 @pytest.mark.extended
 def test_hugging_face(check, family):
     pytest.importorskip("transformers", minversion="5.27")
-    from fixtures.transformers_models import tensor_parallel
+    from fixtures.models.transformers_models import tensor_parallel
 
     check(tensor_parallel, 4, "fixed", slow=family == "qwen3", family=family, **SMALL, tokens=32)
 

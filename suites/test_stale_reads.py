@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.stale_reads import (
+from fixtures.defects.stale_reads import (
     assembled_argument,
     copied_slice,
     copy_of_updated_input,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures import wide_indices
+from fixtures.defects import wide_indices
 from scripts.differential import has_block_kernel
 from suites.releases import releases
 from suites.repairs import check_results

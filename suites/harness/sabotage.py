@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from fixtures.layers import randn
+from fixtures.models.layers import randn
 
 
 def applied(fn, *shapes, grad=False):

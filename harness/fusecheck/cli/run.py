@@ -11,7 +11,7 @@ from ..common import settings
 from ..common.errors import FusecheckError, UsageError
 from ..plan import Plan
 from ..program import launch
-from ..program.request import Program
+from ..program.request import ProgramRequest
 from ..program.run import ProgramFailed, run_program
 from ..report.terminal import explanation
 from ..runner import Runner
@@ -68,7 +68,7 @@ def main(options: argparse.Namespace) -> int:
     words = [*(options.module or ()), *options.script]
     words = words[1:] if words[:1] == ["--"] else words
     command = ["-m"] * (options.module is not None) + words
-    program = Program.of(
+    program = ProgramRequest.of(
         command, options.scheduler, options.steps, dict(options.config), options.allow_eager
     )
     defaults = settings.load(Path.cwd())
@@ -96,7 +96,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _run_on_target(
-    program: Program, target: str, options: argparse.Namespace, defaults: settings.Settings
+    program: ProgramRequest, target: str, options: argparse.Namespace, defaults: settings.Settings
 ) -> int:
     arguments: dict[str, Any] = {
         "world_size": 1 if options.world_size is None else options.world_size,

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..common.errors import FusecheckError, UsageError
 from ..plan import Plan
-from ..program.request import Program
+from ..program.request import ProgramRequest
 from ..program.run import run_program
 from ..report.progress import progress
 from ..runner import Runner
@@ -99,7 +99,7 @@ class Compiler:
 
     def _run_program(self, side: Side) -> Plan:
         given = side.arguments
-        program = Program.of(
+        program = ProgramRequest.of(
             side.command, given["scheduler"], side.steps, given["config"], given["allow_eager"]
         )
         options = {name: given[name] for name in ("world_size", "all_ranks", "timeout")}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..common.errors import FusecheckError, RankError, UsageError
 from .journal import processes
-from .request import Program
+from .request import ProgramRequest
 
 _LOG_LINES, _INVENTED_LINES = 15, 5
 _SKIP = "skip it while FUSECHECK_DESCRIBED_GPU is set"
@@ -34,7 +34,7 @@ def _is_users(frame: str) -> bool:
     return not re.search(r"/(torch|harness/fusecheck|site-packages/fusecheck)/", frame)
 
 
-def failure_of(program: Program, rank: int, folder: Path, status: int) -> FusecheckError:
+def failure_of(program: ProgramRequest, rank: int, folder: Path, status: int) -> FusecheckError:
     journals = list(processes(folder))
     failed = (journal.raised for journal in journals if journal.raised)
     raised = min(failed, key=lambda raised: raised.at, default=None)

@@ -18,10 +18,10 @@ from ..targets.description import machine_of
 from ..targets.gpus import find_gpus
 from .endings import ENDINGS, handling, kill_processes_of
 from .journal import answers
-from .request import Program
+from .request import ProgramRequest
 
 
-def record(program: Program) -> tuple[int, Plan | None]:
+def record(program: ProgramRequest) -> tuple[int, Plan | None]:
     """The program's exit status, and its plan if it compiled or launched anything."""
     received: list[int] = []
 

@@ -21,7 +21,7 @@ from .endings import kill_processes_of
 from .failures import failure_of
 from .forks import FORKED
 from .journal import answers, has_stopped, steps_made
-from .request import FORKS_VARIABLE, TRACE_VARIABLE, Program
+from .request import FORKS_VARIABLE, TRACE_VARIABLE, ProgramRequest
 
 _EXIT_SECONDS = 10.0
 """How long a program may take to clear up once it has made its steps."""
@@ -32,7 +32,7 @@ class RankProcess:
     """One rank's process. All that it starts is in its process group."""
 
     def __init__(
-        self, program: Program, rank: int, variables: Mapping[str, str], folder: Path
+        self, program: ProgramRequest, rank: int, variables: Mapping[str, str], folder: Path
     ) -> None:
         self.rank, self.folder = rank, folder
         self.folder.mkdir()
@@ -83,7 +83,7 @@ class Outcome:
 
 @dataclass
 class Launcher:
-    program: Program
+    program: ProgramRequest
     variables: Mapping[int, Mapping[str, str]]
     """Those of every rank, since a rank that was left out is started if another waits for it."""
     captured: Sequence[int]

@@ -30,7 +30,7 @@ WhenImported = Callable[[str, Callable[[ModuleType], None]], None]
 
 
 @dataclass(frozen=True)
-class Program:
+class ProgramRequest:
     name: str
     """A script's path, or a module's name."""
     is_module: bool
@@ -50,7 +50,7 @@ class Program:
         steps: int | None,
         config: Mapping[str, Any] | None = None,
         allow_eager: bool = False,
-    ) -> Program:
+    ) -> ProgramRequest:
         """`command` is what follows `python`."""
         if isinstance(command, str | os.PathLike):
             raise UsageError("give the program as a list, such as ['train.py', '--lr', '0.1']")

@@ -26,7 +26,7 @@ from . import outbound
 from .endings import unwinding_on_signals
 from .journal import answers
 from .ranks import Launcher, Outcome
-from .request import TARGET_VARIABLE, Program
+from .request import TARGET_VARIABLE, ProgramRequest
 
 HELD_BACK = "held back"
 ROUTINE_NOTES = NOT_COMPARED, INVENTED
@@ -42,7 +42,7 @@ class ProgramFailed(RankError):
 
 def run_program(
     runner: Runner,
-    program: Program,
+    program: ProgramRequest,
     *,
     world_size: int = 1,
     all_ranks: bool = False,
@@ -69,7 +69,7 @@ def checked_paths(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
 
 def capture(
     runner: Runner,
-    program: Program,
+    program: ProgramRequest,
     ranks: Sequence[int],
     world_size: int,
     timeout: float | None = None,
@@ -98,7 +98,9 @@ def capture(
         return _plan(runner, program, outcome, [*_listed(held)], len(gpus))
 
 
-def _plan(runner: Runner, program: Program, outcome: Outcome, held: list[str], gpus: int) -> Plan:
+def _plan(
+    runner: Runner, program: ProgramRequest, outcome: Outcome, held: list[str], gpus: int
+) -> Plan:
     __tracebackhide__ = True
     gpu, failure, notes = runner.described_gpu, outcome.failure, held
     why = "this target runs nothing" if gpu else "the program was only recorded"
@@ -141,7 +143,7 @@ def _plan(runner: Runner, program: Program, outcome: Outcome, held: list[str], g
     return plan
 
 
-def _told(failure: FusecheckError, held: list[str], program: Program) -> FusecheckError:
+def _told(failure: FusecheckError, held: list[str], program: ProgramRequest) -> FusecheckError:
     """With no Plan to carry them, the writes that were held back are listed in the error."""
 
     def text(*parts: str) -> str:

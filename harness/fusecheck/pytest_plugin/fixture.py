@@ -17,7 +17,7 @@ from ..golden import inline, store
 from ..golden.verdict import Proposal, judge_inline
 from ..plan import Plan
 from ..plan.outline import sketch
-from ..program.request import Program
+from ..program.request import ProgramRequest
 from ..program.run import ROUTINE_NOTES, checked_paths, run_program
 from ..report.phrases import case_name
 from ..workload import Workload
@@ -97,7 +97,7 @@ class Fusion:
         __tracebackhide__ = True
         plan = run_program(
             self._session.runner,
-            Program.of(command, scheduler, steps, config, allow_eager),
+            ProgramRequest.of(command, scheduler, steps, config, allow_eager),
             world_size=world_size,
             all_ranks=all_ranks or ranks_may_differ or self._session.all_ranks,
             timeout=self._session.timeout(self._item),

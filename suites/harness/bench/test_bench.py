@@ -11,7 +11,7 @@ from fusecheck.bench.table import as_table, kernel_differences
 from fusecheck.cli import bench, main
 from fusecheck.targets.gpus import Found, find_gpus
 
-NORM = "fixtures/norm_backwards.py:rms_norm"
+NORM = "fixtures/defects/norm_backwards.py:rms_norm"
 
 
 def report():
@@ -64,7 +64,7 @@ def test_json_and_a_plot(asked, capsys, tmp_path, name, start):
     ("arguments", "message"),
     [
         ([NORM], "needs a GPU: no driver"),
-        (["fixtures/norm_backward.py:rms_norm"], "there is no file"),
+        (["fixtures/defects/norm_backward.py:rms_norm"], "there is no file"),
         ([NORM, "--plot", "speed.gif"], "end its name in .png"),
         ([NORM, "--without", "sped"], "no fix is called 'sped'"),
         ([NORM, "--vary", "rows=()"], "lists no value"),
@@ -99,7 +99,7 @@ def test_only_right_results_are_timed():
 
 
 def test_several_workloads_without_eager(asked):
-    main(["bench", NORM, "fixtures/everyday.py:bias_gelu", "--timing-only"])
+    main(["bench", NORM, "fixtures/corpus/everyday.py:bias_gelu", "--timing-only"])
     assert [(trial.row("forward").workload, trial.timing_only) for trial in asked] == [
         ("rms_norm", True),
         ("bias_gelu", True),

@@ -8,10 +8,10 @@ import torch
 import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 
-from fixtures.layers import dynamic, randn
-from fixtures.seams import async_tensor_parallel, sequence_parallel
+from fixtures.defects.faulty_ranks import misbehave
+from fixtures.defects.seams import async_tensor_parallel, sequence_parallel
+from fixtures.models.layers import dynamic, randn
 from fusecheck import Case, RankError
-from suites.harness.faults import misbehave
 
 pytestmark = pytest.mark.starts_ranks
 

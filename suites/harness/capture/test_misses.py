@@ -7,8 +7,8 @@ import re
 import pytest
 import torch
 
-from fixtures.layers import randn
-from fixtures.misses import missed_fusion
+from fixtures.defects.misses import missed_fusion
+from fixtures.models.layers import randn
 from fusecheck.plan.categories import CATEGORIES
 from fusecheck.report.table import misses_as_csv
 from fusecheck.report.terminal import explanation
@@ -103,7 +103,7 @@ def test_only_settings_that_work_are_suggested(h100):
 )
 def test_real_models_have_no_unknown_miss(h100, model):
     pytest.importorskip("transformers")
-    from fixtures import transformers_models
+    from fixtures.models import transformers_models
 
     plan = h100.run(getattr(transformers_models, model), params={"layers": 2})
     assert len(plan.missed) > 40

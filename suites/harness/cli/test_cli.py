@@ -7,7 +7,7 @@ from suites.harness.conftest import ROOT
 
 pytestmark = pytest.mark.starts_ranks
 
-SHARDS = ROOT / "fixtures" / "shards.py"
+SHARDS = ROOT / "fixtures" / "defects" / "shards.py"
 SEAM = f"{SHARDS}:shard_norm_quant"
 
 

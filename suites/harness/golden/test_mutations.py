@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from fixtures import edited_models
+from fixtures.models import edited_models
 from fusecheck import RankError
 from fusecheck.golden import store
 from fusecheck.report.diff import diff

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from fixtures import seams
+from fixtures.defects import seams
 from fusecheck import FusecheckError, UsageError
 from fusecheck.outputcode.importer import import_plan
 from fusecheck.report.terminal import explanation

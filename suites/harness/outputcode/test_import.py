@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fixtures import seams, shards
-from fixtures.misses import PROGRAMS, missed_fusion
+from fixtures.defects import seams, shards
+from fixtures.defects.misses import PROGRAMS, missed_fusion
 from fusecheck import FusecheckError, Plan, UsageError, cli
 from fusecheck.outputcode import logs
 from fusecheck.outputcode.importer import import_plan

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fixtures import seams
+from fixtures.defects import seams
 from fusecheck import FusecheckError, Plan, UsageError, cli
 from fusecheck.outputcode.importer import import_plan
 from fusecheck.outputcode.op_names import ops_in

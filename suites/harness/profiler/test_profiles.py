@@ -12,7 +12,7 @@ import pytest
 
 from fusecheck import Plan, cli
 from fusecheck.profiler import importer
-from fusecheck.program.request import Program
+from fusecheck.program.request import ProgramRequest
 from fusecheck.program.run import run_program
 from suites.harness.plans import INSTALLED, fused
 
@@ -129,7 +129,9 @@ def captured(h100, tmp_path_factory):
 
     def captured(*words):
         if not (path := folder / f"{'-'.join(words)}.json").exists():
-            program = Program.of([SAMPLES / "programs" / "profiled.py", "-", *words], "stock", 3)
+            program = ProgramRequest.of(
+                [SAMPLES / "programs" / "profiled.py", "-", *words], "stock", 3
+            )
             run_program(h100, program).save(path)
         return path
 

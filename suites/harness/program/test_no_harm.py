@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from fusecheck import FusecheckError, RankError, UsageError
-from fusecheck.program.request import Program
+from fusecheck.program.request import ProgramRequest
 from fusecheck.program.run import run_program
 from fusecheck.report.html import plan_page
 
@@ -28,7 +28,7 @@ def saved(h100, tmp_path_factory):
     for way in WAYS:
         (folder / way).mkdir()
         (folder / way / "real").write_text("REAL")
-    program = Program.of([SAVES, folder, f"--hub_token={TOKEN}"], "stock", None)
+    program = ProgramRequest.of([SAVES, folder, f"--hub_token={TOKEN}"], "stock", None)
     return folder, run_program(h100, program)
 
 
@@ -51,13 +51,15 @@ def test_a_failure_lists_what_was_held_back_and_no_token(h100, project):
         other="",
     )
     with pytest.raises(RankError, match=r"'--api-key', '\*\*\*'.\nheld back: delete other.py"):
-        run_program(h100, Program.of(["fails.py", "--api-key", TOKEN], "stock", None), world_size=2)
+        run_program(
+            h100, ProgramRequest.of(["fails.py", "--api-key", TOKEN], "stock", None), world_size=2
+        )
 
 
 @pytest.mark.parametrize("paths", ["out", [""], [None]])
 def test_a_slip_lets_nothing_through(h100, paths):
     with pytest.raises(UsageError, match="a list of paths, none empty"):
-        run_program(h100, Program.of(["-m", "this"], "stock", None), allow_writes=paths)
+        run_program(h100, ProgramRequest.of(["-m", "this"], "stock", None), allow_writes=paths)
 
 
 def test_run_reads_the_settings(project, command):
@@ -124,5 +126,5 @@ def test_the_hub_takes_no_upload(h100, project, monkeypatch, server):
         """
     )
     with pytest.raises(FusecheckError, match="exited with status 1"):
-        run_program(h100, Program.of(["pushes.py"], "stock", None))
+        run_program(h100, ProgramRequest.of(["pushes.py"], "stock", None))
     assert set(server.methods) <= {"GET", "HEAD"} and server.methods

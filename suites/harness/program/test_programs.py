@@ -10,7 +10,7 @@ import pytest
 from fusecheck import FusecheckError, Plan, ProgramFailed, RankError, UsageError
 from fusecheck.golden.format import Golden
 from fusecheck.golden.reader import ranks_of
-from fusecheck.program.request import Program
+from fusecheck.program.request import ProgramRequest
 from fusecheck.program.run import run_program
 from fusecheck.report.diff import diff
 from fusecheck.report.misses import fixable_misses
@@ -28,7 +28,7 @@ def record(h100, tmp_path, monkeypatch):
     ):
         if source:
             Path(command[0]).write_text(f"import torch\n{source}")
-        return run_program(runner, Program.of(command, scheduler, steps, config), **options)
+        return run_program(runner, ProgramRequest.of(command, scheduler, steps, config), **options)
 
     return record
 
@@ -297,7 +297,7 @@ def test_a_program_that_compiles_nothing_does_not_pass(record):
 )
 def test_wrong_requests(command, steps, message):
     with pytest.raises(UsageError, match=message):
-        Program.of(command, "stock", steps)
+        ProgramRequest.of(command, "stock", steps)
 
 
 def test_ranks_need_a_target(command):

@@ -6,9 +6,9 @@ import pytest
 
 from fusecheck.scheduler.registry import FIXES
 from scripts import defect_table, fixes_page
+from scripts.defects import DEFECTS
 from scripts.matrix import RELEASES
 from suites import witnesses
-from suites.defects import DEFECTS
 from suites.releases import releases
 
 

@@ -8,9 +8,9 @@ import psutil
 import pytest
 import torch
 
+from fixtures.defects.faulty_ranks import HANGS, MESSAGES, faulty
 from fusecheck import RankError, Runner
 from suites.extended import sampled
-from suites.harness.faults import HANGS, MESSAGES, faulty
 
 pytestmark = pytest.mark.starts_ranks
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.starts_ranks
 
 TEST = """
 import os, pathlib, subprocess
-from suites.harness.faults import faulty
+from fixtures.defects.faulty_ranks import faulty
 
 def stubborn(env):
     subprocess.Popen(["sleep", "600"])

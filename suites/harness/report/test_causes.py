@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
 
-from fixtures import reported
+from fixtures.defects import reported
 from fusecheck import Case, Launch, cli
 from fusecheck.golden import markdown, store
 from fusecheck.plan import Access, Missed

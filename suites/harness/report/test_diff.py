@@ -74,7 +74,7 @@ def test_a_change_on_one_rank_names_it():
 @pytest.mark.starts_ranks
 @pytest.mark.extended
 def test_one_workload_under_two_settings_and_two_pythons(command):
-    workload = f"{ROOT}/fixtures/shards.py:unbacked_norm_quant"
+    workload = f"{ROOT}/fixtures/defects/shards.py:unbacked_norm_quant"
     result = command(
         *("diff", workload, "--target=h100", "--param=tokens=[64]", "--scheduler=fixed"),
         *("--after-config=max_fusion_size=1", f"--after-python={sys.executable}"),

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from fixtures.shards import unbacked_norm_quant
+from fixtures.defects.shards import unbacked_norm_quant
 from fusecheck import Case, FusecheckError, UsageError, cli
 from fusecheck.plan.model import Settings
 from fusecheck.plan.settings import FORCED_OPTIONS

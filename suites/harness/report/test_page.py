@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from fixtures.misses import missed_fusion
+from fixtures.defects.misses import missed_fusion
 from fusecheck import cli
 from fusecheck.report.diff import diff
 from fusecheck.report.html import diff_page
@@ -100,7 +100,7 @@ def test_the_page_opens_with_the_change_and_folds_the_rest(visit, tmp_path):
 def test_a_pytest_run_puts_failures_first_and_stock_beside_fixed(project, visit):
     project.makepyfile("""
         import pytest
-        from fixtures.shards import shard_norm_quant
+        from fixtures.defects.shards import shard_norm_quant
 
         @pytest.mark.parametrize("scheduler", ["stock", "fixed"])
         def test_seam(fusion, scheduler):

@@ -19,7 +19,7 @@ from suites.harness.sabotage import applied, sabotaged
 
 pytestmark = pytest.mark.starts_ranks
 
-MISSES = f"{ROOT}/fixtures/misses.py:missed_fusion"
+MISSES = f"{ROOT}/fixtures/defects/misses.py:missed_fusion"
 MODEL = """
 import torch
 
@@ -129,7 +129,7 @@ def test_a_saved_plan_gives_each_miss_and_nothing_of_the_users(explain, h100, sc
 
 def test_a_compile_crash_is_shrunk(explain, h100, script):
     needs_release(h100, "2.11")
-    source = f"{ROOT}/fixtures/combos.py:bounded_reductions"
+    source = f"{ROOT}/fixtures/defects/combos.py:bounded_reductions"
     options = "--config=combo_kernels=True", "--config=benchmark_combo_kernel=False"
     status, said = explain(source, *options, "--repro", script)
     assert status == 1 and "wrote" in said and "rank at fault" in said
@@ -140,7 +140,7 @@ def test_a_compile_crash_is_shrunk(explain, h100, script):
 
 def test_a_wrong_result_is_shrunk(explain, h100, script):
     needs_release(h100, "2.11")
-    source = f"{ROOT}/fixtures/reported.py:replaced_prefix_gradient"
+    source = f"{ROOT}/fixtures/defects/reported.py:replaced_prefix_gradient"
     status, said = explain(source, "--interpret", "--repro", script)
     assert status == 1 and "wrote" in said and "results differ from eager" in said
     with pytest.raises(runner.Mismatch, match="gradient"):
@@ -234,7 +234,7 @@ def test_a_programs_script_is_a_program_that_needs_only_torch(command, project):
 @pytest.mark.extended
 def test_a_wrong_results_script_fails_by_itself(command, h100):
     needs_release(h100, "2.11")
-    source = f"{ROOT}/fixtures/reported.py:replaced_prefix_gradient"
+    source = f"{ROOT}/fixtures/defects/reported.py:replaced_prefix_gradient"
     assert command("explain", source, "--target=h100", "--interpret", "--repro=r.py").ret == 1
     done = subprocess.run([sys.executable, "r.py"], capture_output=True, text=True)
     assert done.returncode == 1 and "Tensor-likes are not close" in done.stderr

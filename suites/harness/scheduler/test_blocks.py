@@ -10,9 +10,9 @@ import torch
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 import fusecheck
-from fixtures.layers import randn
-from fixtures.norm_backwards import rms_norm
-from fixtures.quantisers import add_norm_quant
+from fixtures.defects.norm_backwards import rms_norm
+from fixtures.defects.quantisers import add_norm_quant
+from fixtures.models.layers import randn
 from fusecheck import Case, RankError, Runner
 from fusecheck.common.patches import Patches
 from fusecheck.scheduler.blocks.dtypes import Unsupported
@@ -88,12 +88,12 @@ def sabotaged(env, stage, inner=add_norm_quant, **params):
         built.loads[0].dtype = torch.int8
 
     faults = {
-        "trace": (program.Program, "_evaluate", fail),
+        "trace": (program.BlockProgram, "_evaluate", fail),
         "cost": (tiling.Tiling, "run_of", fail),
-        "verify": (program.Program, "__init__", retyped),
+        "verify": (program.BlockProgram, "__init__", retyped),
         "codegen": (codegen.Source, "_reduced", fail),
         "triton": (codegen.Source, "_mask", lambda *args: "no_such_mask"),
-        "rule": (rules.Graph, "candidates", fail),
+        "rule": (rules.Draft, "candidates", fail),
     }
     built = inner(env, **params)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fixtures import everyday
-from fixtures.quantisers import add_norm_quant, quantise
+from fixtures.corpus import everyday
+from fixtures.defects.quantisers import add_norm_quant, quantise
 from fusecheck.costs import model
 from fusecheck.costs.work import Work
 from scripts import fit_costs

@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fixtures.edge_values import repeated_tokens
-from fixtures.layers import randn
-from fixtures.reported import scatter_into_expanded
+from fixtures.defects.edge_values import repeated_tokens
+from fixtures.defects.reported import scatter_into_expanded
+from fixtures.models.layers import randn
 from fusecheck import Case, RankError
 from fusecheck.scheduler.passes import Pass
 from fusecheck.scheduler.pipeline import STAGES
 from fusecheck.scheduler.registry import FIXES
-from suites.defects import DEFECTS
-from suites.firing import FIRING, NEEDED
-from suites.witnesses import Fault
+from scripts.defects import DEFECTS
+from scripts.firing import FIRING, NEEDED
+from scripts.witnesses import Fault
 
 WARNING = re.compile(r"UserWarning: fusecheck: (.*) failed, so a graph is compiled without")
 

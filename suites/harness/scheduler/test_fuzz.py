@@ -9,14 +9,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fixtures import random_blocks
-from fixtures.random_programs import random_program, source
+from fixtures.generators import random_blocks
+from fixtures.generators.general_programs import random_program, source
 from fusecheck import RankError
 from fusecheck.runner import Mismatch
 from fusecheck.targets.checks.compare import FURTHER_THAN_STOCK
 from scripts import differential, fuzz, gate
 from scripts.differential import Verdict
-from suites.firing import NEEDED
+from scripts.firing import NEEDED
 
 CRASH, WRONG = RankError(0, "it crashed"), Mismatch(0, "it differs")
 WORSE = Mismatch(0, f"output {FURTHER_THAN_STOCK}")

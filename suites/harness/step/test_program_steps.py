@@ -8,7 +8,7 @@ import pytest
 from fusecheck import FusecheckError, Plan
 from fusecheck.golden import store
 from fusecheck.plan.launch import REPLAYED, SYNCS
-from fusecheck.program.request import Program
+from fusecheck.program.request import ProgramRequest
 from fusecheck.program.run import run_program
 from fusecheck.report.diff import diff
 from fusecheck.report.html import plan_page
@@ -24,7 +24,9 @@ WEIGHTS = 4 * (2049 * 4096 + 4097 * 8192)
 @pytest.fixture(scope="module")
 def record(h100):
     def record(name, *words, steps=None, allow_eager=False, **options):
-        program = Program.of([SAMPLES / name, *words], "stock", steps, allow_eager=allow_eager)
+        program = ProgramRequest.of(
+            [SAMPLES / name, *words], "stock", steps, allow_eager=allow_eager
+        )
         return run_program(h100, program, **options)
 
     return record

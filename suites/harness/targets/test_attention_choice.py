@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fixtures.attention_grid import cases, write_choices
+from fixtures.generators.attention_grid import cases, write_choices
 
 pytestmark = pytest.mark.starts_ranks
 RECORDED = Path(__file__).parents[1] / "samples" / "attention_h100_torch2.11.json"

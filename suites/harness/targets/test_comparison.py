@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fixtures.layers import add_norm, randn, scalar, to_fp8
+from fixtures.models.layers import add_norm, randn, scalar, to_fp8
 from fusecheck import Backend, Case, RankError
 from fusecheck.targets.checks.compare import difference, further_than_stock
 from suites.targets import is_described
@@ -175,7 +175,7 @@ def test_a_result_must_not_be_much_further_from_eager_than_stocks():
 
 def test_a_fix_that_drops_a_rounding_is_caught(h100):
     def workload(env):
-        from fixtures.edge_values import top_k_threshold
+        from fixtures.defects.edge_values import top_k_threshold
         from fusecheck.scheduler import rounding
 
         stock = vars(rounding).setdefault("stock_settled", rounding.settled)

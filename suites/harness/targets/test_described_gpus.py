@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fixtures.shards import shard_norm_quant
+from fixtures.defects.shards import shard_norm_quant
 from fusecheck import Runner, UsageError
 from fusecheck.cli import main
 from fusecheck.targets.description import BUILT_IN, Description

@@ -7,9 +7,9 @@ import torch
 import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 
-from fixtures.layers import BF16, FP8, add_norm, dynamic, randn, scalar, to_fp8
-from fixtures.mutating_op import blend_
-from fixtures.overwrites import scatter_then_update
+from fixtures.defects.overwrites import scatter_then_update
+from fixtures.generators.mutating_op import blend_
+from fixtures.models.layers import BF16, FP8, add_norm, dynamic, randn, scalar, to_fp8
 from fusecheck import Case, RankError, Runner, UsageError
 from fusecheck.runner import Mismatch
 from suites.harness.sabotage import applied, sabotaged

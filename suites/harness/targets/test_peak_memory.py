@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fixtures.layers import dynamic, randn
+from fixtures.models.layers import dynamic, randn
 from fusecheck import Case
 from suites.harness.sabotage import applied
 

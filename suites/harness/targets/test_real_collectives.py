@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.seams import async_tensor_parallel, sequence_parallel, tensor_parallel
+from fixtures.defects.seams import async_tensor_parallel, sequence_parallel, tensor_parallel
 from suites.extended import sampled
 
 pytestmark = pytest.mark.starts_ranks

@@ -23,7 +23,7 @@ def pytest_cmdline_main(config):
 """
 PRELUDE = """
 import os, psutil, pytest
-from suites.harness.faults import faulty
+from fixtures.defects.faulty_ranks import faulty
 RANK = int(os.environ["RANK"])
 """
 
@@ -181,7 +181,7 @@ def test_ranks_that_sat_out_a_test_can_use_symmetric_memory(torchrun, target):
     if target != "cuda":
         pytest.skip("needs --require-gpu")
     tests = """
-from fixtures.seams import async_tensor_parallel
+from fixtures.defects.seams import async_tensor_parallel
 
 @pytest.mark.fusion_timeout(60)
 @pytest.mark.parametrize("size", [2, 4])

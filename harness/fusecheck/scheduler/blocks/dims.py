@@ -10,7 +10,7 @@ import sympy
 from torch.utils._sympy.functions import CeilDiv, Min
 
 from .ir import Indexed
-from .program import Program, estimate
+from .program import BlockProgram, estimate
 
 
 class Role(Enum):
@@ -58,7 +58,7 @@ class Dim:
         return True
 
 
-def dims_for(program: Program) -> list[Dim]:
+def dims_for(program: BlockProgram) -> list[Dim]:
     """Each with the smallest block that it can have."""
     sizes = program.axes.sizes
     strides = [program.axes.strides(access.index) for access in program.large_accesses]
@@ -94,7 +94,7 @@ def dims_for(program: Program) -> list[Dim]:
 
 
 def _adjoining(
-    program: Program, order: list[sympy.Symbol], whole: set[sympy.Symbol]
+    program: BlockProgram, order: list[sympy.Symbol], whole: set[sympy.Symbol]
 ) -> list[list[sympy.Symbol]]:
     """The `whole` axes, in groups that nothing tells apart, such as an image's height and width."""
     sizes = program.axes.sizes

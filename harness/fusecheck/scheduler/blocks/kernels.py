@@ -14,7 +14,7 @@ from ...costs.device import WARP, Device
 from ..compat.protocols import Snode
 from .dtypes import Unsupported
 from .ir import Load, Reduce, Store, Values, symbol
-from .program import SPLIT, WORKSPACE, Program, Space, dtype_of, estimate
+from .program import SPLIT, WORKSPACE, BlockProgram, Space, dtype_of, estimate
 from .tiling import Tiling
 from .trace import Nest, nests_of
 
@@ -84,7 +84,7 @@ def plan(nodes: Sequence[Snode], with_column_sums: bool) -> Kernels:
     device, stored = Device.of(nodes[0].get_device()), stored_by(nodes)
     nests = sorted(nests_of(nodes), key=lambda nest: nodes.index(nest.nodes[-1]))
     if not with_column_sums:
-        return Kernels(Tiling(Program(nests, stored, Space(nests)), device))
+        return Kernels(Tiling(BlockProgram(nests, stored, Space(nests)), device))
     sums = [nest for nest in nests if is_column_sum(nest)]
     if not sums:
         sums = [nest for nest in nests if _is_plain_sum(nest)]  # Such as over N, H and W.
@@ -97,9 +97,9 @@ def plan(nodes: Sequence[Snode], with_column_sums: bool) -> Kernels:
         place, count = _flat_index(nest)
         places[nest], width = width + place, width + count
     splits = {nest: SPLIT * width + place for nest, place in places.items()}
-    main = Tiling(Program(earlier, stored, Space(earlier), splits), device)
+    main = Tiling(BlockProgram(earlier, stored, Space(earlier), splits), device)
     finishing = [*(_finish(nest, places[nest], width, main.splits) for nest in sums), *later]
-    return Kernels(main, Tiling(Program(finishing, stored, Space(finishing)), device), width)
+    return Kernels(main, Tiling(BlockProgram(finishing, stored, Space(finishing)), device), width)
 
 
 def is_column_sum(nest: Nest) -> bool:

@@ -3,13 +3,13 @@
 import sympy
 
 from .ir import Load, Value
-from .program import Program
+from .program import BlockProgram
 
 LiveValues = list[tuple[frozenset[sympy.Symbol], float]]
 """The axes of each value, and the registers that one of its elements takes."""
 
 
-def live_values(program: Program) -> list[LiveValues]:
+def live_values(program: BlockProgram) -> list[LiveValues]:
     """What is alive when all loads are in flight, and during each reduction."""
     order = [*program.loads, *(x for x in program.values if not isinstance(x, Load))]
     last_use = {x: at for at, value in enumerate(order) for x in value.inputs}

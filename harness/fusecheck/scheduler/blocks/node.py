@@ -9,10 +9,10 @@ from ..compat.nodes import unfused
 from ..compat.protocols import Schedule, Snode
 from .ir import Reduce
 from .kernels import Kernels
-from .program import Program
+from .program import BlockProgram
 
 
-def loops_of(program: Program) -> tuple[sympy.Expr, sympy.Expr]:
+def loops_of(program: BlockProgram) -> tuple[sympy.Expr, sympy.Expr]:
     """As Inductor counts a kernel's: its rows, and the length of one."""
     widest = max((x.axes | x.reduced for x in program.values), key=program.elements)
     kept = program.parallel if program.reduces_rows else program.parallel - program.grid_strided

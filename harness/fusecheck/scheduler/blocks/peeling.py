@@ -10,7 +10,7 @@ import sympy
 from ...costs.device import LINE_BYTES
 from .dims import Dim
 from .ir import Access
-from .program import Program
+from .program import BlockProgram
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Peeling:
     """Those whose rows begin as far from a line's start as `row_start` does."""
 
 
-def peeling_for(program: Program, loop: Dim) -> Peeling | None:
+def peeling_for(program: BlockProgram, loop: Dim) -> Peeling | None:
     """None if the rows need none, or if their accesses are out of step with each other."""
     place, large = loop.position(program.axes.sizes), program.large_accesses
     line = LINE_BYTES // min(access.stored_as.itemsize for access in large)

@@ -97,7 +97,7 @@ class Space:
         return frozenset(x for loop in loops for x in self.axes.among(self.places[nest][loop]))
 
 
-class Program:
+class BlockProgram:
     """`stored` names the buffers that anything else reads.
 
     `column_sums` are nests that reduce across programs. Each stores a partial result in
@@ -283,10 +283,12 @@ class Program:
             done.update(roots)
             yield [x for x in needed if x in roots or not x.axes.isdisjoint(along)]
 
-    def rewritten(self, rewrite: Callable[[Value, Values], Value | None]) -> "Program":
+    def rewritten(self, rewrite: Callable[[Value, Values], Value | None]) -> "BlockProgram":
         """A copy, with what `rewrite` gives in place of each value. None keeps a value."""
         new = copy.copy(self)
-        for name in [x for x in vars(new) if type(getattr(Program, x, None)) is cached_property]:
+        for name in [
+            x for x in vars(new) if type(getattr(BlockProgram, x, None)) is cached_property
+        ]:
             delattr(new, name)
         new._values = values = Values(self.axes.sizes)
         made: dict[Value, Any] = {}

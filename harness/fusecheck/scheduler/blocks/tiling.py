@@ -18,7 +18,7 @@ from .ir import Access, is_expensive
 from .liveness import live_values
 from .online import as_online_sum
 from .peeling import Peeling, peeling_for
-from .program import WORKSPACE, Program, estimate
+from .program import WORKSPACE, BlockProgram, estimate
 
 _ONE_WARP_BLOCK = 256
 _SMALL_BLOCK = 1024
@@ -55,7 +55,7 @@ def _least_padded(size: int, block: int) -> int:
 
 
 class Tiling:
-    def __init__(self, program: Program, device: Device) -> None:
+    def __init__(self, program: BlockProgram, device: Device) -> None:
         self.program, self.device, self.dims = program, device, dims_for(program)
         self._live = live_values(program)
         self.max_splits = 1

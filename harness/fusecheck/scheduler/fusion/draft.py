@@ -34,7 +34,7 @@ _STAND_ASIDE_IF_SET = (
 )
 _STAND_ASIDE_UNLESS_SET = ("triton.persistent_reductions", "triton.codegen_upcast_to_fp32")
 _PLACEMENTS = ("node_to_stream", "node_to_mempool")
-Rule = Callable[["Graph"], None]
+Rule = Callable[["Draft"], None]
 
 
 def rule(merge: Rule) -> Callable[[list[Snode], Schedule, list[Snode]], list[Snode]]:
@@ -62,7 +62,7 @@ def applied(merge: Rule, scheduler: Schedule, nodes: list[Snode]) -> list[Snode]
     """The scheduler learns of the merges only when each has been rendered and compiled."""
     if not is_allowed(scheduler):
         return nodes
-    graph = Graph(scheduler, nodes)
+    graph = Draft(scheduler, nodes)
     merge(graph)
     for node in graph.merged:
         fired(merge.__module__)
@@ -114,7 +114,7 @@ def _forms(parts: Sequence[Snode], with_column_sums: Sequence[bool]) -> list[Ker
     return forms
 
 
-class Graph:
+class Draft:
     """A draft of the scheduler's nodes, kept in an order in which they can run."""
 
     def __init__(self, scheduler: Schedule, nodes: Sequence[Snode]) -> None:

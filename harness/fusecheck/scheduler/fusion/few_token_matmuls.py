@@ -35,7 +35,7 @@ from ..blocks.program import estimate, supposing
 from ..compat.nodes import STOCK_COMPOSITES, option, unfused
 from ..compat.protocols import Snode
 from ..cost.merges import best_of
-from .draft import Graph, is_candidate, late_rule
+from .draft import Draft, is_candidate, late_rule
 
 log = logging.getLogger("fusecheck.scheduler")
 
@@ -48,7 +48,7 @@ _DOUBT = 0.25
 
 
 @late_rule
-def generate_matmuls(graph: Graph) -> None:
+def generate_matmuls(graph: Draft) -> None:
     branch = None
     for node in graph.nodes:
         if graph.holder[node.get_nodes()[0].get_name()] is not node or not _input_of(node):
@@ -84,7 +84,7 @@ def _can_branch() -> bool:
     return not (is_subgraph or config.memory_planning or option("fx_wrapper", False))
 
 
-def _merge_around(graph: Graph, first: Snode, few: FewTokens | None) -> None:
+def _merge_around(graph: Draft, first: Snode, few: FewTokens | None) -> None:
     """It takes in one neighbour after another, as long as each adds to the gain."""
     source = _input_of(first)
     siblings = [x for x in graph.after(first, _FARTHEST) if _input_of(x) == source]
@@ -115,7 +115,7 @@ def _input_of(node: Snode) -> tuple[str, str] | None:
     return (operands["x"].get_name(), str(operands["x"].get_layout())) if operands else None
 
 
-def _neighbours(graph: Graph, parts: Sequence[Snode]) -> Iterator[Snode]:
+def _neighbours(graph: Draft, parts: Sequence[Snode]) -> Iterator[Snode]:
     """The kernels that follow the matmuls, and then those whose results only `parts` read."""
     calls = {part.get_name() for part in parts if part.is_extern()}
     results = (
@@ -134,7 +134,7 @@ def _neighbours(graph: Graph, parts: Sequence[Snode]) -> Iterator[Snode]:
 
 
 def _best(
-    graph: Graph, parts: Sequence[Snode], few: FewTokens | None
+    graph: Draft, parts: Sequence[Snode], few: FewTokens | None
 ) -> tuple[float, Kernels | None]:
     try:
         if len(nodes := unfused(parts)) > _MOST_NODES or graph.ends_stocks_sum(parts):

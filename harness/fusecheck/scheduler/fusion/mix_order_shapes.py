@@ -32,7 +32,7 @@ from ..blocks.trace import nests_of
 from ..compat.nodes import STOCK_MIX_ORDER, option, unfused
 from ..compat.protocols import Snode
 from ..cost.merges import gain
-from .draft import Graph, is_allowed, is_candidate, rule
+from .draft import Draft, is_allowed, is_candidate, rule
 
 _FARTHEST = 64
 """Merging nodes that are further apart would keep their buffers alive for long."""
@@ -87,7 +87,7 @@ def _beats_stocks_form(kernels: Kernels) -> bool:
 
 
 @rule
-def merge_column_sums(graph: Graph) -> None:
+def merge_column_sums(graph: Draft) -> None:
     if not option("triton.mix_order_reduction", True):
         return
     reductions = [node for node in graph.candidates() if node.is_reduction()]
@@ -112,7 +112,7 @@ def merge_column_sums(graph: Graph) -> None:
                 break
 
 
-def _summed_inputs(graph: Graph, node: Snode) -> list[str]:
+def _summed_inputs(graph: Draft, node: Snode) -> list[str]:
     """The buffers of which the node sums whole columns."""
     nodes = [x for part in graph.with_all_levels(node) for x in part.get_nodes()]
     try:

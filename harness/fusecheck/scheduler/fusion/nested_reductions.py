@@ -25,11 +25,11 @@ from ..blocks.splits import chain_from
 from ..compat.nodes import STOCK_NESTED, option, unfused
 from ..compat.protocols import Snode
 from ..cost.merges import gain
-from .draft import Graph, rule
+from .draft import Draft, rule
 
 
 @rule
-def merge_consumers(graph: Graph) -> None:
+def merge_consumers(graph: Draft) -> None:
     refused: set[tuple[Snode, ...]] = set()
     while sum(_merge_one(graph, node, refused) for node in graph.candidates()):
         pass
@@ -38,7 +38,7 @@ def merge_consumers(graph: Graph) -> None:
             graph.merge_if([node], lambda kernels: not kernels.main.loop)
 
 
-def _merge_one(graph: Graph, node: Snode, refused: set[tuple[Snode, ...]]) -> bool:
+def _merge_one(graph: Draft, node: Snode, refused: set[tuple[Snode, ...]]) -> bool:
     for units in _offers(graph, node):
         parts = graph.in_order(part for unit in units for part in unit)
         if tuple(parts) in refused or not any(part.is_reduction() for part in parts):
@@ -63,7 +63,7 @@ def _forms(parts: list[Snode]) -> list[bool]:
     return [False, True] if is_long and option("triton.mix_order_reduction", True) else [False]
 
 
-def _offers(graph: Graph, node: Snode) -> Iterator[list[list[Snode]]]:
+def _offers(graph: Draft, node: Snode) -> Iterator[list[list[Snode]]]:
     """The producer with all its consumers, which frees most traffic, and then with each."""
     producer = graph.with_all_levels(node)
     results = [name for part in producer for name in part.get_buffer_names()]

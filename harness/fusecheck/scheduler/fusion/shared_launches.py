@@ -34,7 +34,7 @@ from ..compat.nodes import unfused
 from ..compat.protocols import Snode
 from ..cost.merges import gain
 from ..cost.stock import SHORT_ROW
-from .draft import Graph, applied, is_candidate, late_rule
+from .draft import Draft, applied, is_candidate, late_rule
 
 _FARTHEST, _MOST_PARTS = 16, 16
 _MOST_ELEMENTS = 2**24
@@ -55,12 +55,12 @@ def share_in_final_order(
 
 
 @late_rule
-def share_if_never_reordered(graph: Graph) -> None:
+def share_if_never_reordered(graph: Draft) -> None:
     if not config.reorder_for_peak_memory:
         _share_launches(graph)
 
 
-def _share_launches(graph: Graph) -> None:
+def _share_launches(graph: Draft) -> None:
     planned: dict[Snode, Kernels | None] = {}
     most_parts = min(_MOST_PARTS, config.max_fusion_size)
 
@@ -115,7 +115,7 @@ def _is_like_a_copy(tiling: Tiling) -> bool:
     )
 
 
-def _neighbours(graph: Graph, first: Snode) -> list[Snode]:
+def _neighbours(graph: Draft, first: Snode) -> list[Snode]:
     """The nodes that follow, up to one whose place in the order may matter."""
     found = []
     for node in graph.after(first, _FARTHEST):
@@ -133,7 +133,7 @@ def _is_library_call(node: Snode) -> bool:
     return isinstance(operation, ir.ExternKernelOut | ir.MultiOutput) or is_aten
 
 
-def _can_join(graph: Graph, parts: Sequence[Snode], node: Snode) -> bool:
+def _can_join(graph: Draft, parts: Sequence[Snode], node: Snode) -> bool:
     if node.get_device() != parts[0].get_device() or not _may_share(node):
         return False
     if any(not node.ancestors.isdisjoint(part.get_operation_names()) for part in parts):

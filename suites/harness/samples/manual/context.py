@@ -5,7 +5,7 @@ import torch
 from model import layer as norm_quant
 
 import fusecheck
-from fixtures.llama import decoder_stack as model
+from fixtures.models.llama import decoder_stack as model
 
 __all__ = ["fn", "fusecheck", "model", "norm_quant", "pytest", "scheduler", "torch"]
 

@@ -11,7 +11,7 @@ from ...compat.protocols import Snode
 from .. import ir
 from ..dtypes import Unsupported
 from ..kernels import Kernels, stored_by
-from ..program import SPLIT, WORKSPACE, Program, Space, dtype_of, estimate
+from ..program import SPLIT, WORKSPACE, BlockProgram, Space, dtype_of, estimate
 from ..tiling import Tiling
 from ..trace import Nest, nests_of
 from .calls import nest_of
@@ -35,7 +35,7 @@ def candidates(nodes: Sequence[Snode]) -> list[Kernels]:
     for group in groups:
         members = [nest for nest in nests if nest in before or nest in group]
         own = stored - {nest.store.buffer for nest in before if forms}
-        forms.append(Form(Program(members, own, Space(members))))
+        forms.append(Form(BlockProgram(members, own, Space(members))))
     for one, other in permutations((form.program for form in forms), 2):
         if any(one.may_overwrite(load.buffer) for load in other.loads):
             raise Unsupported("one matmul's programs overwrite what another's read")
@@ -107,10 +107,10 @@ def _split(
     if any(nest.store.buffer in needed for nest in before):
         return
     try:
-        form = Form(Program(earlier, stored, Space(earlier), {product: SPLIT * width + place}))
+        form = Form(BlockProgram(earlier, stored, Space(earlier), {product: SPLIT * width + place}))
         for splits in SPLITS:
             later = [_finish(call, dot, place, width, splits), *after]
-            finish = Tiling(Program(later, stored, Space(later)), device)
+            finish = Tiling(BlockProgram(later, stored, Space(later)), device)
             for (main,) in _tilings([form], device, splits):
                 if main.blocks.tokens > 1 and estimate(main.loop.blocks) >= 2 * splits:
                     yield Kernels(main, finish, width)

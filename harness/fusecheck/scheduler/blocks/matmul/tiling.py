@@ -15,7 +15,7 @@ from ....costs.device import VECTOR_BYTES, WARP, Device
 from .. import ir
 from ..dims import Dim, Role, stride_along
 from ..dtypes import Unsupported
-from ..program import Program, estimate
+from ..program import BlockProgram, estimate
 from ..tiling import Tiling
 
 _STATISTICS_STEP = 8192
@@ -43,7 +43,7 @@ class Blocks:
 class Form:
     """Which of a program's axes are its tokens, columns and inner size. Raises Unsupported."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: BlockProgram) -> None:
         self.program, first = program, program.dots[0]
         self.inner = first.reduced
         self.tokens, self.columns = first.operand.axes - self.inner, first.weight.axes - self.inner

@@ -25,14 +25,14 @@ from ...blocks.node import BlockNode
 from ...blocks.program import estimate
 from ...compat.protocols import Snode
 from ...cost.merges import gain
-from ..draft import Graph, late_rule
+from ..draft import Draft, late_rule
 
 _SHORTEST = 8192
 """Shorter rows fit in registers, aligned or not."""
 
 
 @late_rule
-def loop_over_rows(graph: Graph) -> None:
+def loop_over_rows(graph: Draft) -> None:
     for node in graph.candidates():
         is_stocks = node.is_reduction() and not isinstance(node, BlockNode)
         if is_stocks and estimate(node.group[1][1]) > _SHORTEST:

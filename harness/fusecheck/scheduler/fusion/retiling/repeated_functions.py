@@ -18,11 +18,11 @@ from ...blocks.kernels import Kernels
 from ...blocks.node import BlockNode
 from ...compat.protocols import Snode
 from ...cost.merges import gain
-from ..draft import Graph, late_rule
+from ..draft import Draft, late_rule
 
 
 @late_rule
-def share_functions(graph: Graph) -> None:
+def share_functions(graph: Draft) -> None:
     for node in graph.candidates():
         counts = (part._body.op_counts for part in node.get_nodes())
         if not isinstance(node, BlockNode) and any(x[op] for x in counts for op in TRIGONOMETRY):

@@ -16,11 +16,11 @@ from torch._inductor.scheduler import FusedSchedulerNode
 
 from ...cost.merges import persistent_is_profitable
 from ...rounding import stock_loops
-from ..draft import Graph, late_rule
+from ..draft import Draft, late_rule
 
 
 @late_rule
-def make_persistent(graph: Graph) -> None:
+def make_persistent(graph: Draft) -> None:
     for node in graph.candidates():
         if type(node) is FusedSchedulerNode and node.is_reduction() and stock_loops(node):
             graph.merge_if([node], partial(persistent_is_profitable, node=node))

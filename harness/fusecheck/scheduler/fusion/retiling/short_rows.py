@@ -19,11 +19,11 @@ from ...blocks.program import estimate
 from ...compat.protocols import Snode
 from ...cost.merges import gain
 from ...cost.stock import SHORT_ROW
-from ..draft import Graph, late_rule
+from ..draft import Draft, late_rule
 
 
 @late_rule
-def keep_rows_in_warps(graph: Graph) -> None:
+def keep_rows_in_warps(graph: Draft) -> None:
     for node in graph.candidates():
         is_stocks = node.is_reduction() and not isinstance(node, BlockNode)
         if is_stocks and estimate(node.group[1][1]) <= SHORT_ROW:

@@ -19,11 +19,11 @@ from ...blocks.kernels import Kernels
 from ...blocks.node import BlockNode
 from ...compat.protocols import Snode
 from ...cost.merges import gain, is_bound_by_bytes
-from ..draft import Graph, late_rule
+from ..draft import Draft, late_rule
 
 
 @late_rule
-def tile(graph: Graph) -> None:
+def tile(graph: Draft) -> None:
     for node in graph.candidates():
         if not isinstance(node, BlockNode) and not is_bound_by_bytes(node):
             graph.merge_if([node], partial(_gain, node))
