@@ -9,6 +9,7 @@ from fixtures.generators.random_matmuls import random_matmuls
 from fixtures.models.layers import dynamic, randn
 from fusecheck import Case
 from fusecheck.outputcode.importer import import_plan
+from fusecheck.report.diff import diff
 from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
@@ -50,8 +51,19 @@ def test_a_narrow_weight_is_split_along_its_inner_size(run_checked):
 
 def test_a_dynamic_graph_calls_cublas_for_many_tokens(run_checked):
     plan = run_checked(feed_forward, tokens=(100, 5, 33, 32), hidden=512, wide=1024)
-    many, few = ([launch.kind for launch in graph.launches] for graph in plan.graphs)
-    assert "template" in few and "template" not in many and not plan.ranks[0].recompiles
+    (graph,) = plan.graphs
+    assert "<= 32:" in graph.code and not generated(graph) and not plan.ranks[0].recompiles
+
+
+def warmed_up_on_many_tokens(env):
+    case = feed_forward(env, tokens=(100, 5), hidden=512, wide=1024)
+    return Case(case.fn, case.calls[0], warm_up=[case.args])
+
+
+def test_a_plan_has_the_side_that_its_step_runs(fusion):
+    stock, fixed = (fusion.run(warmed_up_on_many_tokens, scheduler=x) for x in ("stock", "fixed"))
+    assert [graph.calls for graph in fixed.graphs] == [1] and generated(fixed)
+    assert not diff(stock, fixed).regressed
 
 
 def neighbours(env, form, tokens=(5, 40)):
@@ -83,8 +95,7 @@ def test_a_sibling_does_not_overwrite_what_another_reads(run_checked):
 
 @pytest.mark.parametrize("form", ["overwritten_input", "reused_buffer", "shared_size"])
 def test_both_sides_of_the_branch(run_checked, form):
-    few, many = run_checked(neighbours, form=form).graphs
-    assert generated(few) and not generated(many)
+    assert generated(run_checked(neighbours, form=form))
 
 
 @pytest.mark.parametrize("tokens", [5, 4000])

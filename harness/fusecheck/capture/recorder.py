@@ -181,6 +181,7 @@ class Recorder:
         if id(graph := other.graph) not in self._positions:
             for name in _OF_BOTH_SIDES:
                 setattr(graph, name, getattr(first, name))
+            graph.is_other_side = True
             self._list(graph)
         return other
 

@@ -44,6 +44,9 @@ def feeds(graph: Graph, producer: str, consumer: str) -> Iterator[Feed]:
     producers = {i for i, op in enumerate(graph.dataflow) if answers_to(op, producer)}
     consumers = {i for i, op in enumerate(graph.dataflow) if answers_to(op, consumer)}
     calls = {op for launch in graph.launches if not launch.is_kernel for op in launch.computes}
+    # A matmul parts two layers even where a kernel computes it.
+    matmuls = "mm", "addmm", "scaled_mm"
+    calls |= {i for i, op in enumerate(graph.dataflow) if any(answers_to(op, x) for x in matmuls)}
 
     # For each op, as bit sets: the producers behind it, behind a call, behind another such op.
     reach: list[tuple[int, int, int]] = []

@@ -143,6 +143,8 @@ class Graph:
     """Of the inputs that CUDA graphs copy before a replay, since their addresses may change."""
     tokens: list[int] = field(default_factory=list)
     """The least and the most tokens of a step that a server has compiled it for."""
+    is_other_side: bool = False
+    """True if it branches on its tokens, and this is not the side that it was compiled on."""
     callers: list[str] = field(default_factory=list, repr=False)
     listing: str = field(default="", repr=False, compare=False)
     """A packed `Listing` of its ops, if it has a fixable miss."""
@@ -196,6 +198,8 @@ class Server:
     kv_cache_tokens: int
     batches: list[Step] = field(repr=False)
     """Decode steps of more and more requests."""
+    other_sides: list[Graph] = field(default_factory=list, repr=False)
+    """The sides of graphs that only those steps run. Their positions follow the rank's graphs."""
 
 
 @dataclass

@@ -156,6 +156,8 @@ class Plan(PlanAssertions):
     def batch_times(self) -> dict[int, float]:
         """A server's microseconds for a decode step, by the number of its requests."""
         rank, steps = self.ranks[0], self.server.batches if self.server else []
+        graphs = [*rank.graphs, *(self.server.other_sides if self.server else ())]
+        rank = dataclasses.replace(rank, graphs=graphs)
         played = (timelines([dataclasses.replace(rank, step=x)], self.pricer, 0)[0] for x in steps)
         requests = (x.serving.batch.requests if x.serving else 0 for x in steps)
         return {n: round(x.microseconds, 2) for n, x in zip(requests, played, strict=True)}
@@ -186,9 +188,10 @@ class Plan(PlanAssertions):
         if not plan.ranks or not all(rank.graphs or rank.step for rank in plan.ranks):
             raise ValueError("it has no graphs")
         for rank in plan.ranks:
-            steps = filter(None, [rank.step, *(rank.server.batches if rank.server else ())])
-            run = {event.graph for step in steps for event in step.events}
-            if run - {None, *range(len(rank.graphs))}:
+            known = [(rank.step, len(rank.graphs))] if rank.step else []
+            if server := rank.server:
+                known += ((x, len(rank.graphs) + len(server.other_sides)) for x in server.batches)
+            if any({x.graph for x in step.events} - {None, *range(n)} for step, n in known):
                 raise ValueError(f"the step of rank {rank.rank} runs a graph that it lacks")
         return plan
 

@@ -12,6 +12,7 @@ from ..costs.machine import Machine
 from ..plan import Plan
 from ..targets.outcome import Done
 from ..workload.reference import is_plain
+from .sides import keep_sides_of_the_step
 
 NOT_COMPARED, INVENTED = "not compared with eager", "read an invented value"
 
@@ -48,6 +49,8 @@ def assemble(
     """`ranks_and_gpus` counts those of one machine, where real GPUs were used."""
     first = answers[0]
     warn_if_unsupported(first.torch)
+    for answer in answers:
+        keep_sides_of_the_step(answer.plan)
     is_wrong = any(answer.mismatches for answer in answers)
     not_compared = next(filter(None, (answer.not_compared for answer in answers)), None)
     plan = Plan(

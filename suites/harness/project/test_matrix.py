@@ -5,10 +5,9 @@ import shutil
 import pytest
 
 from fusecheck.scheduler.registry import FIXES
-from scripts import defect_table, fixes_page
+from scripts import defect_table, fixes_page, witnesses
 from scripts.defects import DEFECTS
 from scripts.matrix import RELEASES
-from suites import witnesses
 from suites.releases import releases
 
 
