@@ -7,7 +7,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -95,7 +95,7 @@ class Runner:
         job = dataclasses.replace(job, listing_log=self.listing_log)
         self._check_options(job)
         self.graphs_changed = Counter()
-        if self.target in DESCRIBED:
+        if self.described_gpu:
             answers = self._describe(job, all_ranks, timeout)
         else:
             answers = self._run_ranks(job, timeout)
@@ -105,7 +105,12 @@ class Runner:
 
     @property
     def described_gpu(self) -> Description | None:
-        return self._gpu or resolve(self.target)[1]
+        if (gpu := self._gpu or resolve(self.target)[1]) and not util.find_spec("triton"):
+            raise UsageError(
+                "a described GPU needs Triton, which this build of torch did not bring: "
+                "install fusecheck with its extra, as in `pip install '.[triton]'`"
+            )
+        return gpu
 
     @property
     def machine(self) -> Machine | None:

@@ -2,12 +2,14 @@
 
 import shutil
 
+import re
+
 import pytest
 
 from fusecheck.scheduler.registry import FIXES
 from scripts import defect_table, fixes_page, witnesses
 from scripts.defects import DEFECTS
-from scripts.matrix import RELEASES
+from scripts.matrix import CHECKOUT, PACKAGES, RELEASES
 from suites.releases import releases
 
 
@@ -57,3 +59,12 @@ def test_a_range_of_releases_includes_its_ends():
     assert releases("2.15")[:2] == ["2.15", "2.16"]
     with pytest.raises(ValueError, match=r"from 2\.12 to 2\.9"):
         releases("2.12", "2.9")
+
+
+def test_the_workflows_name_every_environment():
+    weekly, ci = (
+        (CHECKOUT / ".github/workflows" / x).read_text().replace('"', "")
+        for x in ("weekly.yml", "ci.yml")
+    )
+    assert set(re.findall(r"\{ name: ([\w.-]+),", weekly)) == {*RELEASES, *PACKAGES}
+    assert f"name: [{', '.join(RELEASES)}," in ci

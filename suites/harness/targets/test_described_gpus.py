@@ -131,3 +131,9 @@ def test_a_file_decides_what_the_compiler_sees(tmp_path, monkeypatch):
         assert (plan.target, plan.device) == ("a100", "a100")
         plan.assert_code("CHECK: multi_processor_count=42, cc=80")
         runner.run(attention).assert_code("CHECK: _scaled_dot_product_flash_attention")
+
+
+def test_a_torch_without_triton_is_told_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(UsageError, match=r"needs Triton.*\[triton\]"):
+        Runner("h100").run("fixtures.defects.misses:missed_fusion")

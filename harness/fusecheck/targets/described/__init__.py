@@ -2,13 +2,3 @@
 
 Only `target` and `codegen` import Inductor, which a program must be able to configure first.
 """
-
-from typing import Any
-
-
-def __getattr__(name: str) -> Any:
-    if name == "DescribedGpu":
-        from .target import DescribedGpu
-
-        return DescribedGpu
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
