@@ -61,12 +61,13 @@ def blocks(page, language=None):
 
 
 def commands(block):
+    def is_marked(kind, line):
+        return any(text in line for text in re.findall(rf"\b{kind}: ([^;]+)", block.mark))
+
     for line in block.code.replace("\\\n", " ").splitlines():
         if words := shlex.split(line, comments=True):
-            comment = line.partition(" # ")[2]
-            left_out = comment.startswith("needs ") or _LEFT_TO_CI.search(shlex.join(words) + " ")
-            status = 1 if comment.startswith("fails") else 0
-            yield Command(line, words, block.is_run and not left_out, status)
+            left_out = is_marked("skip", line) or _LEFT_TO_CI.search(shlex.join(words) + " ")
+            yield Command(line, words, block.is_run and not left_out, int(is_marked("fails", line)))
 
 
 def follow_example(page, folder):

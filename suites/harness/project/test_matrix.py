@@ -1,8 +1,7 @@
 """The table of defects, and the tests that CI takes from it."""
 
-import shutil
-
 import re
+import shutil
 
 import pytest
 
