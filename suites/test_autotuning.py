@@ -47,7 +47,9 @@ def with_only_tiling(workload, choice):
     sampled([(x, n) for x in SMALL for n in range(6)], ("column_sums", 1), ("long_rows", 1)),
 )
 def test_each_tiling_gives_eagers_result(run_checked, name, choice):
-    plan = run_checked(with_only_tiling(odd_rows, choice), **SMALL[name])
+    # From torch 2.14, stock would split so few long rows, and no block kernel would take them.
+    config = {"split_reductions": name != "long_rows"}
+    plan = run_checked(with_only_tiling(odd_rows, choice), config, **SMALL[name])
     assert "STEP" in tilings_of(plan.kernels[0])[0]
 
 

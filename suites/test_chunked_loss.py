@@ -112,7 +112,8 @@ def test_a_clipped_gradient_and_writes_stay_whole(run_checked, form):
 
 def test_a_sharded_vocabulary_as_wide_as_the_hidden_size(fusion):
     params = {"tokens": 32768, "hidden": 4096, "share": 4096}
-    plan = fusion.run(sharded_projection_loss, params=params, world_size=2, scheduler="fixed")
+    options = {"world_size": 2, "scheduler": "fixed", "ranks_may_differ": True}
+    plan = fusion.run(sharded_projection_loss, params=params, **options)
     assert is_chunked(plan) and not any(x.is_matmul for x in plan.graphs[-1].launches)
 
 
