@@ -16,21 +16,21 @@ from pathlib import Path
 from fusecheck import FusecheckError, Runner
 from fusecheck.common.files import write_atomically
 from scripts.differential import FAILED, OK, SKIPPED, STOCK_TOO, Verdict
+from scripts.firing import NEEDED
 from scripts.fuzz import Task, report, verdicts
 from scripts.matrix import CHECKOUT
-from suites.firing import NEEDED
 
 PAGE = CHECKOUT / "docs" / "gate.md"
 SECONDS = 350.0
 # The slowest come first, so that no worker is left with one at the end.
-_SAMPLED = {"drawn": 2, "models": 8, "blocks": 64, "programs": 64, "ops": 256}
-_SAMPLED |= {"edges": 460, "irregular": 120}
+_SAMPLED = {"drawn": 2, "models": 8, "blocks": 64, "matmuls": 64, "programs": 64}
+_SAMPLED |= {"ops": 256, "edges": 460, "irregular": 120}
 _STRIDE = 7
 """Between the seeds of a family, since neighbouring seeds give related ops and models."""
 
 
 def tasks(turn: int) -> list[Task]:
-    from fixtures.ops_alone import OPS
+    from fixtures.generators.ops_alone import OPS
 
     sampled = [
         (family, _STRIDE * (turn * count + number))

@@ -4,13 +4,13 @@ import re
 
 import pytest
 
-from fixtures.experts import expert_sum
-from fixtures.inplace import inplace_norm_layers, kv_pool_write
+from fixtures.defects.experts import expert_sum
+from fixtures.defects.inplace import inplace_norm_layers, kv_pool_write
 from fusecheck import RankError
 from fusecheck.runner import Mismatch
+from scripts.defects import DEFECTS
 from scripts.matrix import RELEASES
-from suites.defects import DEFECTS
-from suites.witnesses import CRASHES, FINE, ROOT, WRONG, Fault
+from scripts.witnesses import CRASHES, FINE, ROOT, WRONG, Fault
 
 pytestmark = pytest.mark.parametrize("scheduler", ["stock", "fixed"])
 
@@ -56,6 +56,6 @@ def test_outcome(fusion, pytestconfig, fault, scheduler):
     if not fault.applies_to(fusion.release):
         pytest.skip(f"needs torch {fault.since}")
     outcome = observe(fusion, fault, scheduler)
-    if pytestconfig.getoption("update_golden"):
+    if pytestconfig.getoption("fusion_update_golden"):
         fault.record(fusion.release, scheduler, outcome)
     assert outcome == fault.outcome(fusion.release, scheduler), "to accept: --update-golden"

@@ -33,6 +33,7 @@ from .step.totals import Totals
 from .step.watch import EagerWatch, current_stream
 
 _FRAMES, _BACKWARDS = "_compile.compile_inner", "compile_fx.<locals>.bw_compiler"
+_OF_BOTH_SIDES = "recompiled", "cuda_graphs", "not_in_cuda_graphs", "tokens", "copied_bytes"
 
 
 class Recorder:
@@ -150,7 +151,6 @@ class Recorder:
         self._provenance.clear()
         compile_id = CompileContext.current_compile_id()
         described.graph.recompiled = bool(compile_id and compile_id.frame_compile_id)
-        described.graph.calls = 0
         self._by_lowering[graph] = described
         return result
 
@@ -168,10 +168,22 @@ class Recorder:
                 copied = (x for at, x in enumerate(described.input_bytes) if at not in static)
                 graph.copied_bytes = sum(copied) * bool(graph.cuda_graphs)
             # Only now, since code that Triton rejects may be generated again without some fix.
-            self._positions[id(graph)] = len(self.graphs)
-            self.graphs.append(graph)
-            if self._on_graph:
-                self._on_graph(graph)
+            self._list(graph)
+
+    def _list(self, graph: Graph) -> None:
+        self._positions[id(graph)], graph.calls = len(self.graphs), 0
+        self.graphs.append(graph)
+        if self._on_graph:
+            self._on_graph(graph)
+
+    def _listed(self, other: Described, first: Graph) -> Described:
+        """The other side of a graph's branch joins the plan, as a graph, when it first runs."""
+        if id(graph := other.graph) not in self._positions:
+            for name in _OF_BOTH_SIDES:
+                setattr(graph, name, getattr(first, name))
+            graph.is_other_side = True
+            self._list(graph)
+        return other
 
     def _call(self, stock: Callable[..., Any], compiled: Any, inputs: list[Any]) -> Any:
         watch, run = self.watch, partial(stock, compiled, inputs)
@@ -180,6 +192,8 @@ class Recorder:
         with watch.paused():
             if not (described := self._by_compiled.get(id(compiled))):
                 return run()
+            if described.other and not described.is_for(inputs):
+                described = self._listed(described.other, described.graph)
             graph, position = described.graph, self._positions[id(described.graph)]
             if self._before_run:
                 self._before_run(graph)

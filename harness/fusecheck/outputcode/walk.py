@@ -149,6 +149,8 @@ class _Walker:
             self._budget, self._text = self._budget - 1, statement.text
             if self._budget < 0:
                 break
+            if (side := statement.side) and bool(evaluate(side[0], self.symbols)) != side[1]:
+                continue
             if isinstance(statement.node, ast.Return) and statement.node.value:
                 result = self._value(statement.node.value)
                 break

@@ -11,7 +11,7 @@ _MERGING = "nested_reductions", "mix_order_shapes"
 _BLOCKS = (
     *_MERGING,
     *("repeated_functions", "rows_in_registers", "short_rows", "long_rows", "tiled_casts"),
-    "shared_launches",
+    *("few_token_matmuls", "shared_launches"),
 )
 
 TRACING = (
@@ -38,6 +38,8 @@ TRACING = (
 )
 
 GRAPH_PASSES = (
+    # This graph still has the forward and the backward together.
+    Stage("torch._inductor.compile_fx:joint_graph_passes", before("chunked_loss.chunk_losses")),
     Stage(
         "torch._inductor.compile_fx:fake_tensor_prop",
         around("expanded_targets.give_targets_memory"),
@@ -112,11 +114,14 @@ LOWERING = (
         instead("pool_gradients.lower_with_pairs"),
         instead("pool_offsets.remember_offsets"),
         instead("pool_offsets.lower"),
+        instead("crowded_atomics.lower"),
+        instead("crowded_atomics.lower_masked"),
         instead("half_atomics.lower"),
         instead("embedding_gradients.lower_masked"),
         instead("embedding_gradients.lower"),
         instead("foreach_self_reads.lower"),
         instead("shared_storage.lower_as_strided", last=(2, 13)),
+        instead("chunking.ops.lower", of=("chunked_loss",)),
         instead("unbound_slices.lower"),
         instead("unbound_slices.lower_scatter"),
     ),
@@ -196,6 +201,7 @@ OUR_FUSION = (
         after("short_rows.keep_rows_in_warps"),
         after("long_rows.loop_over_rows"),
         after("tiled_casts.tile"),
+        after("few_token_matmuls.generate_matmuls"),
         after("shared_launches.share_if_never_reordered"),
     ),
     Stage(

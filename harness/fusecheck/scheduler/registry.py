@@ -87,8 +87,10 @@ FIXES = (
     Fix("unbound_slices", "correctness", first=(2, 10)),
     Fix("pool_gradients", "correctness"),
     Fix("chunked_writes", "memory"),
+    Fix("chunked_loss", "memory", first=(2, 11)),
     Fix("embedding_gradients", "speed"),
     Fix("half_atomics", "speed"),
+    Fix("crowded_atomics", "speed"),
     Fix("pool_offsets", "speed"),
     Fix("joined_in_place", "speed"),
     Fix("small_top_k", "speed"),
@@ -99,6 +101,7 @@ FIXES = (
     Fix("short_rows", "speed"),
     Fix("long_rows", "speed"),
     Fix("tiled_casts", "speed"),
+    Fix("few_token_matmuls", "speed"),
     Fix("shared_launches", "speed"),
 )
 BY_NAME = {fix.name: fix for fix in FIXES}

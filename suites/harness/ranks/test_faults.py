@@ -8,9 +8,9 @@ import psutil
 import pytest
 import torch
 
+from fixtures.defects.faulty_ranks import HANGS, MESSAGES, faulty
 from fusecheck import RankError, Runner
 from suites.extended import sampled
-from suites.harness.faults import HANGS, MESSAGES, faulty
 
 pytestmark = pytest.mark.starts_ranks
 
@@ -19,7 +19,7 @@ RANKS, LIMIT = 3, 10
 
 @pytest.fixture(scope="module")
 def runner(pytestconfig):
-    with Runner("cuda" if pytestconfig.getoption("require_gpu") else "cpu") as runner:
+    with Runner("cuda" if pytestconfig.getoption("fusion_require_gpu") else "cpu") as runner:
         yield runner
 
 

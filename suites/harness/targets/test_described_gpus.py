@@ -2,12 +2,13 @@
 
 import json
 import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from fixtures.shards import shard_norm_quant
+from fixtures.defects.shards import shard_norm_quant
 from fusecheck import Runner, UsageError
 from fusecheck.cli import main
 from fusecheck.targets.description import BUILT_IN, Description
@@ -131,3 +132,9 @@ def test_a_file_decides_what_the_compiler_sees(tmp_path, monkeypatch):
         assert (plan.target, plan.device) == ("a100", "a100")
         plan.assert_code("CHECK: multi_processor_count=42, cc=80")
         runner.run(attention).assert_code("CHECK: _scaled_dot_product_flash_attention")
+
+
+def test_a_torch_without_triton_is_told_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(UsageError, match=r"needs Triton.*\[triton\]"):
+        Runner("h100").run("fixtures.defects.misses:missed_fusion")

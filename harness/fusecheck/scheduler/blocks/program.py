@@ -97,7 +97,7 @@ class Space:
         return frozenset(x for loop in loops for x in self.axes.among(self.places[nest][loop]))
 
 
-class Program:
+class BlockProgram:
     """`stored` names the buffers that anything else reads.
 
     `column_sums` are nests that reduce across programs. Each stores a partial result in
@@ -141,6 +141,10 @@ class Program:
     def nodes(self) -> list[Snode]:
         """The scheduler's nodes that it computes."""
         return [node for nest in self.nests for node in nest.nodes]
+
+    @cached_property
+    def dots(self) -> list[ir.Dot]:
+        return [value for value in self.values if isinstance(value, ir.Dot)]
 
     @cached_property
     def parallel(self) -> frozenset[sympy.Symbol]:
@@ -228,6 +232,8 @@ class Program:
     @property
     def kind(self) -> str:
         """As a Plan calls it."""
+        if self.dots:
+            return "template"
         if self.grid_strided:
             return "mix_order" if self.reduces_rows else "reduction"
         return "reduction" if any(value.reduced for value in self.values) else "pointwise"
@@ -277,10 +283,12 @@ class Program:
             done.update(roots)
             yield [x for x in needed if x in roots or not x.axes.isdisjoint(along)]
 
-    def rewritten(self, rewrite: Callable[[Value, Values], Value | None]) -> "Program":
+    def rewritten(self, rewrite: Callable[[Value, Values], Value | None]) -> "BlockProgram":
         """A copy, with what `rewrite` gives in place of each value. None keeps a value."""
         new = copy.copy(self)
-        for name in [x for x in vars(new) if type(getattr(Program, x, None)) is cached_property]:
+        for name in [
+            x for x in vars(new) if type(getattr(BlockProgram, x, None)) is cached_property
+        ]:
             delattr(new, name)
         new._values = values = Values(self.axes.sizes)
         made: dict[Value, Any] = {}
@@ -310,6 +318,12 @@ class Program:
         sums = (store.value for store in self.stores if store.buffer == WORKSPACE)
         first = [*sums, *(store for store in self.stores if store not in waits)]
         return list(dict.fromkeys([*ir.needed_for(first, order), *order]))
+
+    def may_overwrite(self, buffer: str) -> bool:
+        real_name = V.graph.scheduler.mutation_real_name
+        targets = {real_name.get(store.buffer, store.buffer) for store in self.mutations}
+        has_aliases = any(map(_has_aliases, (buffer, *targets)))
+        return bool(targets) and (has_aliases or real_name.get(buffer, buffer) in targets)
 
     def _mutates(self, nest: Nest) -> bool:
         """Raises unless every read of what `nest` overwrites can come before the write."""
@@ -362,9 +376,11 @@ class Program:
             raise Unsupported(f"{name} must be complete before it is read")
         nest, store = self._writers[name]
         if load.index != store.index:
-            if nest.reduced:
+            # A matmul can give any of its columns, as a gate needs that shares its weight.
+            if any(x.reduced and not isinstance(x, ir.Dot) for x in nest.values):
                 raise Unsupported(f"the reduction {name} is read at another place than its own")
-            store = self._evaluate(nest, _coordinates_of(nest, load.index), load.guard)
+            at = {**self._space.places[nest], **_coordinates_of(nest, load.index)}
+            store = self._evaluate(nest, at, load.guard)
         value = store.value
         if is_stored_between(nest.nodes[-1], reader.nodes[0]):
             if not ir.is_settled(value, load.stored_as):
@@ -383,7 +399,7 @@ def _has_aliases(name: str) -> bool:
 def _coordinates_of(nest: Nest, index: sympy.Expr) -> Coordinates:
     """The values of the nest's loops at which it writes to `index`."""
     written = sympy.expand(nest.store.index)
-    strides = {loop: written.coeff(loop) for loop in nest.sizes}
+    strides = {loop: written.coeff(loop) for loop in nest.kept}
     coordinates: dict[sympy.Symbol, sympy.Expr] = {}
     step = sympy.S.One
     for loop in sorted(strides, key=lambda loop: estimate(strides[loop])):

@@ -16,9 +16,13 @@ from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 from ..ranges import guards_for_int32
+from .candidates import offered
 from .codegen import Source
 from .dims import Role
 from .ir import Indexed
+from .kernels import Kernels
+from .matmul.codegen import MatmulSource
+from .matmul.tiling import MatmulTiling
 from .node import BlockNode
 from .program import SPLIT, estimate
 from .tiling import Tiling
@@ -33,13 +37,18 @@ _NO_NODE = SimpleNamespace(current_node=SimpleNamespace(target=""))
 class Kernel(TritonKernel):
     """To Inductor, a pointwise kernel with one program for each element."""
 
-    def __init__(self, tilings: Sequence[Tiling], workspace: Any) -> None:
-        self._tilings, self._workspace = tilings, workspace
+    def __init__(self, tilings: Sequence[Tiling], workspace: Any, kernels: Kernels) -> None:
+        self._tilings, self._workspace, few = tilings, workspace, kernels.only_for
+        self._others = kernels.others if tilings[0] is kernels.main else []
         self._tiling = tiling = tilings[0]
         """The one that is being written."""
         programs = sum(each.programs for each in tilings)
-        self.nodes = [node for each in tilings for node in each.program.nodes]
-        self.int32_guards = guards_for_int32({programs}.union(*map(_index_bounds, tilings)))
+        self.nodes = [x for each in tilings for x in each.program.nodes if not x.is_extern()]
+        bounds = {programs}.union(*map(_index_bounds, (*tilings, *self._others)))
+        if few:  # Autotuning may launch it once at the size that the graph is compiled for.
+            largest = sympy.Integer(max(few.most, estimate(few.size)))
+            bounds = {sympy.sympify(bound).xreplace({few.size: largest}) for bound in bounds}
+        self.int32_guards = guards_for_int32(bounds)
         """What must be guarded when the kernel is launched. None if it indexes in 64 bits."""
         features = SIMDKernelFeatures(self.nodes, programs)
         width = torch.int64 if self.int32_guards is None else torch.int32
@@ -55,7 +64,7 @@ class Kernel(TritonKernel):
             self.args.workspace_args.append(workspace)
 
     def render(self, prepare: Callable[["Kernel"], None] = lambda kernel: None) -> str:
-        for tiling in self._tilings:
+        for tiling in (*self._tilings, *self._others):
             verify(tiling)
         with self, V.set_interpreter_handler(_NO_NODE):
             prepare(self)
@@ -64,9 +73,15 @@ class Kernel(TritonKernel):
                 self._write_branches(number)
             else:
                 pointer = self._workspace and self._workspace.inner_name
-                Source(self, self._tiling, pointer).write(self.body, number)
+                self._source(pointer).write(self.body, number)
         with V.set_kernel_handler(self):
-            return str(self.codegen_kernel())
+            source = str(self.codegen_kernel())
+        return offered(source, [self._tiling, *self._others]) if self._others else source
+
+    def _source(self, workspace_pointer: str | None) -> Source:
+        if isinstance(self._tiling, MatmulTiling):
+            return MatmulSource(self, self._tiling, workspace_pointer)
+        return Source(self, self._tiling, workspace_pointer, self._others)
 
     def _write_branches(self, number: str) -> None:
         """With `elif`, Triton would want each variable to have one shape in all branches."""
@@ -74,7 +89,7 @@ class Kernel(TritonKernel):
         for tiling in self._tilings:
             self._tiling, lines = tiling, IndentedBuffer()
             count = self.kexpr(self.rename_indexing(tiling.programs))
-            Source(self, tiling, None).write(lines, "pid")
+            self._source(None).write(lines, "pid")
             self.body.writeline(f"if (0 <= pid) & (pid < {count}):")
             with self.body.indent():
                 self.body.splice(lines)
@@ -93,12 +108,12 @@ class Kernel(TritonKernel):
         """The source places its own blocks."""
 
     def triton_tensor_ndim(self) -> int:
-        return len(self._tiling.dims)
+        return len({*self._tiling.places.values()})
 
     def inductor_meta_common(self) -> dict[str, Any]:
         """With what a reader of the output code cannot tell from the grid."""
         tiling = self._tiling
-        if len(self._tilings) > 1:
+        if len(self._tilings) > 1 and not tiling.program.dots:
             return {**super().inductor_meta_common(), "fusecheck_kind": "combo"}
         covered = (x.block if x.role is Role.GRID else estimate(x.size) for x in tiling.dims)
         return {
@@ -130,9 +145,8 @@ def draft(node: BlockNode) -> list[str]:
     counted = metrics.generated_kernel_count
     try:
         with V.graph.set_current_device(node.get_device()):
-            return [
-                Kernel(x, workspace_of(node, "workspace")).render() for x in node.kernels.launches
-            ]
+            workspace, kernels = workspace_of(node, "workspace"), node.kernels
+            return [Kernel(x, workspace, kernels).render() for x in kernels.launches]
     finally:
         metrics.generated_kernel_count = counted
 

@@ -21,6 +21,7 @@ from ..blocks.printer import text_of
 from ..blocks.render import draft
 from ..compat.nodes import STOCK_COMPOSITES, STOCK_MIX_ORDER, option, unfused
 from ..compat.protocols import Schedule, Snode
+from ..cost.autotuning import other_tilings
 from ..failures import fired
 from ..rounding import remember_kernel
 
@@ -33,7 +34,7 @@ _STAND_ASIDE_IF_SET = (
 )
 _STAND_ASIDE_UNLESS_SET = ("triton.persistent_reductions", "triton.codegen_upcast_to_fp32")
 _PLACEMENTS = ("node_to_stream", "node_to_mempool")
-Rule = Callable[["Graph"], None]
+Rule = Callable[["Draft"], None]
 
 
 def rule(merge: Rule) -> Callable[[list[Snode], Schedule, list[Snode]], list[Snode]]:
@@ -61,10 +62,11 @@ def applied(merge: Rule, scheduler: Schedule, nodes: list[Snode]) -> list[Snode]
     """The scheduler learns of the merges only when each has been rendered and compiled."""
     if not is_allowed(scheduler):
         return nodes
-    graph = Graph(scheduler, nodes)
+    graph = Draft(scheduler, nodes)
     merge(graph)
     for node in graph.merged:
         fired(merge.__module__)
+        node.kernels.others = other_tilings(node.kernels)
         _compile_on_trial(node)
     graph.commit()
     return graph.nodes
@@ -112,7 +114,7 @@ def _forms(parts: Sequence[Snode], with_column_sums: Sequence[bool]) -> list[Ker
     return forms
 
 
-class Graph:
+class Draft:
     """A draft of the scheduler's nodes, kept in an order in which they can run."""
 
     def __init__(self, scheduler: Schedule, nodes: Sequence[Snode]) -> None:
@@ -199,7 +201,7 @@ class Graph:
 
     def merge(self, parts: Sequence[Snode], kernels: Kernels) -> None:
         """`between(parts)` must not be None."""
-        merged: Snode = BlockNode(self.scheduler, unfused(parts), kernels)
+        merged: Snode = BlockNode(self.scheduler, parts, kernels)
         if type(parts[0]) is FusedSchedulerNode and len(parts) == 1:
             merged.group = parts[0].group  # The same loops, as Inductor spells them.
         earlier, later = self.between(parts) or ([], [])

@@ -1,0 +1,37 @@
+"""Which kernels are worth autotuning, and which of their tilings."""
+
+import torch
+
+from ...costs.model import microseconds
+from ..blocks.candidates import variants
+from ..blocks.kernels import Kernels
+from ..blocks.tiling import Tiling
+from ..compat.nodes import option
+from .blocks import work_of
+
+_LEAST_MICROSECONDS = 30
+"""A shorter kernel would not repay the time that Triton takes over further tilings."""
+MOST_OTHERS = 3
+
+
+def other_tilings(kernels: Kernels) -> list[Tiling]:
+    """For the main kernel."""
+    first = kernels.main
+    if kernels.beside or first.program.dots or _is_plain(first) or not _may_autotune():
+        return []
+    if microseconds(work_of(first), first.device) < _LEAST_MICROSECONDS:
+        return []
+    # The cost model cannot rank them: in sweeps it often put the fastest among the last.
+    return [*variants(first)][:MOST_OTHERS]
+
+
+def _is_plain(tiling: Tiling) -> bool:
+    """Sweeps have settled the tilings of kernels that stream vectors with registers to spare."""
+    gathers = any(load.lookups for load in tiling.program.loads)
+    return tiling.has_vectors and not (gathers or tiling.fills_sm)
+
+
+def _may_autotune() -> bool:
+    """Tilings add in different orders, so the last bits of a sum depend on which one wins."""
+    is_strict = torch.are_deterministic_algorithms_enabled() or option("deterministic", False)
+    return option("triton.autotune_pointwise", True) and not is_strict
