@@ -1,7 +1,7 @@
 """Turning fixes on and off, for one thread or for all.
 
-While any thread asks for a fix, each stage of the pipeline has its wrapper. That runs the passes of
-the fixes that are on for the thread that has reached it.
+While any thread asks for a fix, each stage of the pipeline has its wrapper. The wrapper runs the
+passes of the fixes that are on for the calling thread.
 """
 
 import functools
@@ -50,7 +50,7 @@ class _Switch:
 
     @property
     def requested(self) -> Fixes | None:
-        """None if this thread was not told anything."""
+        """The fixes that were requested for this thread, or None if no request applies to it."""
         request = self._request()
         return request.fixes if request else None
 
@@ -148,7 +148,7 @@ switch = _Switch()
 
 
 def _missing_hooks() -> dict[str, Exception]:
-    """The fixes that this release needs, and of which some pass cannot be installed."""
+    """The fixes that this release needs but that have a pass which cannot be installed."""
     missing: dict[str, Exception] = {}
     for stage in STAGES:
         for each in (x for x in stage.passes if x.fixes):

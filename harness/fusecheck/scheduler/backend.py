@@ -13,9 +13,11 @@ from .registry import FIXES, Fixes, choose
 
 
 class Backend:
-    """`fixes` chooses by name or purpose. By default an enclosing `fixed_scheduler` does, or all.
+    """A `torch.compile` backend that runs Inductor with the fixes.
 
-    It takes Inductor's `mode` or `options`, and among the options also `fusecheck.fixes`.
+    `fixes` chooses them by name or purpose. The default is the choice of an enclosing
+    `fixed_scheduler`, or else all. The backend takes Inductor's `mode` or `options`, and among
+    the options also `fusecheck.fixes`.
     """
 
     __name__ = compiler_name = "fusecheck"
@@ -41,7 +43,7 @@ class Backend:
             return releases.for_ahead_of_time(inductor(graph, example_inputs))
 
     def get_compiler_config(self, **settings: Any) -> dict[str, Any]:
-        # Dynamo asks for this before it reads that cache.
+        # Dynamo asks for this config before it reads its precompile cache.
         precompile.separate_cache_entries(switch.key)
         fixes, inductor = self._configured(**settings)
         ours = {
@@ -65,7 +67,7 @@ class Backend:
 
 
 def _forward_compiler_config() -> None:
-    """torch.compile wraps a backend in an object that passes on `reset`, but not this."""
+    """Make torch.compile's wrapper pass on `get_compiler_config`, as it does `reset`."""
 
     def get_compiler_config(wrapper: Any) -> dict[str, Any] | None:
         backend = wrapper.compiler_fn

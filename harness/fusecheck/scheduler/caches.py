@@ -15,7 +15,7 @@ from .registry import Fixes
 
 @functools.cache
 def key_of(fixes: Fixes) -> str:
-    """Empty for stock."""
+    """A hash of the fixes' names and sources, for cache keys. It is empty for stock."""
     if not fixes:
         return ""
     top = Path(__file__).parents[1]
@@ -26,7 +26,7 @@ def key_of(fixes: Fixes) -> str:
 
 
 def separate(patches: Patches, key: Callable[[], str]) -> None:
-    """`patches` act only where a fix is on."""
+    """Add `key()` to the keys of the caches on disk. `patches` act only where a fix is on."""
     from torch._inductor.codecache import FxGraphHashDetails
     from torch._inductor.compile_fx_ext import _SerializedFxCompile
 
@@ -36,7 +36,8 @@ def separate(patches: Patches, key: Callable[[], str]) -> None:
         details.fusecheck = key()
 
     patches.wrap(FxGraphHashDetails, "__init__", with_key)
-    # Another process would compile without the fixes. What cannot be sent is compiled here.
+    # Another process would compile without the fixes. A graph that cannot be serialised is compiled
+    # in this one.
     patches.wrap(_SerializedFxCompile, "serialize_compile", returns(None))
     if config := getattr(sys.modules.get("vllm.config"), "VllmConfig", None):
         separate_in_vllm(patches, config, key)
@@ -51,7 +52,7 @@ def separate_in_vllm(patches: Patches, config: Any, key: Callable[[], str]) -> N
             return theirs
         return theirs + ours if isinstance(theirs, str) else {**theirs, "fusecheck": ours}
 
-    # Newer releases give the factors, and hash them later.
+    # Newer vLLM releases return the key's factors, and hash them later.
     name = next((x for x in ("compile_factors", "compute_hash") if hasattr(config, x)), None)
     if name is None:
         problem = "this vLLM's cache key is not known: set VLLM_DISABLE_COMPILE_CACHE=1"

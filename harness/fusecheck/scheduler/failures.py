@@ -34,7 +34,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 graphs_changed: Counter[str] = Counter()
-"""For each fix, how many graphs it has changed in this process. Tracing counts each answer."""
+"""For each fix, how many graphs it has changed in this process. While tracing, each act counts."""
 
 
 def is_strict() -> bool:
@@ -56,12 +56,12 @@ def fired(fix: str) -> None:
 
 
 def times_fired(fix: str) -> int:
-    """In the graph that is being compiled."""
+    """How often the fix has acted in the graph that is being compiled."""
     return _thread.attempt.fired[fix.rpartition(".")[2]] if _thread.attempt else 0
 
 
 def intended(error: Error) -> Error:
-    """For an exception by which a pass answers torch, and which is no failure."""
+    """Mark an exception as a pass's deliberate answer to torch, so that it counts as no failure."""
     vars(error)["fusecheck_settled"] = True
     return error
 
@@ -75,7 +75,7 @@ def can_go_on(owners: Sequence[str], error: Exception) -> bool:
     if isinstance(error, FixFailed) or "fusecheck_settled" in vars(error):
         return False
     attempt = _thread.attempt
-    # Of several that share a pass, the least important go first, and of those the ones that acted.
+    # Among fixes that share a pass, blame the least important, and of those the ones that acted.
     purpose = max((BY_NAME[name].purpose for name in owners), key=PURPOSES.index)
     suspects = [name for name in owners if BY_NAME[name].purpose == purpose]
     culprits = tuple([x for x in suspects if attempt and attempt.fired[x]] or suspects)
@@ -87,7 +87,10 @@ def can_go_on(owners: Sequence[str], error: Exception) -> bool:
 
 
 def failed_in_this_frame() -> set[str]:
-    """A forward and its backward share this, so that a fix fails and warns once for both."""
+    """The fixes that have failed in this frame.
+
+    A forward and its backward share the set, so that a fix fails and warns once for both.
+    """
     from torch._guards import TracingContext
 
     context = TracingContext.try_get()
@@ -96,7 +99,7 @@ def failed_in_this_frame() -> set[str]:
 
 
 def reason_of(cause: Exception) -> str:
-    """Triton's errors quote the kernel first, and end with the reason."""
+    """The error's type and last line, since Triton's errors quote the kernel before the reason."""
     return f"{type(cause).__name__}: {str(cause).strip().rpartition(chr(10))[2]}"
 
 

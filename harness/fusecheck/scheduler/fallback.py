@@ -19,7 +19,10 @@ _FAILURES = "fusecheck_failures"
 def compile_graph(
     compile_once: Callable[[], Any], module: GraphModule, fixes: Fixes, only: Switch
 ) -> Any:
-    """`compile_once` changes `module`, and takes the fixes that `only` has switched on."""
+    """Compile a graph, and compile it again without each fix that fails.
+
+    `compile_once` changes `module`, and uses the fixes that `only` has switched on.
+    """
     untouched = _Snapshot(module)
     dropped: dict[tuple[str, ...], Exception] = {}
     suspects: Iterator[tuple[str, ...]] | None = None
@@ -34,7 +37,7 @@ def compile_graph(
         elif error is None:
             break
         elif not on:
-            raise error  # It is stock's own.
+            raise error  # No fix is on, so the error is stock's own.
         else:  # A fix may have made something on which a later stage of stock's fails.
             suspects = suspects or _suspects(on, attempt)
             guess = {next(suspects): next(iter(guess.values()), error)}
@@ -47,7 +50,7 @@ def compile_graph(
 
 
 def report_again(stock: Callable[..., Any], compiled: Any, *args: Any, **kwargs: Any) -> Any:
-    """A graph from a cache still lacks the fixes that failed on it."""
+    """Report the failures of a cached graph again, since it still lacks those fixes."""
     for names, reason in getattr(compiled, _FAILURES, {}).items():
         failures.report(names, reason)
     return stock(compiled, *args, **kwargs)
@@ -63,7 +66,10 @@ def _outcome(compile_once: Callable[[], Any]) -> tuple[Any, Exception | None]:
 
 
 def _suspects(fixes: Fixes, attempt: Attempt) -> Iterator[tuple[str, ...]]:
-    """Each fix that has acted, and then whole purposes. Those for correctness go last."""
+    """The sets of fixes to turn off in turn: each that has acted, and then whole purposes.
+
+    The fixes for correctness go last.
+    """
     ordered = sorted(fixes, key=lambda fix: -PURPOSES.index(fix.purpose))
     for at in reversed(range(len(PURPOSES))):
         group = [fix for fix in ordered if PURPOSES.index(fix.purpose) >= at]
@@ -76,7 +82,7 @@ def _suspects(fixes: Fixes, attempt: Attempt) -> Iterator[tuple[str, ...]]:
 
 
 class _Snapshot:
-    """A graph and its subgraphs. Copying the module itself would copy its constants too."""
+    """A copy of a module's graphs. Copying the module itself would copy its constants too."""
 
     def __init__(self, module: GraphModule) -> None:
         self._parts = [

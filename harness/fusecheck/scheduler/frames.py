@@ -19,7 +19,7 @@ _lock, _patches, _blocks = threading.Lock(), Patches(), list[object]()
 
 @contextmanager
 def guarded_by(key: Callable[[], str]) -> Iterator[None]:
-    """`key` tells the calling thread's scheduler."""
+    """Guard each compiled frame on `key()`, which identifies the calling thread's scheduler."""
 
     def guard_new(stock: Callable[..., None], guards: Any, *args: Any, **kwargs: Any) -> None:
         stock(guards, *args, **kwargs)

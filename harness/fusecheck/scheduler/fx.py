@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
 NOT_WORTH_A_LAUNCH = 2**20
-"""Bytes of peak memory."""
+"""A saving of peak memory up to this many bytes does not justify another launch."""
 _LOWERED_TO_CALLS = {
     *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"),
     *("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm"),

@@ -34,7 +34,7 @@ class Pass:
 
     @property
     def fixes(self) -> tuple[str, ...]:
-        """Those that need this pass on this release."""
+        """The fixes that need this pass on the running release."""
         release = running()
         if not (self.first or release) <= release <= (self.last or release):
             return ()
@@ -58,7 +58,7 @@ class Stage:
         self.hook, self.passes = hook, passes
 
     def find_hook(self) -> tuple[object, str]:
-        """Its owner and its name. Raises ImportError or AttributeError if this torch lacks it."""
+        """The hook's owner and name. Raises ImportError or AttributeError if torch lacks it."""
         module, _, path = self.hook.partition(":")
         kind, _, name = path.rpartition(".")
         owner = importlib.import_module(module)
@@ -93,7 +93,7 @@ class Stage:
         return dispatching(stock, guarded)
 
     def _marking_errors(self, call: Function, stock: Function) -> Function:
-        """What reaches a pass from within is not that pass's fault."""
+        """Mark the errors of `call`, so that the pass around it is not blamed for them."""
 
         def marking(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -123,7 +123,7 @@ class Stage:
 
 
 def _taken_by(function: Function) -> int | None:
-    """How many leading arguments it declares, or None if it takes all."""
+    """How many leading arguments `function` declares, or None if it takes all."""
     parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
     return None if any(x.kind == x.VAR_POSITIONAL for x in parameters) else len(parameters)
 

@@ -48,7 +48,7 @@ GRAPH_PASSES = (
         "torch._inductor.compile_fx:post_grad_passes",
         # Before stock's passes, the graph is still in the order in which eager runs.
         before("running_sums.mark_values_to_store"),
-        # After them, it shows what is written in place.
+        # After stock's passes, the graph shows what is written in place.
         after("joined_in_place.join_in_place"),
     ),
     Stage(
@@ -80,7 +80,7 @@ GRAPH_PASSES = (
         around("aliased_results.separate_results"),
         before("scatter_through_views.write_in_place"),
         around("updated_inputs.keep_final_values"),
-        # It puts copies back, so it must see all that was made in place.
+        # This pass puts copies back, so it must see all that was made in place.
         around("dropped_copies.restore_copies"),
         after("shared_storage.write_neighbours_in_place"),
     ),

@@ -25,7 +25,7 @@ _for_good = Patches()  # A package is saved after the block that it was made in 
 
 
 def separate_cache_entries(key: Callable[[], str]) -> None:
-    """`key` tells the calling thread's scheduler."""
+    """Keep the precompile cache apart by `key()`, which identifies the thread's scheduler."""
     if getattr(torch._dynamo.config, "caching_precompile", False):
         _install(key)
 
@@ -47,7 +47,7 @@ def _install(key: Callable[[], str]) -> None:
         label = key() if of_backend is None else of_backend
         code = getattr(getattr(function, "forward", function), "__code__", None)
         if code is not None and context._package is not None and _has_other_label(code, label):
-            # Loaded frames serve a function whatever its backend, so now there can be none.
+            # Loaded frames would serve the function under any backend, so none may be used now.
             frame_api._reset_precompile_entries(code)
             label = uuid.uuid4().hex
         token = _decorating.set(label)

@@ -40,7 +40,7 @@ class Range:
 
 
 def range_of(index: sympy.Expr, largest: Mapping[sympy.Symbol, sympy.Expr]) -> Range:
-    """Each variable lies between 0 and its entry in `largest`.
+    """Bounds on `index`, where each variable lies between 0 and its entry in `largest`.
 
     Signs are ignored, so the bound on a sum holds for its partial sums in any order.
     """
@@ -69,7 +69,7 @@ def range_of(index: sympy.Expr, largest: Mapping[sympy.Symbol, sympy.Expr]) -> R
 
 
 def guards_for_int32(bounds: Iterable[sympy.Expr]) -> list[sympy.Expr] | None:
-    """The dynamic bounds that must be guarded for all to fit. None if one needs 64 bits."""
+    """The dynamic bounds that need a guard to fit in 32 bits, or None if one needs 64."""
     sizevars, unsure = V.graph.sizevars, []
     for bound in sorted(map(sizevars.simplify, bounds), key=str):
         if bound.is_Number:

@@ -9,14 +9,14 @@ from pathlib import Path
 from ..common.releases import Release, running
 
 PURPOSES = "correctness", "memory", "speed"
-"""The most important comes first."""
+"""The purposes of fixes, the most important first."""
 _HERE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
 class Fix:
     name: str
-    """Also the name of the module that implements it."""
+    """The fix's name, which is also that of the module that implements it."""
     purpose: str
     """`correctness`, `memory` or `speed`."""
     first: Release | None = None
@@ -31,7 +31,7 @@ class Fix:
 
     @property
     def explanation(self) -> str:
-        """The module's docstring. Read, not imported: another torch may lack what it imports."""
+        """The module's docstring. It is parsed, since the module may not import on this torch."""
         source = _files()[self.name].read_bytes()
         return ast.get_docstring(ast.parse(source)) or ""
 

@@ -31,7 +31,7 @@ class _Boundaries:
     calls: set[str] = field(default_factory=set)
     """Operations that stand for a library call, before which all their ancestors are stored."""
     before: dict[str, set[str]] = field(default_factory=dict)
-    """For an operation, those that only a fix has let it fuse with."""
+    """For each operation, the operations that only a fix has let it fuse with."""
 
 
 def _boundaries() -> _Boundaries:
@@ -68,13 +68,14 @@ def settled(ops: Any, value: Element, stored_as: torch.dtype) -> Element:
     """`value` as a store and a load would leave it. `ops` is a handler of Inductor's."""
     if stored_as in (torch.float16, torch.bfloat16):
         return ops.to_dtype(ops.to_dtype(value, stored_as, use_compute_types=False), stored_as)
-    if stored_as in (torch.float32, torch.float64):  # No FMA reaches through a choice.
+    if stored_as in (torch.float32, torch.float64):
+        # A select keeps a product from being contracted into an FMA.
         return ops.where(ops.ne(value, value), ops.constant(math.nan, stored_as), value)
     return value
 
 
 def as_if_loaded(value: Element, handler: Any, name: str) -> Element:
-    """Follows each load in Inductor's own kernels, which a fix may have let grow."""
+    """Round a value that stock would have loaded, but that a fix keeps in one Inductor kernel."""
     kernel = handler.kernel
     if not isinstance(kernel, TritonKernel) or kernel.cse.store_cache.get(name) is not value:
         return value

@@ -73,7 +73,7 @@ class Axes:
             pass
 
     def join_with_any(self, axis: sympy.Symbol) -> None:
-        """Make an axis one with another nest's of the same size, if there is one."""
+        """Join `axis` with an axis of the same size from another nest, if there is one."""
         for other, size in self.sizes.items() if axis in self.sizes else ():
             if size == self.sizes[axis] and self._owners[other].isdisjoint(self._owners[axis]):
                 self._join(other, axis)
@@ -88,7 +88,7 @@ class Axes:
         return sorted((x for x in index.atoms(FloorDiv, ModularIndexing) if self.among(x)), key=str)
 
     def _digits(self, division: sympy.Expr) -> sympy.Expr:
-        """A quotient or remainder as the axes that it picks out, if it falls between axes."""
+        """Rewrite a quotient or remainder as the axes that it selects, if it cuts between axes."""
         base, divisor, *modulus = division.args
         parts = self._divide(base, divisor)
         if parts and modulus:
@@ -156,7 +156,7 @@ class Axes:
 
 
 def _quotient(whole: sympy.Expr, part: sympy.Expr) -> sympy.Expr | None:
-    """`whole / part`, if that is a positive whole number by its form."""
+    """`whole / part`, or None unless its form shows that it is a positive whole number."""
     if whole == part:
         return sympy.S.One
     if whole.is_Integer and part.is_Integer:

@@ -15,7 +15,7 @@ from .node import BlockNode
 
 
 def position_of(graph: GraphLowering, size: sympy.Expr) -> int | None:
-    """Of the graph's input that equals this size, under whichever name."""
+    """The position of the graph input that equals `size`, under whichever symbol."""
     sizes = (
         isinstance(x, sympy.Symbol) and graph.sizevars.simplify(x)
         for x in graph.graph_inputs.values()
@@ -24,7 +24,10 @@ def position_of(graph: GraphLowering, size: sympy.Expr) -> int | None:
 
 
 def launch_either(node: BlockNode, launch: Callable[[], None]) -> None:
-    """Each branch allocates the node's results, and frees the inputs that die with it."""
+    """Emit a branch that launches the block kernel for few tokens, and stock's kernels for more.
+
+    Each side allocates the node's results, and frees the inputs that die with it.
+    """
     wrapper, scheduler, few = V.graph.wrapper_code, V.graph.scheduler, node.kernels.only_for
     assert few
     dying = OrderedSet(node.last_usage)
@@ -44,13 +47,13 @@ def launch_either(node: BlockNode, launch: Callable[[], None]) -> None:
 
 @contextmanager
 def _branch(header: str) -> Iterator[None]:
-    """Inductor plans the memory of a subgraph apart, so no buffer is reused across a branch."""
+    """Emit one side of a branch as a subgraph, so that Inductor reuses no buffer across it."""
     wrapper = V.graph.wrapper_code
     wrapper.writeline(header)
     wrapper.writeline(EnterSubgraphLine(wrapper, V.graph))
     start = len(wrapper.lines)
     yield
-    # Inductor's planner takes it that a buffer is freed by an earlier node than reuses it.
+    # Inductor's planner assumes that the node that frees a buffer precedes the one that reuses it.
     for line in wrapper.lines[start:]:
         if isinstance(line, FreeIfNotReusedLine) and hasattr(line, "scheduler_node_index"):
             line.scheduler_node_index -= 1

@@ -27,7 +27,7 @@ class Variation:
     toggles_pipeline: bool = False
 
 
-# In sweeps on an H100, the pipeline alone made up to twice the time, and in either direction.
+# In sweeps on an H100, pipelining alone changed the time up to twofold, for better or worse.
 VARIATIONS = (
     *(Variation(toggles_pipeline=True), Variation(2, 2, toggles_pipeline=True)),
     *(Variation(0.5, 0.5), Variation(2, 2), Variation(0.5), Variation(2)),
@@ -35,7 +35,7 @@ VARIATIONS = (
 
 
 def variants(first: Tiling) -> Iterator[Tiling]:
-    """Those that fit the device, the most promising first."""
+    """The variations of `first` that fit the device, the most promising first."""
     for variation in VARIATIONS:
         if first.loop or variation == Variation(variation.warps):
             tiling = _varied(first, variation)
@@ -64,7 +64,7 @@ def _has_whole_steps(tiling: Tiling) -> bool:
 
 
 def offered(source: str, tilings: Sequence[Tiling]) -> str:
-    """`source` as Inductor wrote it for one configuration, with one for each tiling."""
+    """Rewrite a kernel's source, which has one fixed config, to autotune among `tilings`."""
     names = [STEP, STAGES] * bool(tilings[0].loop)
     configs = ", ".join(
         f"triton.Config({dict(zip(names, (x.loop and x.loop.block, x.stages), strict=False))}, "

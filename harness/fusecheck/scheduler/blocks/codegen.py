@@ -49,7 +49,7 @@ class Source:
         self._totals: dict[ir.Reduce, Any] = {}
         """The variable of each reduction in the current loop."""
         self._folded: set[Value] = set()
-        """Those that are reduced in each step. The others keep a total for each lane."""
+        """The totals that are reduced in each step. The others keep a value for each lane."""
         self._at_ends = self._is_last_pass = False
         indices = [x.index for x in self._program.values if isinstance(x, ir.Indexed)]
         self._runs = {
@@ -58,7 +58,7 @@ class Source:
         }
 
     def write(self, lines: IndentedBuffer, number: str) -> None:
-        """`number` is the text that tells which of the tiling's programs this is."""
+        """Write the body to `lines`. `number` is the Triton expression for the program's id."""
         program, tiling, loop = self._program, self._tiling, self._tiling.loop
         with self._kernel.swap_buffers(lines):
             self._place_program(number)
@@ -68,7 +68,7 @@ class Source:
                 passes = program.passes(loop.axes)
                 for at, roots in enumerate(passes):
                     self._is_last_pass = roots is passes[-1]
-                    # Turning back, a pass begins with what is most likely still in L2.
+                    # Every second pass turns back, to begin with what is likely still in L2.
                     self._loop(loop, roots, is_backwards=tiling.is_long_row and at % 2 == 1)
             self._compute(needed_for(program.stores, program.values, self._names.__contains__))
 
@@ -118,7 +118,10 @@ class Source:
             self._define(run, dim, name)
 
     def _define(self, run: tuple[sympy.Symbol, ...], dim: Dim, position: str) -> None:
-        """In one division. After several, Triton no longer sees which lanes share the result."""
+        """Define the index along a run of axes with a single division.
+
+        After several divisions, Triton no longer sees which lanes share the result.
+        """
         sizes = self._program.axes.sizes
         faster = dim.axes[dim.axes.index(run[-1]) + 1 :]
         if faster:
@@ -128,7 +131,10 @@ class Source:
         self._line(f"{_joined(run)} = {position}")
 
     def _runs_in(self, index: sympy.Expr, dim: Dim) -> list[tuple[sympy.Symbol, ...]]:
-        """Axes that an index counts as one. Taken apart, Triton could not see that they adjoin."""
+        """The runs of axes that `index` steps through as one.
+
+        If they were taken apart, Triton could not see that their elements are adjacent.
+        """
         axes = self._program.axes
         strides = axes.strides(index)
         rest = index - sum(stride * axis for axis, stride in strides.items())
@@ -148,7 +154,7 @@ class Source:
         self._totals = {x: self._new_total(x) for x in roots if isinstance(x, ir.Reduce)}
         first, step, start = "0", self._blocks[loop], "start"
         if loop.role is Role.GRID_STRIDED:
-            # With a shorter step, a program that had only one may get more.
+            # With a shorter autotuned step, a program that had only one step may get more.
             splits = tiling.splits if self._largest_step else tiling.max_splits
             first, step = f"{SPLIT} * {step}", f"{step} * ({self._text(splits)})"
         elif is_backwards:
@@ -173,7 +179,7 @@ class Source:
 
     @contextmanager
     def _step(self, bounds: str) -> Iterator[None]:
-        """A loop's body, whose values end with it."""
+        """Emit a loop around the block's lines. Values defined inside are forgotten after it."""
         self._line(f"for start in tl.range({bounds}):")
         body, outer = IndentedBuffer(), dict(self._names)
         with self._kernel.swap_buffers(body):
@@ -183,7 +189,7 @@ class Source:
         self._names = outer
 
     def _find_interior(self, peeling: Peeling, loop: Dim) -> None:
-        """Triton sees from the multiplications that these are whole vectors."""
+        """Define the row's aligned interior. The multiplications show Triton that it is aligned."""
         start, line = self._text(peeling.row_start), peeling.line
         self._line(f"{_ALIGNED} = ({start} + {line - 1}) // {line} * {line}")
         self._line(f"head = {_ALIGNED} - ({start})")
@@ -327,7 +333,7 @@ class Source:
         # A row's ends are fewer elements than there are threads, so several warps load each.
         overwrites_ends = self._at_ends and name in self._kernel.inplace_update_buffers
         if store in self._program.mutations or overwrites_ends:
-            self._line("tl.debug_barrier()")  # Another warp may still have to load it.
+            self._line("tl.debug_barrier()")  # Another warp may still have to load the old value.
         value, mask = self._names[store.value], self._store_mask(axes)
         self._line(f"tl.store({pointer} + {self._index(store, axes)}, {value}, {mask})")
 
@@ -335,7 +341,10 @@ class Source:
         return self._mask(axes)
 
     def _lookup(self, value: ir.Lookup) -> Any:
-        """Negative numbers count from the end, and a wrong one stops the kernel."""
+        """Emit an index from data.
+
+        A negative one may wrap, and one out of bounds stops the kernel.
+        """
         index, end, axes = self._names[value.operand], self._text(value.size), value.operand.axes
         dtype = torch.int64 if self._kernel.index_dtype == "tl.int64" else value.dtype
         if value.operand.dtype != dtype:
@@ -359,7 +368,10 @@ class Source:
         return f"tl.broadcast_to({term}, {self._shape(value.axes | value.reduced)})"
 
     def _reduced(self, value: ir.Reduce, block: str) -> str:
-        """One dimension at a time: Triton 3.6 miscompiles some reductions of a reshaped block."""
+        """Reduce one dimension at a time.
+
+        Triton 3.6 miscompiles some reductions of a reshaped block.
+        """
         for dim in reversed(self._tiling.dims_of(value.reduced)):
             position = self._places[dim]
             if value.kind == "sum":

@@ -22,7 +22,7 @@ class Role(Enum):
 
 @dataclass(eq=False)
 class Dim:
-    """Some axes, slowest first, counted as one."""
+    """One dimension of a block. It flattens one or more axes, the slowest first."""
 
     axes: tuple[sympy.Symbol, ...]
     size: sympy.Expr
@@ -34,7 +34,7 @@ class Dim:
         return self.size if self.block == 1 else CeilDiv(self.size, self.block)
 
     def position(self, sizes: Mapping[sympy.Symbol, sympy.Expr]) -> sympy.Expr:
-        """Its axes as one number."""
+        """The flat position along this dimension, in terms of its axes."""
         position = sympy.S.Zero
         for axis in self.axes:
             position = sympy.expand(position * sizes[axis] + axis)
@@ -59,7 +59,7 @@ class Dim:
 
 
 def dims_for(program: BlockProgram) -> list[Dim]:
-    """Each with the smallest block that it can have."""
+    """The dimensions of a program's blocks, each with the smallest block that it can have."""
     sizes = program.axes.sizes
     strides = [program.axes.strides(access.index) for access in program.large_accesses]
     used = frozenset().union(*program.shapes)
@@ -74,7 +74,8 @@ def dims_for(program: BlockProgram) -> list[Dim]:
             return Dim(axes, size, role, 1 << (limit - 1).bit_length())
         return Dim(axes, size, Role.LOOPED if role is Role.PERSISTENT else role, 1)
 
-    if program.interleaves:  # It goes through its result in order, and gathers from L1.
+    if program.interleaves:
+        # Such a kernel writes its result in order, and gathers its inputs from L1.
         strides.insert(0, program.axes.strides(next(iter(program.stores)).index))
     order = sorted((axis for axis in sizes if axis in used), key=slowness, reverse=True)
     if program.interleaves:
@@ -88,7 +89,7 @@ def dims_for(program: BlockProgram) -> list[Dim]:
         dims.append(dim(rows, Role.GRID))
     if strided := [axis for axis in order if axis in program.grid_strided - whole]:
         dims.append(dim(strided, Role.GRID_STRIDED))
-    if not dims:  # Nothing but scalars.
+    if not dims:  # The program has only scalars.
         return [dim([program.axes.new(sympy.S.One, frozenset())], Role.GRID)]
     return sorted(dims, key=lambda dim: order.index(dim.axes[-1]))
 
@@ -125,6 +126,6 @@ def stride_along(axis: sympy.Symbol, strides: Mapping[sympy.Symbol, sympy.Expr])
 
 
 def _limit(size: sympy.Expr) -> int:
-    """The largest that a size can be, or 0 if that is not plain."""
+    """A constant upper bound on `size`, or 0 if its form shows none."""
     terms = size.args if isinstance(size, Min) else [size]
     return min((int(term) for term in terms if term.is_Integer), default=0)

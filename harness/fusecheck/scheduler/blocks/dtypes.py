@@ -8,7 +8,7 @@ from torch._inductor.codegen.common import pointwise_overrides_data
 
 
 class Unsupported(Exception):
-    """These nodes stay as Inductor scheduled them."""
+    """Raised when no block kernel can take some nodes, which then stay as Inductor had them."""
 
 
 FLOATS = frozenset({torch.float32, torch.float64})
@@ -24,7 +24,7 @@ ALL = NUMBERS | BOOL | HALVES | {torch.float8_e4m3fn, torch.float8_e5m2, torch.f
 
 @dataclass(frozen=True)
 class Signature:
-    """All operands have one dtype."""
+    """The dtypes that an op takes and gives. All of its operands have the same dtype."""
 
     operands: int | None
     takes: frozenset[torch.dtype]
@@ -58,9 +58,9 @@ SIGNATURES = {
 }
 SIGNATURES.pop("ldexp", None)  # Its operands differ in dtype.
 EXPENSIVE = ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos", "pow", "sqrt")
-"""About ten instructions each, and not one."""
+"""These ops take about ten instructions each, where a simple op takes one."""
 TRIGONOMETRY = ("sin", "cos")
-"""Several times that."""
+"""These ops take several times as many instructions as the other expensive ones."""
 
 
 def known(dtype: torch.dtype) -> torch.dtype:
@@ -85,7 +85,10 @@ def result_of(op: str, operands: Sequence[torch.dtype]) -> torch.dtype:
 
 
 def common(dtypes: Sequence[torch.dtype]) -> torch.dtype:
-    """For the few lowerings that mix dtypes. Only where torch and Triton promote alike."""
+    """The promoted dtype, for the few lowerings that mix dtypes.
+
+    Raises Unsupported unless torch and Triton promote them alike.
+    """
     distinct = set(dtypes)
     if len(distinct) == 1:
         return dtypes[0]

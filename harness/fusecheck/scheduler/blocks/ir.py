@@ -22,14 +22,14 @@ def symbol(name: str) -> sympy.Symbol:
 
 
 def lookup_symbol(position: int) -> sympy.Symbol:
-    """Stands in an index for the access's lookup at this position."""
+    """The symbol that stands, within an index, for the access's lookup at `position`."""
     return symbol(f"indirect{position}")
 
 
 @dataclass(eq=False)
 class Value:
     dtype: torch.dtype = field(init=False, repr=False)
-    """In registers."""
+    """The dtype that the value has in registers."""
     axes: frozenset[sympy.Symbol] = field(init=False, repr=False)
     """Its shape: the axes along which it varies."""
     inputs: list["Value"] = field(init=False, repr=False)
@@ -137,7 +137,7 @@ class Where(Value):
 @dataclass(eq=False)
 class Reduce(Value):
     kind: str
-    """`sum`, `max` or `min`."""
+    """The kind of reduction: `sum`, `max` or `min`."""
     operand: Value
     along: tuple[sympy.Symbol, ...]
 
@@ -186,7 +186,10 @@ class Dot(Reduce):
 
 @dataclass(eq=False)
 class Lookup(Value):
-    """A number from data, made an index below `size`. It is never narrower than the kernel's."""
+    """A number from data, used as an index below `size`.
+
+    It is never narrower than the kernel's index dtype.
+    """
 
     operand: Value
     size: sympy.Expr
@@ -205,14 +208,14 @@ class Lookup(Value):
 @dataclass(eq=False)
 class Indexed(Value):
     index: sympy.Expr
-    """In the axes, the graph's sizes, and a `lookup_symbol` for each of `lookups`."""
+    """An expression in the axes, the graph's sizes, and a `lookup_symbol` for each lookup."""
     lookups: tuple[Lookup, ...]
 
     def infer_axes(self, sizes: Sizes) -> frozenset[sympy.Symbol]:
         return super().infer_axes(sizes).union(x for x in self.index.free_symbols if x in sizes)
 
     def range(self, sizes: Sizes) -> Range:
-        """It holds wherever the value is used. Masked lanes may overflow."""
+        """Bounds on the index that hold wherever the value is used. Masked lanes may overflow."""
         limits = {**sizes, **{lookup_symbol(i): x.size for i, x in enumerate(self.lookups)}}
         try:
             return range_of(self.index, limits)
@@ -239,7 +242,7 @@ class Access(Indexed):
 @dataclass(eq=False)
 class Load(Access):
     guard: Value | None = None
-    """Nothing is read where it is false."""
+    """The load reads nothing where this mask is false."""
 
     def infer_dtype(self) -> torch.dtype:
         _expect(self.guard, torch.bool)
@@ -261,14 +264,14 @@ def _expect(value: Value | None, dtype: torch.dtype) -> torch.dtype:
 
 
 def bare(value: Value) -> Value:
-    """Without the casts that change nothing in registers."""
+    """`value` without the casts around it that change nothing in registers."""
     while isinstance(value, Cast) and value.dtype == value.operand.dtype and not value.rounds:
         value = value.operand
     return value
 
 
 def is_settled(value: Value, stored_as: torch.dtype) -> bool:
-    """Whether its users would see the same number after a trip through memory of this dtype."""
+    """Whether `value` would be the same number after a store and a load in `stored_as`."""
     is_half = stored_as in dtypes.HALVES
     if not is_half and stored_as not in dtypes.FLOATS:
         return True
@@ -287,7 +290,8 @@ def is_settled(value: Value, stored_as: torch.dtype) -> bool:
             return is_settled(operand, stored_as)
         case Apply(op="maximum" | "minimum" | "relu", operands=operands):
             return not is_half or all(is_settled(x, stored_as) for x in operands)
-        case Apply(op=op):  # Most others end in a product, which a user's FMA would take in.
+        case Apply(op=op):
+            # Most other ops end in a product, which a consumer could contract into an FMA.
             return not is_half and op in ("add", "sub", "fma")
     return not is_half
 
@@ -297,7 +301,10 @@ def is_expensive(value: Value) -> bool:
 
 
 def is_slow(value: Value) -> bool:
-    """Whether it is expensive, or in float64. A tile that shares a mere division gains nothing."""
+    """Whether `value` is an expensive op or one in float64.
+
+    A division does not count, since a tile gains nothing from sharing one.
+    """
     is_wide = value.dtype == torch.float64
     return isinstance(value, Apply) and (is_wide or value.op in dtypes.EXPENSIVE)
 
@@ -310,7 +317,7 @@ class Values:
         self._known: dict[Any, Any] = {}
 
     def add(self, value: Kind) -> Kind:
-        # Numbers by repr, since 0.0, -0.0, 0 and False are equal.
+        # Numbers are compared by repr, since 0.0, -0.0, 0 and False are all equal.
         parts = (repr(x) if isinstance(x, int | float) else x for x in value.parts.values())
         key = (type(value), *parts)
         if key not in self._known:
@@ -327,7 +334,7 @@ class Values:
         return value if value.dtype == dtype else self.add(Cast(value, dtype))
 
     def both(self, outer: Value | None, inner: Value | None) -> Value | None:
-        """The guard that holds where two do."""
+        """The conjunction of two guards, either of which may be None."""
         return self.apply("and_", outer, inner) if outer and inner else outer or inner
 
     def all(self) -> list[Value]:
@@ -337,7 +344,7 @@ class Values:
 def needed_for(
     roots: Iterable[Value], order: list[Value], is_known: Callable[[Value], bool] = lambda _: False
 ) -> list[Value]:
-    """`roots` and what they are computed from, as in `order`, short of what is known."""
+    """`roots` and all that they are computed from, in `order`. The search stops at known values."""
     needed = {root for root in roots if not is_known(root)}
     for value in reversed(order):
         if value in needed:

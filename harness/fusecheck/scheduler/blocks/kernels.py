@@ -23,7 +23,7 @@ _LEAST_PER_THREAD = 2
 
 
 class FewTokens(NamedTuple):
-    """A dynamic size, and the most that it may be."""
+    """A dynamic token count, and the largest value of it that a kernel serves."""
 
     size: sympy.Symbol
     most: int
@@ -36,9 +36,9 @@ class Kernels:
     """Adds up the main kernel's partial column sums, and computes what follows from them."""
     workspace_width: sympy.Expr = sympy.S.Zero
     beside: list[Tiling] = field(default_factory=list)
-    """Independent of `main`, and launched with it. Each has a range of the grid."""
+    """Tilings that are independent of `main` and share its launch, each on a range of the grid."""
     only_for: FewTokens | None = None
-    """For more, the graph launches what stock would have."""
+    """The bound on the tokens, if there is one. Above it, the graph launches stock's kernels."""
     others: list[Tiling] = field(default_factory=list)
     """The autotuner may choose one of these in place of `main`."""
 
@@ -48,12 +48,12 @@ class Kernels:
 
     @property
     def kind(self) -> str:
-        """Of the first launch, as a Plan calls it."""
+        """The kind of the first launch, as a Plan names it."""
         return "combo" if self.beside and not self.main.program.dots else self.main.program.kind
 
 
 def in_one_launch(parts: Sequence[Kernels]) -> Kernels:
-    """For kernels of which none depends on another."""
+    """Combine kernels into one launch. None of them may depend on another."""
     if any(part.finish or part.main.loop for part in parts):
         raise Unsupported("a kernel with a loop shares no launch")
     tilings = [copy.copy(tiling) for part in parts for tiling in part.launches[0]]
@@ -64,7 +64,11 @@ def in_one_launch(parts: Sequence[Kernels]) -> Kernels:
 
 
 def _warps_in_company(tiling: Tiling) -> int:
-    """With SMs to spare, the time is that of one thread, which should have few elements."""
+    """The warps that a tiling wants in a shared launch.
+
+    With SMs to spare, the launch takes as long as one thread, so each thread should have few
+    elements.
+    """
     has_spare_sms = estimate(tiling.programs) <= tiling.device.sm_count
     return max(tiling.warps, min(8, tiling.block // (_LEAST_PER_THREAD * WARP)) * has_spare_sms)
 
@@ -87,7 +91,8 @@ def plan(nodes: Sequence[Snode], with_column_sums: bool) -> Kernels:
         return Kernels(Tiling(BlockProgram(nests, stored, Space(nests)), device))
     sums = [nest for nest in nests if is_column_sum(nest)]
     if not sums:
-        sums = [nest for nest in nests if _is_plain_sum(nest)]  # Such as over N, H and W.
+        # One example is a sum over N, H and W.
+        sums = [nest for nest in nests if _is_plain_sum(nest)]
     names = {nest.nodes[-1].get_name() for nest in sums}
     later = [nest for nest in nests if any(names & set(node.ancestors) for node in nest.nodes)]
     earlier = [nest for nest in nests if nest not in later]
@@ -136,7 +141,7 @@ def _check_order(sums: list[Nest], earlier: list[Nest], later: list[Nest]) -> No
 
 
 def _flat_index(nest: Nest) -> tuple[sympy.Expr, sympy.Expr]:
-    """A number for each result of the nest, in the order of what it reads, and their count."""
+    """A flat index over the nest's results, in the order of its largest load, and their count."""
     widest = max(nest.loads, key=lambda load: len(load.axes), default=nest.store)
     read = sympy.expand(widest.index)
     index, count = sympy.S.Zero, sympy.S.One

@@ -31,7 +31,7 @@ def generate(stock: Callable[..., Any], backend: SIMDScheduling, node: Snode) ->
 def without_block_nodes(
     stock: Callable[..., list[Snode]], cls: type, nodes: list[Snode]
 ) -> list[Snode]:
-    """Inductor's combo kernels cannot hold them."""
+    """Hide block nodes from Inductor's combo kernels, which cannot hold them."""
     return stock(cls, [node for node in nodes if not isinstance(node, BlockNode)])
 
 
@@ -44,10 +44,11 @@ def _launch(backend: SIMDScheduling, node: BlockNode) -> None:
         is_main = tilings[0] is kernels.main
         nodes = [*dict.fromkeys(node for tiling in tilings for node in tiling.program.nodes)]
         owned = [x for x in nodes if x not in later] if is_main else nodes
-        if kernels.only_for:  # The other branch needs the rest, so they cannot count as removed.
+        if kernels.only_for:
+            # The other branch needs the intermediate buffers, so they must not count as removed.
             owned = [x for x in owned if not stored.isdisjoint(x.get_buffer_names())]
         with Patches() as patches:
-            if workspace:  # It lives from the first launch to the second.
+            if workspace:  # The workspace lives from the first launch to the second.
                 skipped = "deallocation" if is_main else "allocation"
                 patches.replace(wrapper, f"generate_workspace_{skipped}", lambda workspace: None)
             _launch_one(backend, tilings, nodes, owned, workspace, kernels)
@@ -55,7 +56,7 @@ def _launch(backend: SIMDScheduling, node: BlockNode) -> None:
 
 
 def category(stock: Callable[[str], str], source: str) -> str:
-    """Makes the names `triton_blk_fused_...`, where Inductor would say `unk`."""
+    """Name block kernels `triton_blk_fused_...`, where Inductor would say `unk`."""
     return "blk" if "'fusecheck_kind'" in source else stock(source)
 
 

@@ -18,7 +18,7 @@ def live_values(program: BlockProgram) -> list[LiveValues]:
 
     def width(value: Value, now: int) -> float:
         if isinstance(value, Load) and first_use[value] > now:
-            return value.stored_as.itemsize / 4  # Still packed.
+            return value.stored_as.itemsize / 4  # A load stays packed until its first use.
         return max(1, value.dtype.itemsize / 4)
 
     def live(now: int) -> LiveValues:

@@ -24,7 +24,7 @@ class Multiples:
         wholes = {whole for whole, _, _ in found}
         self._hidden: dict[sympy.Expr, sympy.Dummy] = {}
         self._wholes: dict[sympy.Expr, sympy.Expr] = {}
-        # The largest groups, since smaller ones can often be counted in them.
+        # The largest groups come first, since smaller ones can often be counted in them.
         for whole, times, quotient in sorted(found, key=lambda x: -x[1]):
             if whole not in self._wholes and quotient not in wholes:
                 count = self._hidden.setdefault(quotient, sympy.Dummy(integer=True, positive=True))
@@ -49,7 +49,7 @@ def _multiples_of(quotient: sympy.Expr) -> list[Multiple]:
 
 
 def _solve(zero: sympy.Expr, quotient: sympy.Expr) -> Multiple | None:
-    """If `zero` is `size - times * quotient`, multiplied by something that cannot be 0."""
+    """The size and `times`, if `zero` is `size - times * quotient` up to a nonzero factor."""
     count = sympy.Dummy()
     others, own = zero.xreplace({quotient: count}).as_independent(count, as_Add=True)
     factor = own / count

@@ -13,7 +13,7 @@ from .program import BlockProgram
 
 
 def loops_of(program: BlockProgram) -> tuple[sympy.Expr, sympy.Expr]:
-    """As Inductor counts a kernel's: its rows, and the length of one."""
+    """The program's number of rows and the length of a row, as Inductor counts a kernel's loops."""
     widest = max((x.axes | x.reduced for x in program.values), key=program.elements)
     kept = program.parallel if program.reduces_rows else program.parallel - program.grid_strided
     if program.dots:
@@ -36,7 +36,7 @@ class BlockNode(FusedSchedulerNode):
 
     @property
     def column_reductions(self) -> set[str]:
-        """`sum`, `max` or `min`."""
+        """The kinds of reduction (`sum`, `max`, `min`) that the finishing kernel completes."""
         values = self.kernels.finish.program.values if self.kernels.finish else ()
         return {value.kind for value in values if isinstance(value, Reduce)}
 

@@ -43,7 +43,7 @@ def as_online_sum(value: Value, values: Values, loop: frozenset[sympy.Symbol]) -
 
 
 def _maximum_in(offset: Value) -> Reduce | None:
-    """The maximum that `offset` is, but perhaps for an infinite one being replaced by 0."""
+    """The maximum that `offset` equals, allowing for an infinite one being replaced by 0."""
     offset = bare(offset)
     if isinstance(offset, Where):
         size, bound = _operands(offset.condition, "eq") or (offset, offset)
@@ -68,7 +68,10 @@ def _is_not_negative(value: Value) -> bool:
 
 
 def _is_sign_of(sign: Value, value: Value) -> bool:
-    """Inductor moves a temperature's sign to the logits, as `where(t >= 0, 1, -1)`."""
+    """Whether `sign` is `where(value >= 0, 1, -1)`.
+
+    Inductor moves a temperature's sign to the logits in that form.
+    """
     if not isinstance(sign, Where) or (_number(sign.chosen), _number(sign.otherwise)) != (1, -1):
         return False
     tested, bound = _operands(sign.condition, "ge") or (sign, sign)
@@ -76,7 +79,7 @@ def _is_sign_of(sign: Value, value: Value) -> bool:
 
 
 def _number(value: Value) -> float:
-    """NaN unless it is a constant."""
+    """The number that a constant holds, or NaN for any other value."""
     value = bare(value)
     return value.number if isinstance(value, Constant) else math.nan
 

@@ -19,11 +19,11 @@ class Peeling:
     """The elements of a cache line, in the narrowest of the accesses."""
     row_start: sympy.Expr
     accesses: frozenset[Access]
-    """Those whose rows begin as far from a line's start as `row_start` does."""
+    """The accesses whose rows begin as far from a cache line's start as `row_start` does."""
 
 
 def peeling_for(program: BlockProgram, loop: Dim) -> Peeling | None:
-    """None if the rows need none, or if their accesses are out of step with each other."""
+    """How to peel the rows, or None if they need no peeling or their accesses align differently."""
     place, large = loop.position(program.axes.sizes), program.large_accesses
     line = LINE_BYTES // min(access.stored_as.itemsize for access in large)
     starts = [sympy.expand(access.index - place) for access in large]
@@ -40,7 +40,7 @@ def peeling_for(program: BlockProgram, loop: Dim) -> Peeling | None:
 
 
 def _factors(index: sympy.Expr) -> dict[sympy.Expr, int] | None:
-    """Of each variable and of 1, if the index is linear and cannot be negative."""
+    """An index's coefficients and constant, or None unless it is linear and nonnegative."""
     factors = dict(index.as_coefficients_dict())
     is_linear = all(term == 1 or (term.is_Symbol and term.is_nonnegative) for term in factors)
     is_plain = all(factor.is_Integer and factor >= 0 for factor in factors.values())

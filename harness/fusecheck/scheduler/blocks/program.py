@@ -53,7 +53,7 @@ def estimate(size: sympy.Expr) -> int:
 
 @contextmanager
 def supposing(sizes: Mapping[sympy.Symbol, int]) -> Iterator[None]:
-    """Within, `estimate` takes these dynamic sizes to have other values than their usual ones."""
+    """Within the block, `estimate` uses these values for the given dynamic sizes."""
     token = _supposed.set(sizes)
     try:
         yield
@@ -98,7 +98,7 @@ class Space:
 
 
 class BlockProgram:
-    """`stored` names the buffers that anything else reads.
+    """Several nests as one dataflow. `stored` names the buffers that are read outside it.
 
     `column_sums` are nests that reduce across programs. Each stores a partial result in
     WORKSPACE, at the index given for it.
@@ -194,7 +194,8 @@ class BlockProgram:
         if not any(strides.get(axis) == 1 for axis in varying):
             return None
         sizes = {x: self.axes.sizes[x] for x in strides if x in self.parallel - varying}
-        most = min(64, 8192 // self.elements(varying - self.parallel))  # It must fit in a block.
+        # The whole axis must fit in a block.
+        most = min(64, 8192 // self.elements(varying - self.parallel))
         short = [x for x, size in sizes.items() if size.is_Integer and 4 <= size <= most]
         # An axis that is summed must not be all that is left for the programs to share.
         short = [axis for axis in short if self.grid_strided != {axis}]
@@ -202,7 +203,7 @@ class BlockProgram:
 
     @cached_property
     def shares_functions(self) -> bool:
-        """Whether it computes a slow function of less than it stores, such as a column's scale."""
+        """Whether a slow function has fewer axes than the data, as a column's scale does."""
         widest = self.large_accesses[0].axes
         return any(ir.is_slow(x) and x.axes and x.axes < widest for x in self.values)
 
@@ -213,7 +214,7 @@ class BlockProgram:
 
     @cached_property
     def interleaves(self) -> bool:
-        """Whether it is a transpose into rows too short for a tile, such as a pixel's colours."""
+        """Whether it transposes into rows too short for a tile, such as a pixel's colours."""
         store, *others = self.stores
         strides = self.axes.strides(store.index)
         row = [self.axes.sizes[axis] for axis in strides if strides[axis] == 1]
@@ -231,7 +232,7 @@ class BlockProgram:
 
     @property
     def kind(self) -> str:
-        """As a Plan calls it."""
+        """The kind of kernel, as a Plan names it."""
         if self.dots:
             return "template"
         if self.grid_strided:
@@ -284,7 +285,7 @@ class BlockProgram:
             yield [x for x in needed if x in roots or not x.axes.isdisjoint(along)]
 
     def rewritten(self, rewrite: Callable[[Value, Values], Value | None]) -> "BlockProgram":
-        """A copy, with what `rewrite` gives in place of each value. None keeps a value."""
+        """A copy with each value replaced by `rewrite`'s result, or kept where that is None."""
         new = copy.copy(self)
         for name in [
             x for x in vars(new) if type(getattr(BlockProgram, x, None)) is cached_property
@@ -309,7 +310,7 @@ class BlockProgram:
         return all(not store.lookups and load.index == store.index for load in loads)
 
     def _in_order(self) -> list[Value]:
-        """Column sums and plain stores first, which frees registers before rows are reduced."""
+        """Put column sums and plain stores first, to free registers before rows are reduced."""
         order = ir.needed_for(self.stores, self._values.all())
         waits: set[Value] = set()
         for value in order:
@@ -326,7 +327,10 @@ class BlockProgram:
         return bool(targets) and (has_aliases or real_name.get(buffer, buffer) in targets)
 
     def _mutates(self, nest: Nest) -> bool:
-        """Raises unless every read of what `nest` overwrites can come before the write."""
+        """Whether `nest` overwrites a buffer.
+
+        Raises Unsupported unless all reads can come first.
+        """
         if not nest.mutated:
             return False
         if nest in self._column_sums:
@@ -376,7 +380,7 @@ class BlockProgram:
             raise Unsupported(f"{name} must be complete before it is read")
         nest, store = self._writers[name]
         if load.index != store.index:
-            # A matmul can give any of its columns, as a gate needs that shares its weight.
+            # A matmul can be evaluated at any column. A gate that shares its weight needs that.
             if any(x.reduced and not isinstance(x, ir.Dot) for x in nest.values):
                 raise Unsupported(f"the reduction {name} is read at another place than its own")
             at = {**self._space.places[nest], **_coordinates_of(nest, load.index)}

@@ -35,13 +35,13 @@ _NO_NODE = SimpleNamespace(current_node=SimpleNamespace(target=""))
 
 
 class Kernel(TritonKernel):
-    """To Inductor, a pointwise kernel with one program for each element."""
+    """A block kernel, which Inductor sees as a pointwise kernel with one element per program."""
 
     def __init__(self, tilings: Sequence[Tiling], workspace: Any, kernels: Kernels) -> None:
         self._tilings, self._workspace, few = tilings, workspace, kernels.only_for
         self._others = kernels.others if tilings[0] is kernels.main else []
         self._tiling = tiling = tilings[0]
-        """The one that is being written."""
+        """The tiling that is being written."""
         programs = sum(each.programs for each in tilings)
         self.nodes = [x for each in tilings for x in each.program.nodes if not x.is_extern()]
         bounds = {programs}.union(*map(_index_bounds, (*tilings, *self._others)))
@@ -84,7 +84,10 @@ class Kernel(TritonKernel):
         return Source(self, self._tiling, workspace_pointer, self._others)
 
     def _write_branches(self, number: str) -> None:
-        """With `elif`, Triton would want each variable to have one shape in all branches."""
+        """Write an `if` for each tiling.
+
+        With `elif`, Triton wants each variable to have one shape.
+        """
         self.body.writeline(f"pid = {number}")
         for tiling in self._tilings:
             self._tiling, lines = tiling, IndentedBuffer()
@@ -96,7 +99,10 @@ class Kernel(TritonKernel):
             self.body.writeline(f"pid -= {count}")
 
     def estimate_kernel_num_bytes(self) -> int:
-        """For TORCHINDUCTOR_PROFILE, which would count one element for each program."""
+        """The kernel's traffic for TORCHINDUCTOR_PROFILE.
+
+        Stock would count one element a program.
+        """
         programs = (tiling.program for tiling in self._tilings)
         moved = (traffic(x.nests, {store.buffer for store in x.stores}).total() for x in programs)
         return sum(moved) + (4 * estimate(self._workspace.count) if self._workspace else 0)
@@ -105,13 +111,13 @@ class Kernel(TritonKernel):
         return True
 
     def codegen_range_tree(self) -> None:
-        """The source places its own blocks."""
+        """Emit nothing, since `Source` computes the block offsets itself."""
 
     def triton_tensor_ndim(self) -> int:
         return len({*self._tiling.places.values()})
 
     def inductor_meta_common(self) -> dict[str, Any]:
-        """With what a reader of the output code cannot tell from the grid."""
+        """Add the metadata that a reader of the output code cannot tell from the grid."""
         tiling = self._tiling
         if len(self._tilings) > 1 and not tiling.program.dots:
             return {**super().inductor_meta_common(), "fusecheck_kind": "combo"}

@@ -19,9 +19,9 @@ from .tiling import Tiling
 
 
 def reuse_inputs(kernel: TritonKernel, tilings: list[Tiling], kernels: Kernels) -> None:
-    """Only inputs that neither another program of the launch reads, nor the `finish` kernel."""
+    """Let results overwrite inputs that no other tiling of the launch, nor `finish`, reads."""
     if kernels.main.program.dots:
-        return  # Its results are small, and other programs may still read its inputs.
+        return  # A matmul's results are small, and other programs may still read its inputs.
     for tiling in tilings:
         others = (other for other in (*tilings, kernels.finish) if other and other is not tiling)
         shared = {x.buffer for each in others for x in each.program.loads}
@@ -29,7 +29,7 @@ def reuse_inputs(kernel: TritonKernel, tilings: list[Tiling], kernels: Kernels) 
 
 
 def _reuse_own_inputs(kernel: TritonKernel, candidates: list[Tiling], shared: set[str]) -> None:
-    """Where each thread reads what it writes, whichever of the tilings runs."""
+    """Reuse an input only if, under every candidate, each thread reads just what it writes."""
     tiling, program = candidates[0], candidates[0].program
     stores = {store.buffer: store for store in program.stores if store.buffer != WORKSPACE}
     loads = Counter(load.buffer for load in program.loads if load.buffer not in shared)
@@ -53,7 +53,10 @@ def _reuse_own_inputs(kernel: TritonKernel, candidates: list[Tiling], shared: se
 
 
 def _dies_as_large(name: str, node: Snode, nodes: list[Snode]) -> bool:
-    """Inductor asks only about a node's own inputs, and misses one that it gets through another."""
+    """Whether buffer `name` dies with this kernel and is as large as the result of `node`.
+
+    Inductor asks only about a node's own inputs, and misses one that arrives through another node.
+    """
     scheduler, result = V.graph.scheduler, node.node
     buffer = scheduler.name_to_buf.get(name)
     if not (buffer and config.inplace_buffers and V.graph.wrapper_code.can_reuse(buffer, node)):
@@ -74,7 +77,10 @@ def _dies_as_large(name: str, node: Snode, nodes: list[Snode]) -> bool:
 def _inductors_choice(
     kernel: TritonKernel, node: Snode, nodes: list[Snode], loaded_once: list[str]
 ) -> Any:
-    """The other `nodes` get a buffer that is `loaded_once` from registers, so they hold none up."""
+    """The input that Inductor would let `node` overwrite, if any.
+
+    The other `nodes` get a `loaded_once` buffer from registers, so they do not count as its users.
+    """
     scheduler = V.graph.scheduler
     with Patches() as patches:
         # `decide_inplace_update` also registers the reuse, so give it scratch copies.

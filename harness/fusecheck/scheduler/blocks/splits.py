@@ -18,7 +18,7 @@ class Split:
     first: Any
     """The buffer of the chain's first level."""
     last: Any
-    """The loops of its last level, which get a buffer later."""
+    """The loops of the chain's last level, which get a buffer later."""
 
 
 def remember(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -42,9 +42,9 @@ class _LightShape(NamedTuple):
 _TILE, _TILE_WIDTH = _LightShape(4096, 32, 32), 64
 _LONG_ROW = _LightShape(2048, 16, 64, True)
 _MOST_LONG_ROWS = 8
-"""On one SM at a time."""
+"""The most long rows that one SM works on at a time."""
 _REREAD_ROW = _LightShape(16384, 16, 32)
-"""Few rows at a time, so that the second pass finds its row in L2."""
+"""This shape takes few rows at a time, so that the second pass finds its row in L2."""
 
 
 def _least_padded(size: int, block: int) -> int:
@@ -65,9 +65,9 @@ class Tiling:
         self.is_pipelined = False
         self.peeling: Peeling | None = None
         self.shared_warps: int | None = None
-        """Of the launch, if this is one of several programs or tilings in it."""
+        """The warps of the launch, if this tiling shares it with others."""
         self.shared_splits: sympy.Expr | None = None
-        """Of the first tiling, if this is another that fills the same workspace."""
+        """The first tiling's splits, if this is an alternative that fills the same workspace."""
         self._per_thread: int | None = None
         loops = [dim for dim in self.dims if dim.role in (Role.LOOPED, Role.GRID_STRIDED)]
         self.loop = loops[0] if loops else None
@@ -81,7 +81,7 @@ class Tiling:
         elif self.loop is None:
             self._widen_grid_dims()
             if program.repeating_axis is not None:
-                self._per_thread = 32  # A thread then has each sine for four places.
+                self._per_thread = 32  # A thread then uses each sine for four elements.
         elif self.loop.role is Role.GRID_STRIDED and (shape := self._light_shape(self.loop)):
             self._plan_light_loop(self.loop, shape)
         elif self.loop.role is Role.GRID_STRIDED:
@@ -189,10 +189,11 @@ class Tiling:
         elif self.block <= _SMALL_BLOCK or estimate(self.programs) < 2 * self.device.sm_count:
             per_thread = 8  # Latency counts, and not throughput.
         elif self.program.is_cheap and self.filled_share < 2 / 3:
-            per_thread = 64  # Padding loads nothing, so a thread needs more of it.
+            per_thread = 64  # Padding loads nothing, so each thread needs more lanes.
         elif not self.program.is_cheap and self._is_one_wave():
             per_thread = (
-                16  # No program computes while another loads, so more warps should share it.
+                # With one wave, no program computes while another loads, so each needs more warps.
+                16
             )
         return max(1, min(self._block_words // (WARP * per_thread), 32))
 
@@ -217,7 +218,7 @@ class Tiling:
         return self.loop is None and sum(moved) <= 2 * self.device.cache_bytes
 
     def run_of(self, access: Access) -> int:
-        """The bytes in a row that a block of this load or store touches."""
+        """The contiguous bytes that one block of this load or store touches."""
         run, strides = 1, self.program.axes.strides(access.index)
         for dim in sorted(self.dims_of(strides), key=lambda x: stride_along(x.axes[-1], strides)):
             if stride_along(dim.axes[-1], strides) == run:
@@ -225,13 +226,13 @@ class Tiling:
         return run * access.stored_as.itemsize
 
     def lies_across(self, access: Access) -> bool:
-        """Whether it spans the fastest dimension, and is adjacent in memory along another."""
+        """Whether `access` spans the fastest dimension, but is contiguous along another."""
         fastest, strides = self.dims[-1], self.program.axes.strides(access.index)
         adjacent = self.dims_of([axis for axis in strides if strides[axis] == 1])
         return fastest in self.dims_of(strides) and adjacent not in ([], [fastest])
 
     def steps_over_lanes(self, access: Access) -> bool:
-        """Whether it is a lookup in which neighbouring lanes lie apart."""
+        """Whether `access` is a lookup in which neighbouring lanes lie apart in memory."""
         stride = self.program.axes.strides(access.index).get(self.dims[-1].axes[-1], 1)
         return bool(access.lookups) and stride != 1
 
@@ -248,7 +249,10 @@ class Tiling:
         )
 
     def _fits(self, words: float) -> bool:
-        """Without vector loads, each element needs an address and a mask of its own."""
+        """Whether a block with `words` live registers fits an SM.
+
+        Without vector loads, each element needs an address and a mask of its own, so less fits.
+        """
         most = self.device.registers // (2 if self.program.is_aligned else 8)
         most //= self.program.element_words**2  # libdevice's float64 routines take registers too.
         has_room = words <= self.device.data_registers and self.block <= most
@@ -270,7 +274,7 @@ class Tiling:
 
     @property
     def filled_share(self) -> float:
-        """Of a block. The rest is padding."""
+        """The share of a block that holds data. The rest is padding."""
         persistent = (dim for dim in self.dims if dim.role is Role.PERSISTENT)
         return math.prod(estimate(dim.size) / dim.block for dim in persistent)
 
@@ -280,7 +284,10 @@ class Tiling:
         return enough and 8 * self.live_registers <= self.device.registers
 
     def _widen_contiguous_dims(self) -> None:
-        """Coalescing: DRAM is read in 32-byte sectors, and fastest in 128-byte cache lines."""
+        """Widen blocks for coalescing.
+
+        DRAM is read in 32-byte sectors, and fastest in 128-byte cache lines.
+        """
         wanted = [
             (access, dim)
             for access in self.program.large_accesses
@@ -304,7 +311,7 @@ class Tiling:
                 pass
 
     def _plan_tile(self, shape: _LightShape) -> None:
-        """Rows of a cache line or two, and then as many of them as the block takes."""
+        """Make the tile's rows a cache line or two long, and add rows until the block is full."""
         grid = [dim for dim in self.dims if dim.role is Role.GRID]
         for dim in grid:
             dim.block = 1
@@ -321,7 +328,10 @@ class Tiling:
         self._per_thread = shape.per_thread
 
     def _slowest_dim_to_loop_over(self) -> Dim | None:
-        """What does not fit in registers is read again, from the cache, for each pass."""
+        """Loop over the slowest dimension that lets the rest fit in registers, and return it.
+
+        Each pass then reads that dimension again, from the cache.
+        """
         for dim in (dim for dim in self.dims if dim.role is Role.PERSISTENT):
             whole, dim.block = dim.block, 1
             if self._fits(self.live_registers + self.block):
@@ -363,7 +373,7 @@ class Tiling:
         self.is_pipelined = is_alone and self.can_pipeline(loop, resident=1)
 
     def _light_shape(self, loop: Dim) -> _LightShape | None:
-        """Where the time goes to arithmetic or to short rows, many small programs hide it best."""
+        """A shape of many small programs, if heavy arithmetic or short rows call for one."""
         program = self.program
         if program.repeating_axis is not None:
             return _LightShape(2048, 16, 16) if self.block <= 4096 else None
@@ -410,7 +420,10 @@ class Tiling:
         self.max_splits = max(1, resident * device.sm_count // max(others, 1))
 
     def can_pipeline(self, loop: Dim, resident: int) -> bool:
-        """`num_stages=3` buffers two steps in shared memory. Buffering one is slower than none."""
+        """Whether to pipeline the loop, which takes room for two steps in shared memory.
+
+        That is `num_stages=3`. Buffering one step is slower than buffering none.
+        """
         step_bytes = sum(
             self.block_of(load.axes) * load.stored_as.itemsize
             for load in self.program.loads

@@ -6,7 +6,7 @@ import torch
 
 from . import ir
 
-# One instruction, where the helper of older releases takes three.
+# This takes one instruction, where the helper of older releases takes three.
 EXTREMUM = "tl.{}imum({}, {}, tl.PropagateNan.ALL)"
 
 
@@ -24,17 +24,20 @@ def combined(kind: str, first: str, second: str) -> str:
 
 
 def combine_function(kind: str) -> str:
-    """For `helper_functions.add`, which fills in the name."""
+    """The source of a combine function for `helper_functions.add`, which fills in the name."""
     return f"@triton.jit\ndef {{name}}(a, b):\n    return {combined(kind, 'a', 'b')}\n"
 
 
 def exponential(number: object, largest: str, scale: object) -> str:
-    """The hardware's, whose error grows only where the term no longer counts in a sum."""
+    """The text of `exp((number - largest) * scale)`, with the hardware's approximate `exp`.
+
+    Its error grows only where the term is too small to count in a sum.
+    """
     finite = f'tl.where(tl.abs({largest}) == float("inf"), 0.0, {largest})'
     return f"tl.exp(({number} - {finite}) * {scale})"
 
 
 def rescaled(total: str, before: str, largest: str, scale: object) -> str:
-    """An online sum about the maximum `before`, as one about `largest`."""
+    """The text that rescales an online sum from the maximum `before` to the maximum `largest`."""
     factor = exponential(before, largest, scale)
     return f'{total} * tl.where({before} == float("-inf"), 1.0, {factor})'

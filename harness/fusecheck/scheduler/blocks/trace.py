@@ -27,7 +27,7 @@ class Nest:
     sizes: dict[sympy.Symbol, sympy.Expr]
     """The size of each loop."""
     values: list[Value]
-    """In order of computation. The last is the store."""
+    """The values in the order of their computation. The last is the store."""
 
     @property
     def store(self) -> ir.Store:
@@ -71,7 +71,8 @@ def _cached(chain: list[Snode], split: splits.Split | None) -> Nest:
             known[split] = _trace(chain, split)
         except Unsupported as obstacle:
             known[split] = str(obstacle)
-        except (AttributeError, TypeError) as error:  # A body that looks into its values.
+        except (AttributeError, TypeError) as error:
+            # The node's body has inspected our values, which are not Inductor's.
             known[split] = f"a node that cannot be traced: {error}"
     if isinstance(known[split], str):
         raise Unsupported(known[split])
@@ -111,7 +112,8 @@ def _trace(chain: list[Snode], split: splits.Split | None) -> Nest:
     values = needed_for([tracer.stored], tracer.values.all())
     if len(values) > _MOST_VALUES:
         raise Unsupported("a very long computation")
-    if not any(value.reduced for value in values):  # Such as the count of a variance.
+    if not any(value.reduced for value in values):
+        # A result may not depend on the reduced loops, as a variance's count does not.
         sizes = {loop: size for loop, size in sizes.items() if loop not in inner}
     for value in values:
         if isinstance(value, ir.Indexed):
@@ -196,7 +198,7 @@ class _Tracer:
         return self._add(ir.Where(condition, self._only_where(chosen, condition), otherwise))
 
     def _only_where(self, value: Value, condition: Value) -> Value:
-        """`select_scatter` loads its source for every place, and keeps it for one."""
+        """Guard a load by `condition`, as `select_scatter` loads everywhere but keeps one place."""
         is_spread = isinstance(value, ir.Load) and condition.axes - value.axes
         if not (is_spread and _is_positional(condition)):
             return value

@@ -12,7 +12,7 @@ _NAME = "triton_trial"
 
 @functools.lru_cache(maxsize=1024)  # A model's layers repeat their kernels.
 def compile_with_triton(source: str, shared_bytes: int) -> None:
-    """Raises what Triton raises. `shared_bytes` is the device's limit."""
+    """Compile `source`, and raise what Triton raises. `shared_bytes` is the device's limit."""
     source = re.sub(f"{Placeholder.KERNEL_NAME!s}|{Placeholder.DESCRIPTIVE_NAME!s}", _NAME, source)
     autotuner = getattr(PyCodeCache.load(source), _NAME)
     # The autotuner itself passes over any further tiling that does not fit.

@@ -14,7 +14,7 @@ _PROVENANCE = "stack_trace", "original_aten", "from_node", "source_fn_stack", "n
 
 
 class Builder:
-    """Nodes go to the graph's end, where nothing uses them yet."""
+    """Adds nodes at the graph's end, where nothing uses them yet."""
 
     def __init__(self, first: Node) -> None:
         self._graph, self._mode = first.graph, first.meta["val"].fake_mode
@@ -35,7 +35,7 @@ class Builder:
         return node
 
     def sizes(self, shape: Sequence[Any]) -> list[Any]:
-        """With the graph's own node for each dynamic size."""
+        """`shape`, with each dynamic size replaced by the graph's node for it."""
         exprs = [x.node.expr if isinstance(x, torch.SymInt) else x for x in shape]
         if unknown := [x for x in exprs if x not in self._sizes and not str(x).isdecimal()]:
             raise Refused(f"no node has the size {unknown[0]}")
@@ -49,7 +49,7 @@ class Builder:
         return node if is_there else self(torch.ops.prims.convert_element_type.default, node, dtype)
 
     def flag_from(self, nodes: Sequence[Node]) -> Node | None:
-        """A boolean of no meaning, for which all `nodes` must be computed."""
+        """A boolean that depends on all of `nodes`. It only forces an order, and means nothing."""
         flag = None
         for node in nodes:
             for _ in node.meta["val"].shape:
@@ -59,11 +59,11 @@ class Builder:
         return flag
 
     def after(self, node: Node, flag: Node | None) -> Node:
-        """The value of `node`, for which `flag` must be computed first."""
+        """A node with the value of `node` that cannot be computed before `flag`."""
         return self(aten.where.self, flag, node, node) if flag else node
 
     def remove_unused(self) -> None:
-        """A node may use one that was added after it, so no single order would do."""
+        """Erase the unused new nodes. One may use a later one, so no single sweep would do."""
         waiting, own = [*self.added], {*self.added}
         while waiting:
             if not (node := waiting.pop()).users and not node._erased:

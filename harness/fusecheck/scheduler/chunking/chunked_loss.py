@@ -42,7 +42,7 @@ from .region import PROJECTIONS, Refused, Region, shape_of
 log = logging.getLogger("fusecheck.scheduler")
 
 ROWS = 4096
-"""With fewer, adding to the weight's float32 gradient would take longer than the matmul."""
+"""The rows of a chunk. With fewer, adding to the weight's gradient would outlast the matmul."""
 LEAST_BYTES = 2**28
 _LEAST_CHUNKS, _MOST_CHUNKS, _LEAST_WIDENING, _MOST_KEPT = 3, 8, 4, 0.9
 
@@ -95,12 +95,15 @@ def _chunk(region: Region, build: Builder) -> None:
 
 
 def _least_tokens(region: Region, hidden: int, count: int) -> int:
-    """From which the peak falls. Memory is counted in rows of logits, so a weight is `hidden`."""
+    """The token count from which chunks lower the peak.
+
+    Memory is counted in rows of logits, so a weight counts as `hidden`.
+    """
     transposed = [x for x in region.wide if x.target is torch.ops.aten.permute.default]
     has_gradient = bool(transposed) or sum(x.target in PROJECTIONS for x in region.exits) > 1
     gradient = hidden * has_gradient
     total = gradient * 4 / region.head.meta["val"].itemsize
-    # Unless its gradient overwrites it, a chunk is there twice.
+    # A chunk is in memory twice, unless its gradient overwrites it.
     while_summing = (total - _MOST_KEPT * gradient) / (_MOST_KEPT - 2 / count)
     while_rounding = (total + gradient) / _MOST_KEPT - gradient
     return math.ceil(max(while_summing, while_rounding))
@@ -110,7 +113,7 @@ def _require(condition: Any, tokens: Any) -> None:
     if not statically_known_true(condition):
         if statically_known_true(tokens <= INT64_MAX):
             raise Refused("a guard would contradict the range that the user has declared")
-        bool(condition)  # Asking is what adds the guard.
+        bool(condition)  # Evaluating a symbolic condition adds its guard.
 
 
 def _swap(region: Region, replacements: dict[Node, Node]) -> None:

@@ -22,7 +22,7 @@ _ROWS_OF_A_TILE = 8
 
 
 class Chunks:
-    """In a chunk, each tensor is a matrix with a row for each token. Raises Refused.
+    """Builds a region's nodes in chunks, as matrices with a row for each token. Raises Refused.
 
     All chunks have one size, which a dynamic token count needs. Rows past the end repeat the first
     token, and are left out of every sum.
@@ -98,7 +98,7 @@ class Chunks:
                 self._parts.setdefault(node, []).append(rows)
 
     def _pick_first(self) -> None:
-        """Once the labels' logits are picked, the gradient can overwrite the logits."""
+        """Pick the labels' logits first, so that the gradient can then overwrite the logits."""
         picks = [x for x in self._logits.users if x.target is PICK]
         others = [x for x in self._logits.users if x not in picks]
         later = self._build.after(self._logits, self._build.flag_from(picks))
@@ -106,7 +106,10 @@ class Chunks:
             user.replace_input_with(self._logits, later)
 
     def _leave(self, node: Node) -> Node:
-        """A sum over tokens grows with each chunk, and any other result gets further rows."""
+        """Compute an exit for this chunk.
+
+        A sum over tokens grows, and any other result gains rows.
+        """
         if node.target is aten.mm.default and (factors := self._factors_over_tokens(node)):
             self._build.origin = node
             self._totals[node] = self._build(ADD_PRODUCT, self._totals.get(node), *factors)
@@ -129,7 +132,7 @@ class Chunks:
         return self._totals[node]
 
     def _factors_over_tokens(self, node: Node) -> tuple[Node, Node] | None:
-        """For the gradient of the weight, which multiplies a transposed matrix by another."""
+        """This chunk's factors of the weight's gradient, or None if `node` is another matmul."""
         left, right = node.args
         if left in self._region.wide and left.target is not aten.permute.default:
             return None
@@ -166,7 +169,7 @@ class Chunks:
         return self._rows[node]
 
     def _would_be_large(self, node: Node) -> bool:
-        """Whether it is, or is reduced from, as large a tensor as the logits, such as a one-hot."""
+        """Whether `node` is, or is reduced from, a logits-sized tensor such as a one-hot."""
         if node.target in _REDUCTIONS:
             return self._is_along_rows(node.args[0], (*node.args, None)[1])
         is_known = node.target in (aten.full.default, aten.expand.default, *RESHAPES, *_LOOKUPS)
@@ -180,7 +183,7 @@ class Chunks:
         return build(aten._unsafe_index.Tensor, matrix, [self._places])
 
     def _with_unit_tangent(self, node: Node) -> Node:
-        """A tensor that needs no logits, as a whole."""
+        """The whole value of a node that needs no logits, with the loss's gradient taken as 1."""
         region, build = self._region, self._build
         if node in region.following:
             raise Refused(f"a chunk needs {node}, which needs all chunks")
@@ -197,7 +200,7 @@ class Chunks:
         return self._whole.get(node, node)
 
     def _operand(self, node: Node, user: Node) -> Node:
-        """The chunk of what is broadcast to the shape of `user`."""
+        """This chunk's part of `node`, which is broadcast to the shape of `user`."""
         if not isinstance(node.meta.get("val"), torch.Tensor):
             return self._with_unit_tangent(node)
         shape, wanted = shape_of(node), shape_of(user)

@@ -54,7 +54,7 @@ The first chunk has no total.
 
 @lowers([ADD_PRODUCT])
 def lower(node: Node, total: Box | None, left: Box, right: Box) -> Box | None:
-    """In place, if this is the last use of the total."""
+    """Add into the total in place, if this is its last use."""
     before = node.args[0]
     if total is None or before.target is not ADD_PRODUCT or any(x > node for x in before.users):
         return None

@@ -31,7 +31,7 @@ _TERMS = {
 
 
 class Refused(Exception):
-    """The graph stays as it is."""
+    """Raised when a loss cannot be chunked. The graph then stays as it is."""
 
 
 def shape_of(node: Node) -> Sequence[Any]:
@@ -62,7 +62,7 @@ def reached_from(sources: Iterable[Node]) -> set[Node]:
 
 
 class Region:
-    """It begins at `head`, a matmul whose result has a row for each token. Raises Refused."""
+    """The nodes that follow `head`, a matmul with a row for each token. Raises Refused."""
 
     def __init__(self, head: Node) -> None:
         self.head, self.following = head, reached_from([head])
@@ -94,7 +94,10 @@ class Region:
         self.tangent = sources[0] if sources else None
 
     def _meets_a_write(self) -> bool:
-        """Chunks go to the graph's end, which is after its writes."""
+        """Whether the region uses a tensor that the graph overwrites.
+
+        Chunks go to the graph's end, where they would see the new value.
+        """
         writes = (x for x in self.head.graph.nodes if _is_mutable(x))
         written = (y for x in writes for y in tree_leaves(x.args[:1]) if isinstance(y, Node))
         return not reached_from(written).isdisjoint([*self.wide, *self.exits])
@@ -115,7 +118,7 @@ class Region:
             return False
 
     def check_linear(self, node: Node) -> None:
-        """A gradient is computed for a tangent of 1 and scaled later, which needs linear ops."""
+        """Refuse a node that is not linear in the tangent, which we take as 1 and scale later."""
         varying = [
             at for at, x in enumerate(node.args) if isinstance(x, Node) and x in self.backward
         ]

@@ -27,13 +27,13 @@ def picked(build: Builder, rows: Node, index: Node, logits: Node) -> Node:
             return node if _is_same_along_rows(node) else picked(build, node, index, logits)
 
         return build(rows.target, *map_arg(rows.args, operand), **map_arg(rows.kwargs, operand))
-    if len(shape_of(rows)) == 1:  # A weight for each word.
+    if len(shape_of(rows)) == 1:  # This tensor has one weight for each word of the vocabulary.
         return build(aten.index.Tensor, rows, [index])
     return build(aten.gather.default, rows, 1, index)
 
 
 def row_sums(build: Builder, rows: Node) -> Node | None:
-    """For float32 rows that are made of one-hots and constants, as a loss's gradient is."""
+    """The row sums of float32 one-hots and constants, as in a loss's gradient, or else None."""
     if rows.meta["val"].dtype != torch.float32 or _is_same_along_rows(rows) or rows.kwargs:
         return None
     arguments: list[Any] = [*rows.args, None]

@@ -12,7 +12,7 @@ STOCK_COMPOSITES = (STOCK_MIX_ORDER, *STOCK_NESTED)
 
 
 def option(name: str, default: bool) -> bool:
-    """`default` is for a release that lacks the option."""
+    """An Inductor option, or `default` on a release that lacks it."""
     return bool(getattr(config, name) if name in config._config else default)
 
 

@@ -98,9 +98,9 @@ class Snode(Protocol):
     """What Inductor's planning of the peak knows of it."""
     _body: Any
     snodes: Sequence["Snode"]
-    """Only a fused node has them."""
+    """The parts of a fused node. Other nodes lack this field."""
     node1: "Snode"
-    """Only a mix-order reduction has it."""
+    """The row reduction of a mix-order node. Other nodes lack this field."""
 
     def get_name(self) -> str: ...
     def get_nodes(self) -> Sequence["Snode"]: ...
@@ -119,7 +119,7 @@ class Snode(Protocol):
 
 
 class Schedule(Protocol):
-    """`Scheduler`."""
+    """Inductor's `Scheduler`."""
 
     nodes: list[Snode]
     name_to_buf: Mapping[str, Buffer]

@@ -20,7 +20,7 @@ def add_size_guard(sizevars: Any, size: Any, limit: int) -> None:
 
 
 def for_ahead_of_time(compiled: Any) -> Any:
-    """`aot_compile` readies Inductor's results for saving, and expects that of other backends."""
+    """Make a result serialisable for `aot_compile`, which does that itself only for Inductor."""
     from torch._functorch import config
 
     if not getattr(config, "bypass_autograd_cache_key", False) or running() < (2, 10):
@@ -34,5 +34,5 @@ def add_guard(cache_entry: Any, holds: Callable[[Any], bool], description: str) 
     root = cache_entry.guard_manager.root
     try:
         root.add_lambda_guard(holds, [description], None)
-    except TypeError:  # No argument for the user's stack before 2.11.
+    except TypeError:  # Before 2.11, `add_lambda_guard` takes no user's stack.
         root.add_lambda_guard(holds, [description])

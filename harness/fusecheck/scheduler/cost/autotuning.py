@@ -10,12 +10,12 @@ from ..compat.nodes import option
 from .blocks import work_of
 
 _LEAST_MICROSECONDS = 30
-"""A shorter kernel would not repay the time that Triton takes over further tilings."""
+"""A shorter kernel would not repay the time that Triton takes to compile further tilings."""
 MOST_OTHERS = 3
 
 
 def other_tilings(kernels: Kernels) -> list[Tiling]:
-    """For the main kernel."""
+    """The alternatives to the main kernel's tiling that are worth autotuning."""
     first = kernels.main
     if kernels.beside or first.program.dots or _is_plain(first) or not _may_autotune():
         return []
@@ -26,12 +26,12 @@ def other_tilings(kernels: Kernels) -> list[Tiling]:
 
 
 def _is_plain(tiling: Tiling) -> bool:
-    """Sweeps have settled the tilings of kernels that stream vectors with registers to spare."""
+    """Whether the kernel streams vectors with registers to spare. Sweeps have settled those."""
     gathers = any(load.lookups for load in tiling.program.loads)
     return tiling.has_vectors and not (gathers or tiling.fills_sm)
 
 
 def _may_autotune() -> bool:
-    """Tilings add in different orders, so the last bits of a sum depend on which one wins."""
+    """Whether the options allow autotuning, which can change the last bits of a sum."""
     is_strict = torch.are_deterministic_algorithms_enabled() or option("deterministic", False)
     return option("triton.autotune_pointwise", True) and not is_strict

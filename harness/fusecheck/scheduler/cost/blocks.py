@@ -17,7 +17,7 @@ from .indices import divisions_in
 from .matmuls import work_of_tiling
 
 _TALL = 1024
-"""Of shorter columns, neighbouring programs read the same pages of DRAM at about the same time."""
+"""In shorter columns, neighbouring programs read the same pages of DRAM at about the same time."""
 _NAMES = {
     ir.Cast: "to_dtype",
     ir.Where: "where",
@@ -58,7 +58,7 @@ def work_of(tiling: Tiling) -> Work:
         work.narrow = work.read + work.written + work.reread
 
     def times(value: ir.Value) -> float:
-        """Each thread computes its own copy of a value that is broadcast across threads."""
+        """How often `value` is computed. Each thread computes its own copy of a broadcast one."""
         axes = value.axes | value.reduced
         in_loop = loop and not (axes.isdisjoint(loop.axes) and tiling.hoists)
         steps = work.steps * max(1, repeats[value]) if in_loop else 1
@@ -84,7 +84,8 @@ def work_of(tiling: Tiling) -> Work:
             is_static = all(part.is_Integer for part in division.args[1:])
             work.count("index_div" if is_static else "dynamic_div", times(value))
     strides = [program.axes.strides(x.index) for x in program.values if isinstance(x, ir.Indexed)]
-    for dim in tiling.dims:  # It is taken apart wherever an index does not step evenly.
+    # A dimension's index is divided into its axes wherever an access does not step evenly.
+    for dim in tiling.dims:
         cuts = {run[0] for each in strides for run in dim.runs(each, program.axes.sizes)[1:]}
         indices = dim.block if dim is tiling.dims[-1] else max(threads, tiling.block / 8)
         for axis in cuts:

@@ -26,7 +26,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 @functools.lru_cache(maxsize=4096)
 def as_function(index: sympy.Expr) -> Callable[[Point], Any]:
-    """A symbol that the point lacks is 0, and an unknown function is its first argument."""
+    """`index` as a function of a point.
+
+    A symbol that the point lacks counts as 0, and an unknown function as its first argument.
+    """
     if index.is_Symbol:
         return lambda point: point.get(index, 0)
     if not index.args:

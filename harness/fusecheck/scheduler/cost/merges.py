@@ -57,25 +57,25 @@ def _loses_at_other_sizes(kernels: Kernels, parts: Sequence[Snode]) -> bool:
 
 
 def _is_understood(kernels: Kernels) -> bool:
-    """False for forms whose cost the model misses."""
+    """Whether the cost model can be trusted for a kernel of this form."""
     tiling, program = kernels.main, kernels.main.program
     if program.dots:
         return True
     if tiling.loop is None:
         return tiling.has_vectors or not _is_short_of_registers(tiling)
-    # In these loops Triton changes layouts at every step.
+    # Triton changes layouts at every step of a loop that gathers or rotates.
     work = blocks.works_of(kernels)[0]
     if tiling.loop.role is Role.LOOPED:
         gathers = work.scalars >= work.elements or any(map(tiling.lies_across, program.loads))
         rotates = any(op in work.ops for op in TRIGONOMETRY)
         return program.repeating_axis is None and (tiling.is_long_row or not (gathers or rotates))
-    # So it does behind a pool whose windows overlap, or whose layout is another.
+    # Triton also changes layouts behind a pool with overlapping windows or another layout.
     is_gathered = work.scattered > work.elements or any(map(tiling.steps_over_lanes, program.loads))
     return program.reduces_rows or not (work.transposed or is_gathered)
 
 
 def _is_short_of_registers(tiling: Tiling) -> bool:
-    """A row that is alone on its SM has none to spare for padding or for scalar loads."""
+    """Whether an expensive row fills its SM, with no registers left for padding or scalar loads."""
     return tiling.fills_sm and not tiling.program.is_cheap
 
 
@@ -87,13 +87,13 @@ def _times(kernels: Kernels, parts: Sequence[Snode]) -> tuple[float, float]:
 
 
 def works_of(node: Snode) -> list[Work]:
-    """For each kernel that one of the scheduler's nodes becomes."""
+    """The work of each kernel that one of the scheduler's nodes becomes."""
     if isinstance(node, BlockNode):
         return blocks.works_of(node.kernels)
     if node.is_extern():
         return [matmuls.work_of_call(node)]
     is_mix_order = type(node).__name__ == STOCK_MIX_ORDER
-    # Its column sums take what its rows' nodes load and compute anyway.
+    # The column sums reuse what the row nodes load and compute, so only the latter count.
     nodes = (node.node1 if is_mix_order else node).get_nodes()
     work = stock.work_of(nodes, stored_by(node.get_nodes()), estimate)
     if is_mix_order:
@@ -102,7 +102,7 @@ def works_of(node: Snode) -> list[Work]:
 
 
 def is_bound_by_bytes(node: Snode) -> bool:
-    """Whether one of stock's kernels is so near a plain copy that no other form could clear it."""
+    """Whether a stock kernel is so near a plain copy that no other form could clearly beat it."""
     (work,), device = works_of(node), Device.of(node.get_device())
     copy = Work("pointwise", work.elements, work.elements, work.read, work.written)
     return microseconds(work, device) < (1 + 2 * fitted()["error"]) * microseconds(copy, device)

@@ -13,9 +13,9 @@ _FACTOR = 16
 
 
 def other_sizes(kernels: Kernels) -> list[dict[sympy.Symbol, int]]:
-    """All sizes a factor up and down, and then the number of rows down to one."""
+    """The sizes to try: all scaled up, all scaled down, and then ever fewer rows down to one."""
     if kernels.only_for:
-        return []  # It is planned for the most tokens that it gets, and fewer only help it.
+        return []  # The kernel is planned for the most tokens that it gets, and fewer only help it.
     dims = [dim for tiling in kernels.launches[0] for dim in tiling.dims]
     usual = {symbol: estimate(symbol) for symbol in _symbols_of(dims)}
     found = [

@@ -22,9 +22,9 @@ from .indices import as_function, divisions_in
 Number = Callable[[Any], int]
 _LONGEST_PERSISTENT = {"rows": 1024, "columns": 64}
 SHORT_ROW = 128
-"""Up to here, a vector of weights has no more elements than a program has threads."""
+"""In a row up to this length, a vector of weights has no more elements than there are threads."""
 _SAMPLES = (0.31830988, 0.70710678)
-"""Two accesses that agree at these places in their loops are one."""
+"""Two accesses count as one if their indices agree at these fractions of their loops."""
 
 
 @dataclass
@@ -51,12 +51,12 @@ class _Value:
 
 
 def work_of(nodes: Sequence[Snode], stored: Collection[str], number: Number) -> Work:
-    """`nodes` are unfused. `stored` are their results that reach memory."""
+    """The work of one kernel for the unfused `nodes`, whose `stored` results reach memory."""
     return _Counter(nodes, stored, number).work
 
 
 def as_mix_order(work: Work, rows: int) -> None:
-    """Stock's mix-order kernel holds each row in registers."""
+    """Adjust `work` for stock's mix-order kernel, which holds each row in registers."""
     work.kind, work.reread, work.rows = "mix_order", 0, rows
 
 
@@ -175,7 +175,7 @@ class _Counter:
         return _Value((name, place), varies, has_weights=is_weights)
 
     def _is_spilled(self, name: str) -> bool:
-        """A looped kernel hands a row to a later pass through memory."""
+        """Whether a looped kernel hands this result to a later pass through memory."""
         is_looped = self._row > _LONGEST_PERSISTENT["rows"] and self._results[name].varies_in_row
         return is_looped and self._stores[name].later_pass < self._pass_of_node()
 
@@ -197,7 +197,7 @@ class _Counter:
     def _count_divisions(
         self, index: sympy.Expr, strides: list[tuple[int, int]], varies: bool
     ) -> None:
-        """Those in the index, and those that take the flat loop apart where it does not merge."""
+        """Count the divisions in `index`, and those that split the flat loop where strides jump."""
         found: list[tuple[str, Any]] = []
         for division in divisions_in(index):
             is_static = all(part.is_Integer for part in division.args[1:])
@@ -286,7 +286,7 @@ class _Counter:
             work.transposed += access.elements * size
             is_thin = min(_adjacent_elements(access.strides), run) < THIN_ROW
             work.scalars += access.elements * is_thin
-            # A reduction's block has few rows, so neither of these makes a tile.
+            # A thin transpose makes no tile, and neither does a reduction's block of few rows.
             has_no_tile = is_thin or work.kind == "rows"
             work.partial_stores += access.elements * (access.is_store and has_no_tile)
         else:
@@ -297,7 +297,7 @@ class _Counter:
 
 
 def _adjacent_elements(strides: list[tuple[int, int]]) -> int:
-    """Along the loop of stride 1, and the slower loops that continue it."""
+    """The length of the contiguous run along the loop of stride 1 and the loops that extend it."""
     run = 1
     for length, stride in reversed(strides):
         if abs(stride) == run:

@@ -59,7 +59,7 @@ def late_rule(merge: Rule) -> Callable[[None, Schedule], None]:
 
 
 def applied(merge: Rule, scheduler: Schedule, nodes: list[Snode]) -> list[Snode]:
-    """The scheduler learns of the merges only when each has been rendered and compiled."""
+    """Apply a rule to `nodes`. The scheduler sees the merges only once all have compiled."""
     if not is_allowed(scheduler):
         return nodes
     graph = Draft(scheduler, nodes)
@@ -144,7 +144,7 @@ class Draft:
         return [node for node in self._slots if node is not None]
 
     def candidates(self) -> Iterator[Snode]:
-        """Each that has not been merged into another by the time of its turn."""
+        """Yield each candidate that has not been merged into another by the time of its turn."""
         return (node for node in self.nodes if node in self._position and is_candidate(node))
 
     def in_order(self, nodes: Iterable[Snode]) -> list[Snode]:
@@ -168,7 +168,10 @@ class Draft:
         return self.in_order([node, *self._holders(x for _, chain in chains for x in chain)])
 
     def ends_stocks_sum(self, parts: Sequence[Snode]) -> bool:
-        """`codegen_mix_order_reduction` drops the second level of a split sum, and its input."""
+        """Whether `parts` finish a split sum that begins in one of stock's mix-order kernels.
+
+        `codegen_mix_order_reduction` drops that second level, and its input.
+        """
         reads = (dep.name for node in unfused(parts) for dep in node.read_writes.reads)
         buffers = filter(None, map(self.scheduler.name_to_buf.get, reads))
         firsts = (x.defining_op for x in buffers if getattr(x.node, "_split_size", None))
@@ -200,10 +203,11 @@ class Draft:
         return True
 
     def merge(self, parts: Sequence[Snode], kernels: Kernels) -> None:
-        """`between(parts)` must not be None."""
+        """Replace `parts` with one block node. `between(parts)` must not be None."""
         merged: Snode = BlockNode(self.scheduler, parts, kernels)
         if type(parts[0]) is FusedSchedulerNode and len(parts) == 1:
-            merged.group = parts[0].group  # The same loops, as Inductor spells them.
+            # The loops are the same, so keep Inductor's spelling of them.
+            merged.group = parts[0].group
         earlier, later = self.between(parts) or ([], [])
         places = sorted(self._position.pop(node) for node in (*parts, *earlier, *later))
         gaps = [None] * (len(parts) - 1)
@@ -218,7 +222,7 @@ class Draft:
         return self.in_order(node for node in found if node in self._position)
 
     def between(self, parts: Sequence[Snode]) -> tuple[list[Snode], list[Snode]] | None:
-        """Of the nodes among `parts`, those that can go before them all, and those that follow.
+        """Split the nodes between `parts` into those that can go first and those that must follow.
 
         None if one has to come after one part and before another.
         """

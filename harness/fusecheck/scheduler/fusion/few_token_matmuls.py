@@ -41,7 +41,7 @@ log = logging.getLogger("fusecheck.scheduler")
 
 _MOST_TOKENS = 64
 _TOKENS_OF_A_SERVER = 32
-"""For a graph that is compiled on a large batch. A block of 64 would slow the smallest down."""
+"""The bound for a graph that is compiled on a large batch. A block of 64 would slow small ones."""
 _MOST_SIBLINGS, _FARTHEST, _MOST_NODES = 4, 16, 16
 _DOUBT = 0.25
 """Most of either side's time goes to the same weights, so the model's errors largely cancel."""
@@ -63,7 +63,11 @@ def generate_matmuls(graph: Draft) -> None:
 
 
 def _when_few(tokens: sympy.Expr) -> FewTokens | None:
-    """A graph branches on one of its inputs. One that trains on many tokens is left as it is."""
+    """The bound on which the graph should branch, or None if it should not.
+
+    The token count must be a multiple of an input. A graph that trains on many tokens is left
+    alone.
+    """
     factor, size = tokens.as_coeff_Mul()
     if position_of(V.graph, size) is None or not _can_branch():
         return None
@@ -85,7 +89,7 @@ def _can_branch() -> bool:
 
 
 def _merge_around(graph: Draft, first: Snode, few: FewTokens | None) -> None:
-    """It takes in one neighbour after another, as long as each adds to the gain."""
+    """Merge a matmul with one neighbour after another, as long as each adds to the gain."""
     source = _input_of(first)
     siblings = [x for x in graph.after(first, _FARTHEST) if _input_of(x) == source]
     del siblings[_MOST_SIBLINGS - 1 :]

@@ -67,7 +67,10 @@ def _would_merge(*pair: Snode) -> bool:
 
 
 def _feeds_atomics(nodes: list[Snode]) -> bool:
-    """Stock would go on to fuse those with the rows, which no block kernel could then take."""
+    """Whether the nodes lead to an atomic write through fusible nodes.
+
+    Stock would fuse that write with the rows, and no block kernel could then take them.
+    """
     seen, waiting = set(nodes), list(nodes)
     while waiting:
         node = waiting.pop()
@@ -81,7 +84,7 @@ def _feeds_atomics(nodes: list[Snode]) -> bool:
 
 
 def _beats_stocks_form(kernels: Kernels) -> bool:
-    """Over wide rows we keep one program on each SM, too few warps to hide expensive ops."""
+    """Whether we beat stock. Over wide rows, our one program per SM cannot hide expensive ops."""
     program = kernels.main.program
     return not program.transposes and (program.is_cheap or kernels.main.block <= _WIDE_ROW)
 

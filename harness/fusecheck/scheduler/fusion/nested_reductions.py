@@ -50,12 +50,15 @@ def _merge_one(graph: Draft, node: Snode, refused: set[tuple[Snode, ...]]) -> bo
 
 
 def _gain(units: list[list[Snode]], kernels: Kernels) -> float:
-    """Sums beside a reduction along rows are left to `mix_order_shapes`, which sees them all."""
+    """The gain, or 0 for a mix-order kernel: `mix_order_shapes` sees all of its column sums."""
     return 0 if kernels.main.program.kind == "mix_order" else gain(kernels, units)
 
 
 def _forms(parts: list[Snode]) -> list[bool]:
-    """A sum that stock splits, or that has few results, may be shared among programs."""
+    """The values of `with_column_sums` to try.
+
+    A sum that stock splits, or that has few results, may be shared among programs.
+    """
     reductions = [node for node in unfused(parts) if node.is_reduction()]
     is_long = any(
         chain_from(x) or estimate(x.group[1][1]) > estimate(x.group[1][0]) for x in reductions
@@ -64,7 +67,7 @@ def _forms(parts: list[Snode]) -> list[bool]:
 
 
 def _offers(graph: Draft, node: Snode) -> Iterator[list[list[Snode]]]:
-    """The producer with all its consumers, which frees most traffic, and then with each."""
+    """Offer the producer with all its consumers, which saves most traffic, and then with each."""
     producer = graph.with_all_levels(node)
     results = [name for part in producer for name in part.get_buffer_names()]
     consumers = [graph.with_all_levels(x) for x in graph.readers(results) if x not in producer]

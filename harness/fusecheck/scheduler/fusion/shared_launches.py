@@ -38,19 +38,19 @@ from .draft import Draft, applied, is_candidate, late_rule
 
 _FARTHEST, _MOST_PARTS = 16, 16
 _MOST_ELEMENTS = 2**24
-"""Beside a longer kernel, a launch is lost in the cost model's error."""
+"""Beside a larger kernel, the launch that is saved is less than the cost model's error."""
 _FEW_ELEMENTS = 2**20
-"""So little memory that such a kernel may change its place."""
+"""A kernel up to this size holds so little memory that it may be moved."""
 _DOUBT_OF_COPIES = 0.25
 
 
 def share_in_final_order(
     stock: Callable[..., list[Snode]], nodes: list[Snode], *tables: Any
 ) -> list[Snode]:
-    """The kernels come in the order that Inductor finds best for memory."""
+    """Share launches once Inductor has put the kernels in its best order for memory."""
     nodes = stock(nodes, *tables)
     merged = applied(_share_launches, V.graph.scheduler, nodes)
-    # With no method to try, it only notes again which kernels use each buffer.
+    # With no method to try, stock only notes again which kernels use each buffer.
     return nodes if merged == nodes else stock(merged, *tables, methods=[])
 
 

@@ -21,12 +21,12 @@ IN_PLACE = {
     inductor_prims._unsafe_index_put_: inductor_prims._unsafe_index_put_,
 }
 MASKED = aten._unsafe_masked_index_put_accumulate.default
-"""Newer releases use it for an embedding's gradient."""
+"""Newer releases use this op for an embedding's gradient."""
 _COPYING = (aten.index_put.default, aten._unsafe_index_put.default, MASKED)
 
 
 def is_new_table(node: Node, dtypes: Collection[torch.dtype]) -> bool:
-    """Whether it adds with atomics into zeros on a GPU, which nothing can have written to."""
+    """Whether `node` adds with atomics into GPU zeros that nothing can have written to."""
     zeros, value = node.args[0], node.meta["val"]
     is_new = isinstance(zeros, Node) and zeros.target is aten.full.default
     is_new = is_new and all(user.target in _COPYING for user in zeros.users if user < node)
@@ -35,7 +35,10 @@ def is_new_table(node: Node, dtypes: Collection[torch.dtype]) -> bool:
 
 
 def terms_per_entry(table: Box, indices: Sequence[Box | None], terms: Box) -> int:
-    """At the usual sizes. It is 0 unless all are on one device, and the indices are integers."""
+    """How many terms go into each entry of the table, at the usual sizes.
+
+    The result is 0 unless all tensors are on one device and the indices are integers.
+    """
     if any(x.get_device() != table.get_device() for x in (*indices, terms) if x is not None):
         return 0
     kinds = {index.get_dtype() for index in indices if index is not None}
@@ -46,7 +49,7 @@ def terms_per_entry(table: Box, indices: Sequence[Box | None], terms: Box) -> in
 
 
 def as_result(node: Node, table: Box, sums: Box) -> Box:
-    """`sums` are in float32, and stand for what the node would have left in `table`."""
+    """Turn the float32 `sums` into the result that `node` would have left in `table`."""
     dtype, sum_at = table.get_dtype(), sums.make_loader()
     result = ir.Pointwise.create(
         device=table.get_device(),

@@ -64,7 +64,7 @@ def _through_copies(
     ):
         return None
     if not sympy.sympify(table.get_numel()).is_Integer:
-        return None  # Its copies could outgrow the terms.
+        return None  # The copies of a dynamic table could outgrow the terms.
     crowd = terms_per_entry(table, indices, terms) // _TERMS_IN_A_COPY
     if crowd < _LEAST_COPIES or needs_fallback_due_to_atomic_add_limitations(table.get_dtype()):
         return None

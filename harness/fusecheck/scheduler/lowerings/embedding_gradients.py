@@ -40,7 +40,7 @@ _UNCHECKED = (aten._unsafe_index_put.default, inductor_prims._unsafe_index_put_)
 def lower_masked(
     node: Node, table: Box, mask: Box, indices: Sequence[Box | None], terms: Box
 ) -> Box | None:
-    """Newer releases mask indices that are out of range. Those add 0 to the nearest row."""
+    """Lower the masked form of newer releases. An index out of range adds 0 to the nearest row."""
     if (index := _row_index(node, table, indices, terms)) is None:
         return None
     dtype, rows, index_at = index.get_dtype(), table.get_size()[0], index.make_loader()
@@ -64,7 +64,7 @@ def lower(
 
 
 def _row_index(node: Node, table: Box, indices: Sequence[Box | None], terms: Box) -> Box | None:
-    """None unless the fix applies."""
+    """The index that selects the table's rows, or None if the fix does not apply."""
     index, *others = indices
     if index is None or any(other is not None for other in others) or not _is_temporary(node):
         return None
@@ -80,7 +80,7 @@ def _add_into_slots(table: Box, index: Box, terms: Box) -> Box:
     fired(__name__)
     device, (rows, *row) = table.get_device(), table.get_size()
     slots = lowered(aten.full, [rows], -1, dtype=torch.int64, device=device)
-    # Of the places that name one row, any may win.
+    # If several indices name one row, any of their slots may win.
     slots = lowered(aten.index_put_, slots, [index], _places(index, rows), False)
     shape = [sympy.Min(index.get_numel(), rows), *row]
     sums = lowered(aten.full, shape, 0, dtype=table.get_dtype(), device=device)
@@ -122,7 +122,7 @@ def _places(index: Box, rows: sympy.Expr) -> Box:
 
 
 def _is_temporary(node: Node) -> bool:
-    """Whether it adds into new float32 zeros on a GPU, which only one pointwise op then reads."""
+    """Whether `node` adds into new float32 GPU zeros, and only one pointwise op reads the sum."""
     zeros, value = node.args[0], node.meta["val"]
     is_new = isinstance(zeros, Node) and zeros.target is aten.full.default and len(zeros.users) == 1
     if not (is_new and zeros.args[1] == 0 and len(node.users) == 1):

@@ -51,7 +51,7 @@ def lower_average(node: Node, gradient: Box, x: Box, *options: Any) -> Box | Non
 
 @lowers([aten.adaptive_max_pool2d.default])
 def lower_adaptive(node: Node, x: Box, sizes: Sequence[int]) -> Sequence[Box] | None:
-    """One with even windows has become a plain max-pool by now."""
+    """Leave the pool to eager on a GPU. One with even windows is a plain max-pool by now."""
     if x.get_device().type != "cuda":
         return None
     fired(__name__)

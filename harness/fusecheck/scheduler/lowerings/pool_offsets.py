@@ -50,7 +50,10 @@ class _Side(NamedTuple):
         return math.ceil(self.size / self.stride)
 
     def window(self, at: sympy.Expr, back: int) -> tuple[Element, Element, Element]:
-        """The window `back` before the last to begin by `at`, `at` in it, and if it is in it."""
+        """One window that may cover `at`: its number, the offset of `at`, and whether it does.
+
+        `back` counts backwards from the last window that begins at or before `at`.
+        """
 
         def number(value: Any) -> Element:
             return ops.index_expr(sympy.sympify(value), torch.int32)
@@ -91,7 +94,7 @@ def lower(node: Node, gradient: Box, x: Box, *window: Any) -> Box | None:
     fired(__name__)
     gradient.realize_hint()
     result = _gathered(gradient, offsets, sides, x)
-    if len(node.users) > 1:  # Or each would gather again.
+    if len(node.users) > 1:  # Otherwise each user would gather again.
         result.realize()
     is_channels_last = any(map(_is_channels_last, (x, gradient, offsets)))
     return ir.ExternKernel.require_channels_last(result) if is_channels_last else result

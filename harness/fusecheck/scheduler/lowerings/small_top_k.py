@@ -68,7 +68,7 @@ def lower(
         ranges = [*sizes[:-1], sympy.Integer(width)]
         return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=ranges)
 
-    x.realize()  # Each round reads it. All are one kernel, so it need not reach memory.
+    x.realize()  # Each round reads `x`. All rounds become one kernel, so `x` need not reach memory.
     value_at = x.make_loader()
     rounds: list[Any] = []
 
@@ -119,7 +119,8 @@ def _gathered(keys: Sequence[Element], packing: "_Packing") -> list[Element]:
         item = ops.add(ops.mul(is_last, _int(_LONGEST_ROW)), packing.position(key))
         for part in (better, _int(slot)):
             item = ops.add(ops.mul(item, _int(_MOST_CHOSEN)), part)
-        for at in range(slot if slot < len(keys) - 1 else 0):  # The last is in its place already.
+        # The last item is in its place already.
+        for at in range(slot if slot < len(keys) - 1 else 0):
             items[at], item = ops.minimum(items[at], item), ops.maximum(items[at], item)
         items.append(item)
     return items
@@ -170,7 +171,7 @@ class _Packing:
         return ops.bitwise_right_shift(key, self._number(self._half))
 
     def differ(self, first: Element, second: Element) -> Element:
-        """As a sort sees them. The two zeros have the ranks 0 and -1, and are equal."""
+        """Whether a sort sees two keys as unequal. The zeros rank as 0 and -1, but are equal."""
         ranks = self.rank(first), self.rank(second)
         are_zeros = ops.and_(ops.eq(ranks[0], self._number(0)), ops.eq(ranks[1], self._number(-1)))
         return ops.and_(ops.ne(*ranks), ops.logical_not(are_zeros))
@@ -185,7 +186,7 @@ class _Packing:
         return ops.to_dtype(lower, torch.int32)
 
     def _ordered(self, bits: Element) -> Element:
-        """Negative floats count the other way. Doing this twice undoes it."""
+        """Map a float's bits to an integer that sorts as the float does, or back again."""
         mirrored = ops.bitwise_xor(bits, self._number(self._top))
         return ops.where(ops.lt(bits, self._number(0)), mirrored, bits)
 

@@ -12,7 +12,10 @@ Lower = TypeVar("Lower", bound=Callable[..., Any])
 
 
 def lowers(ops: Collection[object]) -> Callable[[Lower], Lower]:
-    """The function gets the FX node and its lowered arguments. With None, it leaves the op."""
+    """Mark a function as a lowering of `ops`.
+
+    It gets the FX node and the lowered arguments, and returns None to leave the op to others.
+    """
 
     def mark(lower: Lower) -> Lower:
         vars(lower)["ops"] = ops
@@ -24,7 +27,10 @@ def lowers(ops: Collection[object]) -> Callable[[Lower], Lower]:
 def dispatching(
     stock: Callable[..., Any], entries: Iterable[tuple[Collection[object], Callable[..., Any]]]
 ) -> Callable[..., Any]:
-    """Stands in for `GraphLowering.call_function`. The first entry that takes an op has it."""
+    """A stand-in for `GraphLowering.call_function`.
+
+    The first entry that accepts an op lowers it.
+    """
     table: dict[object, list[Callable[..., Any]]] = {}
     for ops, lower in entries:
         for op in ops:

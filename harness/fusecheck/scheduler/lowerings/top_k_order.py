@@ -15,7 +15,10 @@ PLACES = 32
 def sorted_as_by_aten(
     items: Sequence[Item], in_order: Callable[[Item, Item], tuple[Item, Item]]
 ) -> list[Item]:
-    """`in_order(a, b)` gives `(a, b)` if `a` is strictly better, and else `(b, a)`."""
+    """Sort as ATen's network does.
+
+    `in_order(a, b)` gives `(a, b)` if `a` is strictly better, and else `(b, a)`.
+    """
     places: list[Item | None] = [*items, *[None] * (PLACES - len(items))]
     for left, right, is_reversed in _exchanges():
         a, b = places[left], places[right]

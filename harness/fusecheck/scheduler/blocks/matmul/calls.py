@@ -13,7 +13,7 @@ from .. import dtypes, ir
 from ..trace import Nest
 
 _LEAST_SIDE = 256
-"""Smaller weights were not measured."""
+"""The shortest side of a weight that we take. Smaller weights were not measured."""
 _HOPPER = 9
 _FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
 _OPERANDS = {
@@ -25,7 +25,7 @@ _OPERANDS = {
 
 
 def operands_of(node: Snode) -> dict[str, Any] | None:
-    """By their roles. None unless a block kernel can do this node's work."""
+    """A matmul call's operands by their roles, or None if no block kernel can do its work."""
     call = node.node
     if (
         type(call) is not inductor_ir.ExternKernelOut
@@ -60,7 +60,10 @@ def _is_plain(options: dict[str, Any]) -> bool:
 
 
 def _is_measured(op: str, device: torch.device) -> bool:
-    """A program may replace the op's kernel, as vLLM does to make it the same for any batch."""
+    """Whether the call runs the kernel that we measured: torch's own, on Hopper.
+
+    A program may replace that kernel, as vLLM does to get the same results for any batch.
+    """
     is_replaced = f"aten/{op.removeprefix('bias_')}/CUDA" in torch.library._impls
     is_hopper = device.type == "cuda" and torch.cuda.get_device_properties(device).major == _HOPPER
     return is_hopper and not is_replaced
@@ -74,7 +77,7 @@ def _broadcasts(tensor: Any, shape: Sequence[Any]) -> bool:
 
 
 def nest_of(node: Snode) -> Nest:
-    """`operands_of(node)` must not be None."""
+    """The matmul call as a nest of loops. `operands_of(node)` must not be None."""
     known: dict[str, Nest] = vars(node)
     if "fusecheck_nest" not in known:
         known["fusecheck_nest"] = _traced(node, operands_of(node) or {})

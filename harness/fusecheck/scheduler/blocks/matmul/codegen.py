@@ -15,11 +15,14 @@ from ..dims import Dim
 from .tiling import MatmulTiling
 
 _FLOAT8_RUN = 128
-"""Hopper adds fp8 products in fewer bits than float32, so only this many are added there."""
+"""Hopper's tensor cores add fp8 products in fewer bits than float32, so they get only this many."""
 
 
 class MatmulSource(Source):
-    """Within the loops a block's rows are tokens or columns, and after them they are tokens."""
+    """Writes a matmul kernel.
+
+    A block's rows are tokens or columns in the loops, and then tokens.
+    """
 
     _tiling: MatmulTiling
 
@@ -72,7 +75,10 @@ class MatmulSource(Source):
         return self._line(f"{total} = tl.dot({left}, tl.trans({right}), {total}{options})")
 
     def _factor(self, value: ir.Value, dtype: torch.dtype) -> Any:
-        """A plain load goes to the tensor cores as it is, and has zeros beyond its end."""
+        """One factor of a dot, padded with zeros.
+
+        A plain load goes to the tensor cores as it is.
+        """
         if isinstance(value, ir.Load) and value.stored_as == dtype:
             return self._as_stored[value]
         text = f"{self._names[value]}.to(tl.float32)"

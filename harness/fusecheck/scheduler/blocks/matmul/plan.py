@@ -25,7 +25,10 @@ _LEAST_STAGES = 3
 
 
 def candidates(nodes: Sequence[Snode]) -> list[Kernels]:
-    """`nodes` are unfused, and in an order in which they can run. Raises Unsupported."""
+    """The ways to run `nodes` as a matmul kernel.
+
+    Raises Unsupported. `nodes` are unfused, and in an order in which they can run.
+    """
     device, stored = Device.of(nodes[0].get_device()), stored_by(nodes)
     calls = [nest_of(node) for node in nodes if node.is_extern()]
     nests = [*calls, *nests_of([node for node in nodes if not node.is_extern()])]
@@ -46,7 +49,7 @@ def candidates(nodes: Sequence[Snode]) -> list[Kernels]:
 
 
 def _sides(nests: Sequence[Nest], calls: Sequence[Nest]) -> tuple[list[Nest], list[list[Nest]]]:
-    """What precedes the matmuls, and each group of them that the same nests follow."""
+    """Split the nests into those before the matmuls, and groups of matmuls with their consumers."""
     before: list[Nest] = []
     groups: list[list[Nest]] = []
     for nest in nests:
@@ -67,7 +70,7 @@ def _sides(nests: Sequence[Nest], calls: Sequence[Nest]) -> tuple[list[Nest], li
 def _tilings(
     forms: Sequence[Form], device: Device, splits: int = 1
 ) -> Iterator[list[MatmulTiling]]:
-    """Each candidate with as many of its stages as fit."""
+    """The tilings for each choice of blocks, with as many pipeline stages as fit."""
     for blocks in _blocks_for(forms[0]):
         for stages in range(blocks.stages, min(blocks.stages, _LEAST_STAGES) - 1, -1):
             chosen = replace(blocks, stages=stages, splits=splits)
@@ -93,7 +96,7 @@ def _blocks_for(form: Form) -> Iterator[Blocks]:
 def _split(
     before: Sequence[Nest], group: Sequence[Nest], stored: Collection[str], device: Device
 ) -> Iterator[Kernels]:
-    """Programs share the inner size, and a second kernel adds their sums in a fixed order."""
+    """The split-K candidates, in which a second kernel adds the partial sums in a fixed order."""
     call, *after = group
     (dot,) = (value for value in call.values if isinstance(value, ir.Dot))
     place, width = sympy.S.Zero, sympy.S.One

@@ -24,7 +24,7 @@ _STATISTICS_STEP = 8192
 
 @dataclass(frozen=True)
 class Blocks:
-    """One candidate. With one token, it multiplies element by element and not on tensor cores."""
+    """One choice of block sizes. With one token, the kernel does not use tensor cores."""
 
     tokens: int
     columns: int
@@ -100,7 +100,7 @@ class Form:
         return is_aligned and 1 in strides.values() and load.buffer not in V.graph.unaligned_buffers
 
     def in_order(self, axes: frozenset[sympy.Symbol]) -> tuple[sympy.Symbol, ...]:
-        """Slowest first, in the weight or else in the result."""
+        """`axes` from slowest to fastest, by their strides in the weight or else in the result."""
         first = (*self.weights, *(x for x in self.program.stores if x.axes >= self.tokens))
         strides = [self.program.axes.strides(access.index) for access in first]
 
@@ -112,7 +112,7 @@ class Form:
 
 
 class MatmulTiling(Tiling):
-    """Its blocks have two dimensions, since no value spans tokens, columns and the inner size."""
+    """A tiling with 2-D blocks, since no value spans tokens, columns and the inner size at once."""
 
     is_long_row = evicts_first = False
 
@@ -163,7 +163,7 @@ class MatmulTiling(Tiling):
 
     @property
     def exchange_bytes(self) -> int:
-        """Each stage has a buffer, and so has each factor that is computed."""
+        """The shared memory: a buffer for each pipeline stage, and one for each computed factor."""
         return self.is_pipelined * self.blocks.stages * self.step_bytes + 2 * math.ceil(
             self.live_registers
         )

@@ -93,7 +93,7 @@ def _is_in_place(node: Node, table: Any) -> bool:
 
 
 def _hoist_views(value: Node, before: Node) -> None:
-    """Views of a result may be taken after the inputs' updates."""
+    """Move the views that lead to `value` ahead of `before`, which may be an input's update."""
     if before < value:
         for operand in value.all_input_nodes:
             _hoist_views(operand, before)
@@ -101,7 +101,10 @@ def _hoist_views(value: Node, before: Node) -> None:
 
 
 def _roles(graph: Graph, count: int) -> list[str | None]:
-    """`own` for a user's result that is new in eager, and `alias` for a view of an input."""
+    """The role of each output: `own` if it is new in eager, `alias` if it views an input.
+
+    Outputs that are not the user's have None.
+    """
     roles: list[str | None] = [None] * count
     context = TracingContext.try_get()
     metadata = context.fw_metadata if context else None

@@ -55,7 +55,7 @@ def _chain(last: Node) -> list[Node]:
 
 
 def _bytes_held(chain: list[Node]) -> int:
-    """The results of calls that would wait for the last write, and need not."""
+    """The bytes of the calls' results that would needlessly stay alive until the last write."""
     held, seen = 0, set(chain)
     for write in chain[:-1]:
         waiting = [write.args[1]]

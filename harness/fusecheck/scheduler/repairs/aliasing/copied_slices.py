@@ -58,7 +58,7 @@ def _replacement(node: Node) -> Any:
     source = post_grad.noop_registry[node.target][1]
     if isinstance(source, int):
         return node.args[source]
-    takes_node = "node" in inspect.signature(source).parameters  # From 2.15.
+    takes_node = "node" in inspect.signature(source).parameters  # This form exists from 2.15.
     return source(node if takes_node else node.args)
 
 

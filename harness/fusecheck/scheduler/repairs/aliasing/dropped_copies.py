@@ -46,7 +46,10 @@ Slot = tuple[str, int]
 
 
 def note_sharing(graph: Graph) -> None:
-    """This is the first pass to remove copies, so at its first call the sharing is eager's."""
+    """Note which arguments of each opaque op share memory in eager.
+
+    Stock's pass is the first to remove copies, so at its first call the sharing is still eager's.
+    """
     for node in graph.nodes:
         if node.target in _OPAQUE and _SHARED not in node.meta:
             storages = {slot: get_node_storage(value) for slot, value in _tensors(node)}
@@ -67,7 +70,7 @@ def restore_copies(stock: Callable[..., None], graph: Graph, *args: Any, **kwarg
 
 
 def _save_overwritten_inputs(graph: Graph) -> None:
-    """A graph ends by updating its inputs one by one, and each update means their old values."""
+    """Copy an input that one closing update overwrites before another has read its old value."""
     order = {node: step for step, node in enumerate(graph.nodes)}
     updates: dict[Node, Node] = {}
     for update in graph.find_nodes(op="call_function", target=aten.copy_.default):
@@ -109,7 +112,7 @@ def _separate_arguments(node: Node) -> None:
 
 
 def _separate_values(node: Node) -> None:
-    """A generated scatter races with itself if its values are other elements of its target."""
+    """Copy a scatter's values if they are other elements of its target, or it would race."""
     is_indexed = node.target is aten.index_put_.default
     position = 2 if is_indexed else 1
     target, values = node.args[0], node.args[position]
@@ -127,14 +130,14 @@ def _separate_values(node: Node) -> None:
 
 
 def _replay_views(node: Node) -> Any:
-    """The fake value as a view of its owner's; passes leave stale ones behind."""
+    """Recompute a view's fake value from its owner's, since passes leave stale ones behind."""
     if not is_view(node):
         return node.meta["val"]
     return node.target(_replay_views(node.args[0]), *fakes(node.args[1:]), **fakes(node.kwargs))
 
 
 def _copy(value: Node, user: Node) -> Node:
-    """A copy with the same strides, which the op may have been told about."""
+    """Copy `value` with the same strides, since the op may have been told those strides."""
     fake = value.meta["val"]
     if is_view(value) and not (isinstance(fake, Tensor) and _is_dense(fake)):
         source = _copy(value.args[0], user)

@@ -35,7 +35,7 @@ _SCATTERS = (
 def give_targets_memory(
     stock: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any
 ) -> Any:
-    """`stock` works out each node's fake value, so it runs again after a change."""
+    """Copy expanded targets. `stock` computes the fake values, so it runs again after a change."""
     mode = stock(module, *args, **kwargs)
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
     scatters = [node for graph in graphs for node in graph.nodes if _needs_copy(node)]
@@ -77,7 +77,7 @@ def _overlaps(sizes: Any, strides: Any) -> bool:
 
 
 def _renew_output_strides(output: Node) -> None:
-    """Results are made with the strides that they were traced with, which were wrong."""
+    """Replace the traced strides of results that overlap, since Inductor would reproduce them."""
     recorded = output.meta.get("original_output_strides")
     if recorded is None or not isinstance(output.args[0], list | tuple):
         return

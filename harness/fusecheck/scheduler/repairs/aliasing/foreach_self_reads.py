@@ -58,7 +58,7 @@ def lower(node: Node, targets: list[Box], *operands: Any, **options: Any) -> Any
 
 
 def _reads(tensor: Box) -> set[Dep]:
-    """For each of its elements, so that those of two tensors of one shape can be compared."""
+    """What `tensor` reads for each element, in a form that compares between equal shapes."""
     elementwise = ir.Pointwise(
         device=tensor.get_device(),
         dtype=tensor.get_dtype(),

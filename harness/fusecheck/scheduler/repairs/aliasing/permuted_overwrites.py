@@ -43,7 +43,7 @@ def unless_it_races(can_fuse: bool, scheduler: Schedule, first: Snode, second: S
 
 def _races(read: Dep, write: Dep) -> bool:
     if not isinstance(read, MemoryDep) or not isinstance(write, MemoryDep):
-        return False  # Such as an earlier write's claim on the whole buffer.
+        return False  # One example is an earlier write's dependency on the whole buffer.
     if read.is_indirect() or write.is_indirect():
         return True
     one, other = read.normalize(), write.normalize()

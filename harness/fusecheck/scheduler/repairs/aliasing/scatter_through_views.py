@@ -71,9 +71,9 @@ class _Place:
     writes: int = 0
     """How many writes the value has seen."""
     covers_from: int = 0
-    """The writes after this many all fell within the region."""
+    """Every write after the first `covers_from` ones fell within the region."""
     resized: bool = False
-    """Reached through a dtype of another width, where Inductor loses track of the aliasing."""
+    """True if it was reached through a dtype of another width, where Inductor loses aliasing."""
 
 
 class _Chain:
@@ -118,7 +118,7 @@ class _Chain:
         return self._is_through_view
 
     def _is_chain_of_small_writes(self) -> bool:
-        """Stock makes a write into a slice in place only if it is the last one."""
+        """Whether stock would copy for a chain of slice writes, since only its last is in place."""
         slices = [region for node, region in self._writes.items() if node.target not in _INDEXED]
         if not slices or len(self._writes) < 2:
             return False
@@ -278,7 +278,7 @@ def _can_reinterpret(values: Node, region: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _as_lowering(function: Any) -> Any:
-    """Inductor calls such a node's target with its IR, so sizes need no nodes of their own."""
+    """Mark `function` so that Inductor calls it with IR, and sizes need no nodes of their own."""
     function._inductor_lowering_function = True
     return function
 
@@ -294,7 +294,7 @@ def _may_write_or_alias(node: Node, read: list[Node]) -> bool:
         storage = get_node_storage(node)
         aliases = storage is not None and storage in map(get_node_storage, read)
         return aliases or node.target._schema.is_mutable
-    # Such a call is pure here, and stock clones a view of an input before writing to it.
+    # A functionalised call is pure, and stock clones a view of an input before writing to it.
     return "functional" not in getattr(node.target, "__name__", "") and not _is_scatter(node)
 
 

@@ -30,7 +30,7 @@ def only_from_copies(stock: Callable[..., None], graph: Lowering, node: Node, *c
 
 
 def _unless_same(old: Any, new: Any) -> Any:
-    """Stock skips an argument that is the very object that the program passed."""
+    """`old` if both name one buffer, else `new`. Stock copies nothing back into the same object."""
     if isinstance(old, dict) and isinstance(new, dict):
         return {name: _unless_same(old.get(name), value) for name, value in new.items()}
     if isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) == len(new):

@@ -39,7 +39,7 @@ _MADE_FOR_A_CALL = "fusecheck_made_for_a_call"
 
 
 def unless_offset(found: object, base: torch.Tensor) -> object:
-    """Without a slice, torch describes the view by its strides and its offset."""
+    """Refuse a slice of a base that has an offset. torch then describes the view by strides."""
     if found is None or statically_known_true(base.storage_offset() == 0):
         return found
     fired(__name__)
@@ -49,7 +49,7 @@ def unless_offset(found: object, base: torch.Tensor) -> object:
 def add_offsets_to_key(
     _: None, details: object, module: GraphModule | None, inputs: Sequence[object]
 ) -> None:
-    """torch leaves them out of its keys, but a call's views are now made relative to them."""
+    """Add the inputs' offsets to the cache key, since a call's views now depend on them."""
     op = torch.ops.higher_order.auto_functionalized_v2
     graphs = [x.graph for x in module.modules() if isinstance(x, GraphModule)] if module else []
     if any(graph.find_nodes(op="call_function", target=op) for graph in graphs):
@@ -112,7 +112,7 @@ def lower_as_strided(node: Node, x: Box, sizes: Any, strides: Any, offset: Any =
     if start == 0 or whole.dtype != x.get_dtype():
         return None
     fired(__name__)
-    # torch's copy takes in all that precedes the input. No guard says that there is any.
+    # torch's copy includes the storage before the input, but no guard says that it exists.
     is_copy = [user.target for user in node.users] == [aten.clone.default]
     if is_copy and offset == 0 and [*strides] == [1] and _is_viewed_again(node, start):
         own = lowered(aten.as_strided, x, [sizes[0] - start], [1], 0)

@@ -38,6 +38,6 @@ def only_supported(nodes: list[Snode]) -> list[Snode]:
 
 
 def _has_combo_kernels(node: Snode) -> bool:
-    """A call has no backend to object; stock leaves it out later."""
+    """Whether the node's backend has combo kernels. A call passes, as stock drops it later."""
     device = node.get_device()
     return node.is_extern() or device is None or V.graph.has_feature(device, BackendFeature.FOREACH)

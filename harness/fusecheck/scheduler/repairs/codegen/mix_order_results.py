@@ -64,7 +64,7 @@ class _Columns:
 
 def generate(stock: Callable[..., None], scheduling: SIMDScheduling, *pair: Snode) -> None:
     wrapper = V.graph.wrapper_code
-    if "writeline" in vars(wrapper):  # 2.10 calls itself to put the row reduction first.
+    if "writeline" in vars(wrapper):  # In 2.10 stock calls itself, to put the row reduction first.
         stock(scheduling, *pair)
         return
     write = wrapper.writeline
@@ -106,7 +106,7 @@ def _outermost_first(strides: Sequence[sympy.Expr]) -> list[int]:
 
 
 def _merged(loops: Iterable[tuple[sympy.Expr, sympy.Expr]]) -> list[tuple[sympy.Expr, sympy.Expr]]:
-    """Sizes and strides, with neighbours that act as one loop made one."""
+    """The loops' sizes and strides, after merging neighbours that act as one loop."""
     simplify, merged = V.graph.sizevars.simplify, list[tuple[sympy.Expr, sympy.Expr]]()
     for size, stride in loops:
         if merged and merged[-1][1] == simplify(size * stride):
@@ -213,7 +213,7 @@ def _shape_is_seen(buffer: ir.Buffer) -> bool:
 
 
 def reuse_in_shape(line: str, wrapper: Any, old: Any, new: Any) -> str:
-    """A buffer that takes over a misshapen one under a new name inherits its shape."""
+    """Reshape a misshapen buffer when it is reused, or the new buffer would inherit its shape."""
     misshapen, name = _misshapen.get(wrapper, set()), old.get_name()
     if name in misshapen and line.startswith(f"{new.get_name()} = {name};"):
         if _shape_is_seen(new):

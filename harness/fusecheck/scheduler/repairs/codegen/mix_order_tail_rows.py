@@ -33,7 +33,7 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
     "rsqrt": lambda x: 1 / math.sqrt(x),
 }
 _FINITE = object()
-"""A value made of real data. None is a value of which nothing is known."""
+"""Stands for a value that is made of real data. None stands for an unknown value."""
 
 
 def mask_spare_rows(

@@ -55,7 +55,7 @@ def _gather_as_matrix(gathered: Node) -> None:
         matmul.update_arg(0, matrix)
     for node in (gathered, gather):
         node.graph.erase_node(node)
-    # Or the fused op would write out the gathered tensor, for views that nobody reads.
+    # Otherwise the fused op would write out the gathered tensor for views that nobody reads.
     for user in list(matrix.users):
         if user not in matmuls:
             _erase_unused_views(user)

@@ -16,7 +16,7 @@ SAME_ORDER = (
 
 
 def is_gathered(node: Node) -> bool:
-    """Whether it waits for an all-gather that nothing else uses."""
+    """Whether `node` waits for an all-gather that nothing else uses."""
     collectives = torch.ops._c10d_functional
     if node.target is not collectives.wait_tensor.default:
         return False
@@ -25,7 +25,7 @@ def is_gathered(node: Node) -> bool:
 
 
 def matmuls_of(gathered: Node) -> list[Node]:
-    """Those whose left operand is all of `gathered`, with the same rows in the same order."""
+    """The matmuls whose left operand is all of `gathered`, with its rows in the same order."""
     value = gathered.meta.get("val")
     if value is None or value.dim() < 2:
         return []
@@ -41,7 +41,7 @@ def matmuls_of(gathered: Node) -> list[Node]:
 
 
 def hidden_matmuls(gathered: Node) -> list[Node]:
-    """The ones that the pass does not find."""
+    """The matmuls of `gathered` that Inductor's pass does not find."""
     found = {node for matmul in _find_consumer_matmuls(gathered) for node in matmul.nodes}
     return [matmul for matmul in matmuls_of(gathered) if matmul not in found]
 

@@ -10,7 +10,7 @@ from ...compat.protocols import Snode
 
 
 def allocating_last(order: Sequence[Snode]) -> list[Snode]:
-    """A kernel that frees no more than it allocates waits until another one needs it."""
+    """Reorder so that a kernel that frees no more than it allocates waits until it is needed."""
     position, outputs = {x: at for at, x in enumerate(order)}, set(V.graph.get_output_names())
     last_readers = {buffer: node for node in order for buffer in node.mpi_node.pred_buffers}
     done: dict[Snode, None] = {}
@@ -27,7 +27,7 @@ def allocating_last(order: Sequence[Snode]) -> list[Snode]:
 
 
 def freeing_first(order: Sequence[Snode]) -> list[Snode]:
-    """A kernel that frees more than it allocates runs as soon as it can."""
+    """Reorder so that a kernel that frees more than it allocates runs as soon as it can."""
     position, outputs = {x: at for at, x in enumerate(order)}, set(V.graph.get_output_names())
     readers = Counter(buffer for node in order for buffer in node.mpi_node.pred_buffers)
     done: dict[Snode, None] = {}

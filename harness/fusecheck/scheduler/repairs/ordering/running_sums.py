@@ -33,7 +33,7 @@ from ...fx import NOT_WORTH_A_LAUNCH, bytes_of, is_call, is_view
 
 _MARK = "fusecheck_store"
 _LEAST_SAVING = 0.1
-"""Of the estimated peak. For 3%, a Llama 8B layer's backward would move 250 MB more."""
+"""The least share of the peak to save. For 3%, a Llama 8B layer's backward moves 250 MB more."""
 
 
 def mark_values_to_store(module: GraphModule) -> None:
@@ -47,7 +47,7 @@ def mark_values_to_store(module: GraphModule) -> None:
 
 
 def keep_order(stock: Callable[..., None], graph: Graph) -> None:
-    """Stock's order would put every matmul of `term + total` before the first addition."""
+    """Skip stock's reordering of a marked graph, which would put all matmuls before the sums."""
     if not any(_MARK in node.meta for node in graph.nodes):
         stock(graph)
 
@@ -60,7 +60,7 @@ def store_marked(result: Any, graph: Lowering, node: Node) -> Any:
 
 
 class _Program:
-    """A graph's ops in order, with views taken for the values that they look at."""
+    """A graph's ops in order, in which a view counts as the value that it views."""
 
     def __init__(self, graph: Graph) -> None:
         owners: dict[Node, Node] = {}
@@ -158,7 +158,7 @@ class _Memory:
 
 
 def _eager_op(node: Node) -> str:
-    """A name, since copying a graph can copy the op too."""
+    """The name of the op in eager. We compare names, since copying a graph can copy the op."""
     return str(node.meta.get("original_aten", node.target))
 
 

@@ -37,7 +37,7 @@ def keep_order_in_graph(stock: Callable[[Graph], None], graph: Graph) -> None:
 
 
 def _overlaps(graph: Graph) -> bool:
-    """Tracing puts each wait right behind its collective, unless the program parts the two."""
+    """Whether the program has put a library call between a collective and its wait."""
     if not torch.distributed.is_available():
         return False
     wait = torch.ops._c10d_functional.wait_tensor.default
@@ -58,7 +58,7 @@ def _is_library_call(op: Any) -> bool:
 
 
 def keep_order_in_schedule(nodes: list[Snode]) -> list[Snode]:
-    """`nodes` still have the graph's order."""
+    """Pin each call between its collective and the wait. `nodes` still have the graph's order."""
     started: dict[str, int] = {}
     for at, node in enumerate(() if config.reorder_for_compute_comm_overlap else nodes):
         read = [dep.name for dep in node.read_writes.reads]

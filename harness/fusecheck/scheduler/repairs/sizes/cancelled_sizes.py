@@ -28,12 +28,12 @@ _Sizes = list[sympy.Expr]
 
 
 def cancel_in_fake_size(size: sympy.Expr, node: SymNode) -> sympy.Expr:
-    """Every symbolic size and stride of a fake tensor is read through this."""
+    """Cancel in `SymNode.expr`, through which every symbolic size and stride is read."""
     return _cancelled(node.shape_env, size)
 
 
 def cancel_in_view(sizes: tuple[_Sizes, _Sizes]) -> tuple[_Sizes, _Sizes]:
-    """Lowering infers a view's -1 anew."""
+    """Cancel in a view's sizes too, since lowering infers its -1 anew."""
     old, new = sizes
     return old, [_cancelled(V.graph.sizevars.shape_env, size) for size in new]
 
@@ -67,7 +67,7 @@ def _constants_if_exact(size: sympy.Basic) -> list[tuple[FloorDiv, sympy.Integer
 
 
 def _with_fractions(size: sympy.Expr, fractions: dict[FloorDiv, sympy.Expr]) -> sympy.Expr:
-    """Only in sums and products: torch's other functions take their arguments for integers."""
+    """Substitute `fractions` in sums and products only: torch's other functions assume integers."""
     if size.is_Add or size.is_Mul:
         return size.func(*(_with_fractions(part, fractions) for part in size.args))
     return fractions.get(size, size)

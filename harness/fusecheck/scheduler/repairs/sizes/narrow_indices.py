@@ -37,7 +37,7 @@ _BOUNDS: dict[str, Callable[..., Any]] = {
 
 
 def unless_it_wraps(folded: Any) -> Any:
-    """Arithmetic in 8 or 16 bits wraps around, which a folded index would not."""
+    """Refuse to fold arithmetic in 8 or 16 bits, which wraps around where an index would not."""
     is_narrow = getattr(folded, "dtype", None) in (torch.int8, torch.uint8, torch.int16)
     if not is_narrow or folded.is_constant():
         return folded
@@ -77,7 +77,7 @@ def _fits(features: SIMDKernelFeatures) -> bool:
 
 
 def _bounds_in(body: LoopBody) -> Iterator[sympy.Expr]:
-    """Of indices that are used as numbers, and of what is computed from such alone."""
+    """Yield bounds on the indices that are used as numbers, and on arithmetic among them."""
     if body is None:
         return
     largest = {name: size - 1 for name, size in body.var_ranges.items()}

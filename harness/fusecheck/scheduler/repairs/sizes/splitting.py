@@ -21,7 +21,7 @@ def split_ranges(
     groups = list(groups)
     try:
         return stock(groups, lengths)
-    # Stock's closing check fails with the last two when its divisions have not cancelled.
+    # Stock's final check raises the last two errors when its divisions have not cancelled.
     except (CantSplit, AssertionError, TypeError):
         if (split := _split_exactly(groups, lengths)) is None:
             raise
@@ -57,7 +57,8 @@ def _split_exactly(
                     return None
                 pieces[at].append(cut)
                 cuts.append(cut)
-            if len(cuts) > 2:  # Stock refuses that at any sizes, and its tiling counts on it.
+            if len(cuts) > 2:
+                # Stock refuses more than two cuts at any sizes, and its tiling counts on that.
                 return None
             builders[-1].append(_row_major_index(first_piece, cuts))
     return (pieces, builders) if all(space == 1 for space in room) else None

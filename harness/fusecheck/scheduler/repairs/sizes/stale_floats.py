@@ -28,6 +28,9 @@ def bypass_cache(module: GraphModule) -> None:
 
 
 def _is_input(value: torch.SymFloat) -> bool:
-    """A float that is computed from sizes is guarded with them, and one from data has no hint."""
+    """Whether a symbolic float comes from a float input.
+
+    One that is computed from sizes is guarded with them, and one from data has no hint.
+    """
     symbols = value.node._expr.free_symbols
     return value.node.hint is not None and any(not symbol.is_integer for symbol in symbols)

@@ -64,7 +64,7 @@ def keep_roundings(
     *args: Any,
     **kwargs: Any,
 ) -> bool:
-    """If it takes this fix to fuse two nodes, stock would pass their values through memory."""
+    """Note the fusions that only this fix allows, to keep the roundings that stock has there."""
     before = times_fired(__name__)
     can_fuse = stock(scheduler, first, second, *args, **kwargs)
     if can_fuse and times_fired(__name__) > before:
