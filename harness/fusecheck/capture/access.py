@@ -11,7 +11,7 @@ from .schedule import ScheduledLaunch
 from .sizes import Sizes
 
 _SMALL = 8
-"""An access of under one part in so many of the kernel's largest does not count."""
+"""An access does not count if the kernel's largest is over this many times its size."""
 _SECTOR_BYTES = 32
 _BRANCH = re.compile(r"(el)?if (pid|.*num_xblocks)")
 _ENDS_OF_A_ROW = "tl.range(0, 1):"
@@ -19,7 +19,10 @@ _ENDS_OF_A_ROW = "tl.range(0, 1):"
 
 
 def passes_in(code: str) -> int:
-    """The innermost loops that load. Of a combo kernel, those of the branch with the most."""
+    """Count a kernel's innermost loops that load.
+
+    In a combo kernel, the branch with most counts.
+    """
     branches, unread = [0], None
     for line in code.rpartition("@triton.jit")[2].split("\n"):
         text, depth = line.lstrip(), len(line) - len(line.lstrip())
@@ -56,7 +59,7 @@ def _accesses(node: Any, step: ScheduledLaunch, sizes: Sizes) -> Iterator[tuple[
                 continue
             index = body.indexing_exprs[entry.index_name]
             if any(symbol.name.startswith(("indirect", "tmp")) for symbol in index.free_symbols):
-                continue  # The data decides.
+                continue  # The data decides this access's stride.
             strides = sizes.strides(index, tuple(loop for loop in lengths if lengths[loop] > 1))
             if strides:
                 loop = min(strides, key=strides.__getitem__)

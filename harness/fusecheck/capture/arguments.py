@@ -18,14 +18,14 @@ _TELLS_NOTHING = re.compile(
     r"(?<!kernel_)(?<!window_)size|shape|sections|keepdim|index|idx|seed|offset|^max_|^cum_"
     r"|^(start|end|low|high|from|to|shifts|diagonal|rank|device|layout|pin_memory|non_blocking)$"
 )
-"""Sizes, which the operands have, and positions or limits, which may move with every call."""
+"""Arguments that choose no kernel: sizes, which the operands tell, and positions or limits."""
 _CHOOSES_TILES = re.compile(r"block|tile|split|stage|warp|window|group_size|chunk|algo", re.I)
 _ARE_ONE_BY_DEFAULT = "stride", "dilation", "groups"
 _HAS_TWO_ALGORITHMS = re.compile(r"convolution|attention.*backward|index|scatter|embedding|cumsum")
 
 
 def describe_call(launch: Launch, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """`args` may hold anything in place of a tensor. The launch must have its operands."""
+    """Set the arguments of a launch that has its operands. A tensor in `args` may be a stand-in."""
     if not isinstance(op, torch._ops.OpOverload) and args:
         op, *args = args  # A higher-order op that only adds to a call, such as its random state.
     if isinstance(op, torch._ops.OpOverload):
@@ -52,7 +52,7 @@ def _arguments(
 
 @functools.cache
 def _telling_arguments(op: Any) -> list[tuple[int, str, Any]]:
-    """Each with the value that goes without saying."""
+    """The position, name and usual value of each argument that may choose the op's kernel."""
     found = []
     for position, declared in enumerate(op._schema.arguments):
         name, kind = declared.name, str(declared.real_type)
@@ -71,10 +71,11 @@ def _text(value: Any) -> str:
 
 
 def _switches(name: str, launch: Launch) -> Iterator[tuple[str, str]]:
-    """Those that concern this call and are not at their defaults."""
+    """Yield torch's global switches that concern this call and are not at their defaults."""
     cudnn, dtypes = torch.backends.cudnn, launch.dtypes or ()
     if "convolution" in name:
-        precision = getattr(getattr(cudnn, "conv", None), "fp32_precision", None)  # From 2.9.
+        # This setting exists from 2.9.
+        precision = getattr(getattr(cudnn, "conv", None), "fp32_precision", None)
         allows_tf32 = cudnn.allow_tf32 if precision is None else precision == "tf32"
         yield from [("allow_tf32", "False")] * ("fp32" in dtypes and not allows_tf32)
         yield from [("cudnn", "False")] * (not cudnn.enabled)
@@ -107,7 +108,7 @@ def layout_of(shape: Sequence[int], strides: Sequence[int]) -> str:
 def is_unaligned(
     shape: Sequence[int], strides: Sequence[int], offset: int, width: int, by_rows: bool
 ) -> bool:
-    """Whether it starts between two vectors, or, with `by_rows`, whether any of its rows does."""
+    """Whether a large tensor, or with `by_rows` any of its rows, starts off a vector's boundary."""
     steps = [x for size, x in zip(shape, strides, strict=True) if by_rows and size > 1 and x > 1]
     is_large = math.prod(shape) * width > 64 * VECTOR_BYTES
     return is_large and any(x * width % VECTOR_BYTES for x in (offset, *steps))

@@ -14,10 +14,11 @@ _LIMIT = re.compile(r"recompile.?limit|BackendCompilerFailed|InductorError", re.
 
 class BreakLog:
     def __init__(self, patches: Patches) -> None:
-        from torch._dynamo import convert_frame, exc  # Not before the program has imported it.
+        # Dynamo must not be imported before the program has imported it.
+        from torch._dynamo import convert_frame, exc
 
         self.skipped: dict[CodeType, str] = {}
-        """Dynamo counts no graph break where it gives up a frame, as within a loop or a `try`."""
+        """The frames that Dynamo gave up, as in a loop or a `try`. It counts no break for them."""
         self._at_line: dict[tuple[str, int], str] = {}
         self._latest: str | None = None
         self._sources: dict[str, dict[str, None]] = {}

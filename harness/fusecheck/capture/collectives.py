@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 _REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
-"""In the order of `ReduceOp`."""
+"""The names, in the order of `ReduceOp`."""
 
 
 def group_among(arguments: Iterable[Any]) -> list[int] | None:
@@ -41,7 +41,7 @@ def reduce_op_among(arguments: Iterable[Any]) -> str | None:
 
 
 def _callers_reduce_op() -> str | None:
-    """Torch 2.8 cannot open a boxed ReduceOp, but `dist.all_reduce` is still running."""
+    """Read the op from the running `dist` call, since torch 2.8 cannot open a boxed ReduceOp."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals is vars(dist.distributed_c10d) and "op" in frame.f_locals:
             return next((x for x in _REDUCE_OPS if frame.f_locals["op"] == _named(x)), None)

@@ -17,9 +17,9 @@ _SMALLEST, _WINDOW, _NO_LIMIT, _NEARLY_ALL = 2, 2048, 1 << 16, 0.9
 
 
 def guards_of(graph: Any, sizes: Sizes) -> list[str]:
-    """Told by the sizes that they admit, since a respelling changes the guards themselves.
+    """Describe a graph's guards by the sizes that they admit, which no respelling changes.
 
-    Those that relate two sizes are left out. A backward has none, since its forward's hold for it.
+    Guards that relate two sizes are left out. A backward has none, since its forward's hold for it.
     """
     shape_env = graph.sizevars.shape_env
     given = (x for x in graph.graph_inputs.values() if isinstance(x, sympy.Expr))
@@ -35,7 +35,7 @@ def guards_of(graph: Any, sizes: Sizes) -> list[str]:
 
 
 def _as_test(symbol: sympy.Symbol, guards: Sequence[Any]) -> Callable[[int], bool]:
-    """As torch evaluates guards, which is far faster than sympy."""
+    """Compile the guards to Python, as torch does, which is far faster than sympy."""
     printed = " and ".join(f"({PythonPrinter().doprint(guard)})" for guard in guards)
     test = eval(f"lambda {symbol}: {printed or True}", dict(SYMPY_INTERP))
 
@@ -49,7 +49,7 @@ def _as_test(symbol: sympy.Symbol, guards: Sequence[Any]) -> Callable[[int], boo
 
 
 def _limits(example: int, bounds: Any, admits: Callable[[int], bool]) -> Iterator[str]:
-    """From trying the small sizes, and those around the example."""
+    """Find the limits on a size by trying the small values, and those around the example."""
     lowest, highest = int(max(bounds.lower, _SMALLEST)), int(min(bounds.upper, example + _WINDOW))
     near = range(max(lowest, example - _WINDOW), highest + 1)
     tried = sorted({*range(lowest, min(lowest + _WINDOW, highest)), *near})
@@ -71,7 +71,7 @@ def _limits(example: int, bounds: Any, admits: Callable[[int], bool]) -> Iterato
 def add_cuda_graphs(
     graph: Graph, compiled: Any, static_inputs: Collection[int], left_out: Sequence[str]
 ) -> None:
-    """For a graph that asked for them. `left_out` has the ops outside Inductor's partitions."""
+    """Note how CUDA graphs take a graph. `left_out` has the ops outside Inductor's partitions."""
     partitions = compiled.partition_maps if config.graph_partition else None
     failures = getattr(compiled.cudagraph_info, "cudagraph_fail_reasons", ())
     if reason := compiled.disabled_cudagraphs_reason or ", ".join(failures):

@@ -16,7 +16,7 @@ from .sizes import Sizes
 from .traffic import partial_bytes
 
 _RECOMPUTED = ("broadcast", "different_numel", "repeat")
-"""Fused, such a producer would be computed for each of its consumer's elements."""
+"""In these categories, a fused producer would be computed for each element of its consumer."""
 
 
 def add_estimate(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> None:
@@ -54,7 +54,7 @@ def _work_of(step: ScheduledLaunch, sizes: Sizes) -> Work | None:
 
 
 def price_misses(graph: Graph, steps: Sequence[ScheduledLaunch]) -> None:
-    """Each gets what it saves once the costlier ones are repaired, so that the savings add up.
+    """Price each miss as if the costlier ones were repaired, so that the savings add up.
 
     Launches become one only once, and their kernel takes at least half as long as the slowest.
     """
@@ -81,7 +81,7 @@ class _Kernel:
 
 
 def _price(miss: Missed, launches: Sequence[Launch], steps: Sequence[ScheduledLaunch]) -> None:
-    """A miss whose repair would be slower is not fixable."""
+    """Estimate what fusing would save, and mark the miss as not fixable if it would be slower."""
     first, second = (launches[access.launch] for access in miss.accesses)
     if not (miss.fixable and first.work and second.work):
         return
@@ -96,7 +96,7 @@ def _price(miss: Missed, launches: Sequence[Launch], steps: Sequence[ScheduledLa
 
 
 def _fused(first: Work, second: Work, miss: Missed, saved_bytes: float) -> Work:
-    """At best: with the rows of the one that has fewer, and without the bytes between the two."""
+    """The best case for a fused kernel: the rows of the reduction, without the bytes in between."""
     reductions = [work for work in (first, second) if work.kind != "pointwise"]
     fused = dataclasses.replace(max(reductions or (first, second), key=lambda x: x.elements))
     if miss.category == "split_reduction":

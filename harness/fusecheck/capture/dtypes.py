@@ -19,13 +19,13 @@ def dtype_names(dtypes: Iterable[torch.dtype], is_gpu_matmul: bool = False) -> l
 
 
 def dtypes_of(nodes: Iterable[Node]) -> set[torch.dtype]:
-    """Of the ops' arguments and results."""
+    """The dtypes of the ops' arguments and results."""
     values = (x.meta.get("val") for node in nodes for x in (node, *node.all_input_nodes))
     return {x.dtype for value in values for x in tree_leaves(value) if _counts(x)}
 
 
 def _counts(value: Any) -> bool:
-    """A Python float reaches a graph as a float64 scalar, which no kernel loops over."""
+    """Whether a value's dtype counts. A float64 scalar is only a Python float, so it does not."""
     return isinstance(value, torch.Tensor) and (value.dim() > 0 or value.dtype != torch.float64)
 
 
@@ -35,5 +35,6 @@ def _shortened(kind: re.Match[str]) -> str:
 
 def _allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
-    precision = getattr(matmul, "fp32_precision", None)  # From 2.9, where the older may raise.
+    # This setting exists from 2.9, where reading `allow_tf32` may raise.
+    precision = getattr(matmul, "fp32_precision", None)
     return bool(matmul.allow_tf32) if precision is None else precision == "tf32"

@@ -139,7 +139,8 @@ def _describe(
         by_call,
     )
     outside = [x.ops[0] for at, x in by_call.items() if not run.calls[at].is_in_partition]
-    outside += (x.ops[0] for x in launches if x.ops == ["device_put"])  # Its call has another name.
+    # The call of `device_put` has another name in the code.
+    outside += (x.ops[0] for x in launches if x.ops == ["device_put"])
     return Described(
         described, buffers, outside, [*map(sizes.bytes_of, graph.graph_inputs.values())]
     )
@@ -153,12 +154,12 @@ def _listing(
     shape_env = graph.sizevars.shape_env
     try:
         return list_lowered(graphs, shape_env, provenance.lowered, stored, dataflow).packed()
-    except Exception:  # Only a reproducer needs it, and says so if it is missing.
+    except Exception:  # Only a reproducer needs the listing, and it reports a missing one.
         return ""
 
 
 def _stored_dtypes(step: ScheduledLaunch) -> set[torch.dtype]:
-    """For a launch that computes none of the graph's ops, such as a copy."""
+    """The dtypes that a launch stores, for one that computes none of the graph's ops."""
     if step.finishes is not None:
         return {torch.float32}
     outputs = (output.node for node in step.nodes for output in node.get_outputs())
@@ -234,7 +235,7 @@ def _describe_collective(launch: Launch, step: ScheduledLaunch) -> None:
 
 
 def _alive_at_peak(run: Walk, provenance: Provenance, graph: Any) -> list[LiveBuffers]:
-    """By the line that made each."""
+    """The buffers that are alive at the peak, grouped by the line that made them."""
     lines: dict[str | None, LiveBuffers] = {}
     for name, size in run.at_peak:
         source = _source_of(name, provenance, graph)
@@ -245,7 +246,7 @@ def _alive_at_peak(run: Walk, provenance: Provenance, graph: Any) -> list[LiveBu
 
 
 def _source_of(name: str, provenance: Provenance, graph: Any) -> str | None:
-    """A buffer that is only allocated, as for a `cat`, has a line too."""
+    """The line that made a buffer, even one that is only allocated, as for a `cat`."""
     buffer = graph.name_to_buffer.get(name)
     operation = buffer.get_defining_op() if buffer else None
     has_name = operation is not None and operation.operation_name

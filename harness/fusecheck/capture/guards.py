@@ -17,7 +17,7 @@ _QUOTED_LINE = re.compile(r"# ([^#]*?)\s+# (\S+:\d+) in ")
 
 
 def failed_guards() -> list[Incident]:
-    """Each at the line that it guards, or else at the start of the function."""
+    """The failed guards, each at the line that it guards or else at its function's start."""
     found: dict[tuple[str, str], None] = {}
     for code, failures in dynamo_utils.guard_failures.items():
         for text in (str(getattr(x, "reason", x)) for x in failures):
@@ -29,7 +29,7 @@ def failed_guards() -> list[Incident]:
 
 
 def _condition(failure: str) -> str:
-    """Without addresses, which tell a reader nothing and differ in every run."""
+    """A failed guard's condition without addresses, which differ in every run."""
     text = _AROUND_THE_CONDITION.sub("", first_line(failure))
     text = _TYPE.sub(lambda x: f"type({x[1]}) is {x[2] or 'the same as before'}", text)
     return _IDENTITY.sub(r"\1 is the same object as before", text)

@@ -29,7 +29,7 @@ _SYMBOLIC = torch.SymInt, torch.SymBool
 _ASSERTION = re.compile(r"_assert|sym_constrain_range|^_check")
 _IN_PLACE = re.compile(r"[^_]_$|^(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))$")
 _MODULES = torch, torch.nn.functional, torch.linalg, torch.special, torch.fft, torch._C, torch.amp
-# They decide where code is kept and how it is run, not what is generated.
+# These options decide where code is kept and how it is run, not what is generated.
 _IRRELEVANT_OPTION = re.compile(
     r"cache|^trace\.|cudagraph|compile_threads|at_compile_time|cubin|^aot_inductor|shape_padding"
     r"|^bundle|^worker|vec_isa_ok"
@@ -111,7 +111,7 @@ class _Lister:
         return listed
 
     def _part(self, node: fx.Node) -> Node | None:
-        """A stand-in returns its tensors in one flat tuple."""
+        """List a `getitem` of an opaque op, whose stand-in returns one flat tuple of tensors."""
         whole, numbers = self._parts[node.args[0]]
         if isinstance(number := numbers[node.args[1]], list):
             self._parts[node] = whole, number
@@ -122,7 +122,7 @@ class _Lister:
         return Node("operator.getitem", args, tensor=self._tensor(value, node), binds=binds)
 
     def _node(self, node: fx.Node) -> Node | None:
-        """Sizes get no node, since each use spells out its formula."""
+        """List one FX node. A size gets no node, since each use spells out its formula."""
         value = _value(node)
         if node.op == "output":
             results = (x for x in tree_leaves(node.args) if isinstance(x, fx.Node))
@@ -286,7 +286,10 @@ class _Lister:
                     yield left, fact.rel_op, right
 
     def _is_telling(self, fact: Any) -> bool:
-        """Tracing leaves hundreds of guards, most of which tracing the same ops leaves again."""
+        """Whether a guard is worth listing.
+
+        Of the hundreds, most come back from tracing the ops.
+        """
         if not fact.is_Relational or not fact.free_symbols <= self._names.keys():
             return False
         if sum(1 for _ in sympy.preorder_traversal(fact)) > _MOST_TERMS:

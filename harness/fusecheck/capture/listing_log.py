@@ -14,7 +14,7 @@ from .listing import list_lowered, list_traced
 
 @contextmanager
 def logging_listings(path: str | None) -> Iterator[None]:
-    """Each line is `traced` or `lowered`, and a packed listing."""
+    """Append a line to `path` for each graph: `traced` or `lowered`, and a packed listing."""
 
     def write(stage: str, make: Callable[[], Listing]) -> None:
         # A graph that cannot be listed must still compile, or fail, as it would have.
@@ -39,7 +39,7 @@ def logging_listings(path: str | None) -> Iterator[None]:
 
 
 def _options_of(backend: Any) -> dict[str, Any]:
-    """Dynamo wraps the object in which `torch.compile` keeps its mode and options."""
+    """The options of `torch.compile`, from the backend object inside Dynamo's wrappers."""
     while backend is not None and not isinstance(getattr(backend, "config", None), dict):
         backend = getattr(backend, "__wrapped__", None)
     return {} if backend is None else backend.config

@@ -112,7 +112,7 @@ class Recorder:
         return _seconds_in(_FRAMES) + _seconds_in(_BACKWARDS) - self._counted_twice
 
     def _frame(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A backward with dynamic sizes is compiled within its forward's frame."""
+        """Note the time of a backward that compiles in this frame, as a dynamic one does."""
         before = _seconds_in(_BACKWARDS)
         try:
             return stock(*args, **kwargs)
@@ -157,7 +157,8 @@ class Recorder:
     def _pair(self, stock: Callable[..., None], compiled: Any, *args: Any, **kwargs: Any) -> None:
         """Maps a CompiledFxGraph to its Graph by id, since equal graphs share a cache key."""
         given = arguments_of(stock, (compiled, *args), kwargs)
-        wants_cuda_graphs = bool(given["cudagraphs"])  # A refusal sets it back.
+        # Read this first, since `stock` turns it off when it refuses CUDA graphs.
+        wants_cuda_graphs = bool(given["cudagraphs"])
         stock(compiled, *args, **kwargs)
         self._by_compiled.pop(id(compiled), None)
         if described := self._by_lowering.get(given["graph"]):
@@ -167,7 +168,7 @@ class Recorder:
                 add_cuda_graphs(graph, compiled, static, described.outside_partitions)
                 copied = (x for at, x in enumerate(described.input_bytes) if at not in static)
                 graph.copied_bytes = sum(copied) * bool(graph.cuda_graphs)
-            # Only now, since code that Triton rejects may be generated again without some fix.
+            # List it only now, since code that Triton rejects may be generated again without a fix.
             self._list(graph)
 
     def _list(self, graph: Graph) -> None:

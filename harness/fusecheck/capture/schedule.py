@@ -47,7 +47,7 @@ class ScheduledLaunch:
     wait: int | None = None
     """For an asynchronous collective, the position of the first launch after its wait."""
     branch: tuple[FewTokens, bool] | None = None
-    """If the graph launches it only for few tokens, or only for more: the bound, and which."""
+    """If the launch is on one side of a branch: the bound, and whether it is for few tokens."""
 
 
 class Schedule:
@@ -101,7 +101,7 @@ class Schedule:
             _note_wait(operation, steps)
         stock(scheduler, node)
         if steps is not None and isinstance(operation, ir.InvokeSubgraph):
-            # Generated at its first use only, but launched at each.
+            # A subgraph is generated at its first use only, but launched at each.
             first = self._subgraph_steps.setdefault(operation.subgraph.name, steps[start:])
             steps[start:] = steps[start:] or first
 
@@ -140,7 +140,7 @@ class Schedule:
 
 
 def taken(steps: Sequence[ScheduledLaunch], is_few: bool) -> list[ScheduledLaunch]:
-    """Those that the graph launches for few tokens, or for more. Waits count positions anew."""
+    """The launches on one side of the graph's branch, with their waits renumbered."""
     is_taken = [step.branch is None or step.branch[1] == is_few for step in steps]
     return [
         step if step.wait is None else replace(step, wait=sum(is_taken[: step.wait]))
@@ -203,7 +203,7 @@ def _kind(node: Any, kernel_name: str) -> str:
         return "cpp"
     if node.is_foreach():
         return "combo"
-    if type(node).__name__ == "FusedMixOrderReductions":  # Absent before 2.10.
+    if type(node).__name__ == "FusedMixOrderReductions":  # The class does not exist before 2.10.
         return "pointwise" if kernel_name.startswith("triton_poi") else "mix_order"
     return "reduction" if node.is_reduction() else "pointwise"
 

@@ -32,7 +32,7 @@ def holds_passes(option: str) -> bool:
 
 
 def current_passes() -> Iterator[tuple[str, Any, str]]:
-    """Each with the option that holds it, and with a name that no other one has."""
+    """Yield each custom pass as the option that holds it, the pass, and a unique name."""
     seen = Counter[str]()
     for option in filter(holds_passes, config._config):
         for each in passes_in(getattr(config, option, None)):
@@ -41,7 +41,7 @@ def current_passes() -> Iterator[tuple[str, Any, str]]:
 
 
 def passes_in(value: Any) -> list[Any]:
-    """A manager of passes, as vLLM has one, keeps them in its attribute `passes`."""
+    """The passes in an option's value. A manager, such as vLLM's, keeps them in `passes`."""
     held = getattr(value, "passes", value)
     return [*held] if isinstance(held, list | tuple) else [value] * callable(value)
 
@@ -52,7 +52,7 @@ def _name_of(value: Any) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """A literal where there is one. Any other text would hold an address, so it gets a name."""
+    """An option's value as a literal, or else by name, since its `repr` would hold an address."""
     try:
         ast.literal_eval(text := repr(value))
     except (ValueError, SyntaxError):

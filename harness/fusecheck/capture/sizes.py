@@ -42,7 +42,7 @@ class Sizes:
 
     @property
     def letters(self) -> dict[str, str]:
-        """For each symbol that has been shown so far."""
+        """The letter of each symbol that has been shown so far."""
         return {symbol.name: letter for symbol, letter in self._letters.items()}
 
     def number(self, size: Any) -> int:

@@ -42,7 +42,7 @@ def follow_traces(patches: Patches, watch: EagerWatch, compiles: bool) -> None:
 
 
 def _lines(module: Any) -> Iterator[str]:
-    """Numbers are left out, since a rank's own number reaches its offsets and masks."""
+    """Yield a line for each node. Numbers are left out, as a rank's own reaches its offsets."""
     for part in (x for x in module.modules() if isinstance(x, torch.fx.GraphModule)):
         for node in part.graph.nodes:
             name = getattr(node.target, "__name__", node.target) if "call" in node.op else node.op

@@ -18,7 +18,7 @@ from .sizes import Sizes
 
 
 def bytes_moved(step: ScheduledLaunch, sizes: Sizes) -> tuple[int, int]:
-    """Its traffic, and the rest of the buffers whose slices it writes."""
+    """A launch's traffic, and the untouched rest of the buffers whose slices it writes."""
     if step.finishes is not None:
         return partial_bytes(step.finishes.partials[0], sizes), 0
     if step.kind in ("extern", "collective"):

@@ -19,7 +19,7 @@ from .sizes import Sizes
 
 _INSTRUCTIONS = {"free": 0, "cast": 0, "index_div": 0, "across_warps": 0, "division": 4}
 _INSTRUCTIONS |= {"special": 12, "trigonometry": 20, "integer_division": 12, "random": 30}
-"""For each class of op but those that take one. They are no fit, since golden files hold them."""
+"""The instructions for each class of op, if not 1. They are not fitted: golden files hold them."""
 _SIGNATURE = re.compile(r"'signature': (\{.*?\})")
 _DIVISIBLE = re.compile(r"\((\d+),\): \[\['tt.divisibility', 16\]")
 _TILE = re.compile(r"^ *(BLOCK_\w+|num_stages|num_warps) ?(?:: tl.constexpr )?= ?(\d+),?$", re.M)
@@ -27,7 +27,7 @@ _VIEWS_THAT_MAY_COPY = "reshape", "contiguous", "to"
 
 
 def add_traits(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> None:
-    """The launch must have its code and its work."""
+    """Add the traits to a launch that already has its code and its work."""
     if launch.is_kernel or "@triton.jit" in launch.code:
         _add_kernels_traits(launch)
     if launch.kind == "extern" and step.nodes:
@@ -59,7 +59,8 @@ def _add_calls_traits(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> No
         launch.arguments = {x: str(n) for x, n in sorted(given) if x.isupper() and type(n) is int}
         launch.arguments["grid"] = ",".join(map(sizes.formula, operation.grid[0])).replace(" ", "")
     if isinstance(operation, ir.DeviceCopy):
-        launch.add_trait(SYNCS, not any(operation.constant_args))  # Its `non_blocking`.
+        # The copy's constant argument is `non_blocking`.
+        launch.add_trait(SYNCS, not any(operation.constant_args))
     launch.add_trait(SYNCS, isinstance(operation, ir.DynamicScalar) and _reads_gpu(operation))
     if node is None or "cuda" not in step.graph.device_types:
         return
@@ -76,7 +77,7 @@ def _reads_gpu(operation: Any) -> bool:
 
 
 def _add_operands(launch: Launch, step: ScheduledLaunch, sizes: Sizes) -> None:
-    """Those of the call, or of the template among its prologues and epilogues."""
+    """Add the operands of a call, or of the template among its prologues and epilogues."""
     inputs = next(filter(None, (getattr(x.node, "inputs", None) for x in step.nodes)), ())
     for tensor in (x for x in tree_leaves(inputs) if sizes.bytes_of(x) and x.get_size()):
         _add_operand(launch, tensor, sizes)

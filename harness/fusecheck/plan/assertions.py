@@ -56,7 +56,7 @@ class PlanAssertions:
                 self._fail(rank, f"expected {wanted}, found {len(found)}", found)
 
     def assert_fused(self, producer: str, consumer: str, *, phase: str | None = None) -> None:
-        """Every `producer` that feeds a `consumer` shares its launch, and there is one."""
+        """Every `producer` that feeds a `consumer` shares its launch. At least one must feed."""
         __tracebackhide__ = True
         for rank, graph, feed in self._feeds(producer, consumer, phase):
             if not feed.fused:
@@ -65,7 +65,7 @@ class PlanAssertions:
                 self._fail(rank, message, halves, _reasons(graph, feed))
 
     def assert_not_fused(self, producer: str, consumer: str, *, phase: str | None = None) -> None:
-        """No `producer` that feeds a `consumer` shares its launch, and there is one."""
+        """No `producer` that feeds a `consumer` shares its launch. At least one must feed."""
         __tracebackhide__ = True
         for rank, graph, feed in self._feeds(producer, consumer, phase):
             if feed.fused:
@@ -126,7 +126,7 @@ class PlanAssertions:
     def assert_collectives_overlapped(
         self, *, phase: str | None = None, group: Sequence[int] | None = None
     ) -> None:
-        """Every collective next to a matmul is fused with it, and there is one.
+        """Every collective next to a matmul is fused with it, and at least one is next to one.
 
         With `group`, only the collectives among those ranks count.
         """
@@ -250,7 +250,7 @@ class PlanAssertions:
             self._fail(self.ranks[0], message, [], held_at_peak(memory) if memory else [])
 
     def assert_time_within(self, other: PlanAssertions, factor: float) -> None:
-        """Its generated kernels take at most `factor` times as long as those of `other`.
+        """This plan's generated kernels take at most `factor` times as long as those of `other`.
 
         The times are estimates. A call that `other` lacks fails, since work may have moved there.
         """
@@ -371,7 +371,7 @@ class PlanAssertions:
 
 
 def _collectives(rank: RankPlan, graphs: list[Graph], with_eager: bool) -> list[Launch]:
-    """Those that a compiled function runs in eager stand after the graph that they follow."""
+    """The rank's collectives in order. An eager one stands after the graph that ran before it."""
     placed = [(at, x) for at, graph in enumerate(graphs) for x in graph.launches]
     for work in rank.eager or () if with_eager else ():
         if work.place == "inside":
@@ -393,13 +393,13 @@ def _reasons(graph: Graph, feed: Feed) -> list[str]:
 
 
 def _surplus(ours: list[Launch], theirs: list[Launch]) -> list[Launch]:
-    """Those of `ours` that have no counterpart with the same ops."""
+    """The launches of `ours` that have no counterpart in `theirs` with the same ops."""
     unmatched = Counter(tuple(x.ops) for x in ours) - Counter(tuple(x.ops) for x in theirs)
     return [launch for launch in ours if tuple(launch.ops) in unmatched]
 
 
 def _splits(rank: RankPlan, ours: list[Launch], theirs: list[Launch]) -> list[str]:
-    """Why kernels of the surplus are not one."""
+    """The missed fusions that explain why the surplus kernels are apart."""
     surplus = set(map(id, _surplus(ours, theirs)))
     reasons = (
         f"because ({miss.category}): {miss.reason}"
@@ -427,7 +427,7 @@ def _check_limit(other: object, factor: object) -> None:
 
 
 def _calls(rank: RankPlan) -> Counter[str]:
-    """All of a step but its generated kernels."""
+    """Count all that a step runs apart from its generated kernels."""
     found: Counter[str] = Counter()
     for graph in rank.graphs:
         for launch in graph.launches:

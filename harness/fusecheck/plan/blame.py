@@ -16,7 +16,7 @@ _WHERE = re.compile(r", at .*:\d+$")
 
 
 class Blame:
-    """Unless `exact`, the two sides name their ops in different ways."""
+    """Finds the causes of changes. Unless `exact`, the two sides name their ops differently."""
 
     def __init__(self, old: RankPlan, new: RankPlan, exact: bool) -> None:
         self.old, self.new, self.exact = Lines(old), Lines(new), exact
@@ -80,7 +80,7 @@ class Blame:
         return []
 
     def _neighbours_of_edits(self, changed: set[int]) -> dict[int, Cause]:
-        """For changed launches, the edit that reaches them through others, or that they feed."""
+        """For each changed launch, the edited line that feeds it or that it feeds."""
         found: dict[int, Cause] = {}
         for graph in self.new.rank.graphs:
             launches = [x for x in graph.launches if id(x) in changed]
@@ -120,7 +120,7 @@ class Blame:
         return _costliest([*self._old_misses.among(parts)], "they were apart ")
 
     def breaks(self) -> list[Cause]:
-        """Those that only the side with more of them has."""
+        """The graph breaks that only the side with more breaks has."""
         fewer, more = sorted((self.old.rank, self.new.rank), key=lambda x: len(x.graph_breaks))
         incidents = more.breaks or [Incident(x, None) for x in more.graph_breaks if x]
         reasons = Counter(map(_bare, more.graph_breaks)) - Counter(map(_bare, fewer.graph_breaks))
@@ -129,7 +129,7 @@ class Blame:
         lead = "because" if more is self.new.rank else "it broke because"
         if not all(fewer.graph_breaks) and len({x.source for x in found}) > 1:
             lead = "perhaps because"  # A golden file counts its breaks, but does not name them.
-        # Of the reasons for one line the last is kept, which tells of a frame that was skipped.
+        # Each line keeps its last reason, which is the one that tells of a skipped frame.
         reason_at = {x.source or x.reason: x for x in found}
         return [_told(lead, x) for x in reason_at.values()][:_LINES_NAMED]
 
@@ -143,10 +143,11 @@ class Blame:
 def _edited_lines(
     old: Lines, new: Lines, before: Sequence[Launch], after: Sequence[Launch]
 ) -> dict[str, list[str]]:
-    """Each with the ops that it has added. The one that has added the most is first."""
+    """The edited lines with the ops that each has added. The line that added most is first."""
     was, now = old.uses(before), new.uses(after)
     lines: dict[str, list[str]] = {}
-    if not old.texts:  # Then only an op that these launches did not have at all is surely new.
+    if not old.texts:
+        # Without the old lines, only an op that these launches did not have is surely new.
         known = {op for launch in before for op in launch.ops}
         for use in (x for x in now if x.lines and x.op not in known):
             if new.launches_with[use.op] > old.launches_with[use.op]:
@@ -163,7 +164,11 @@ def _edited_lines(
 
 
 def _new_line(old: Lines, new: Lines, use: Use) -> str | None:
-    """The op's own line if that is new or computes more, or the new line that calls it again."""
+    """The edited line that is to blame for an op, if any.
+
+    That is the op's own line if it is new. If that line only computes more, a new caller comes
+    first.
+    """
     if not use.lines:
         return None
     if (text := text_of(use.lines[0])) not in old.texts:
@@ -188,7 +193,8 @@ class _Misses:
 
     def _add(self, graph: Graph, miss: Missed) -> None:
         launches = [graph.launches[access.launch] for access in miss.accesses]
-        if miss.category == "async_tp":  # Its collective alone may be what has changed.
+        if miss.category == "async_tp":
+            # For async TP, the collective may be the only launch that has changed.
             launches = [x for x in launches if x.kind == "collective"] or launches
         self._by_first.setdefault(id(launches[0]), []).append((miss, set(map(id, launches))))
 

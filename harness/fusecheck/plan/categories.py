@@ -35,4 +35,4 @@ CATEGORIES = {
 COLLECTIVE_NAME = re.compile(
     r"c10d|symm_mem|_dtensor|all_?(gather|reduce|to_?all)|reduce_?scatter", re.IGNORECASE
 )
-"""Tells a collective from another call. It takes in custom ops that wrap one and say so."""
+"""Tells a collective from another call. It also matches custom ops that are named after one."""

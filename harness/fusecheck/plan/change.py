@@ -15,12 +15,12 @@ _CAUSES_SHOWN, _EFFECTS_SHOWN, _DETAILS_SHOWN = 3, 5, 13
 @dataclass(frozen=True)
 class Cause:
     text: str
-    """Empty where only the place is known."""
+    """The explanation, which is empty where only the place is known."""
     sources: tuple[str, ...] = ()
     edit: str = ""
     """The text of its line, if a change in that line's work is the cause."""
     is_weak: bool = False
-    """True unless that line is new and these launches compute it."""
+    """False only if the line is new and these launches compute it."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Change:
     before: list[Launch] = field(default_factory=list, repr=False)
     after: list[Launch] = field(default_factory=list, repr=False)
     rule: str = ""
-    """The one of `RULES` that gives its verdict. Without one, the step's price does."""
+    """The key in `RULES` that gives the verdict. If it is empty, the step's price decides."""
     leaning: int = field(default=0, repr=False)
     """Above 0 if it costs time other than that of its launches, and below 0 if it saves some.
 
@@ -46,24 +46,24 @@ class Change:
     effects: list["Change"] = field(default_factory=list, repr=False)
     """The other changes that have its cause. Its time includes theirs."""
     topic: str = field(default="", repr=False)
-    """Changes with the same one are told together, unless an edit explains them."""
+    """Changes with the same topic are reported together, unless an edit explains them."""
     precedence: int = field(default=0, repr=False)
-    """Of changes that are told together, the one with the highest gives the heading."""
+    """Among changes that are reported together, the highest precedence gives the heading."""
     reshapes_graphs: bool = field(default=False, repr=False)
     moves_launches: bool = field(default=False, repr=False)
-    """Whether it changes the graphs or their runs, and whether that makes launches come and go."""
+    """Whether the graphs or their runs change, and whether launches come and go as a result."""
     delays: str = field(default="", repr=False)
     """`OVERLAP` or `HOST`, if it changes how long the GPU waits for communication or the host."""
     cost: float = 0
     waiting: float = 0
-    """How many microseconds longer its launches take in a step, and the GPU waits."""
+    """The extra microseconds in a step: `cost` in launches, and `waiting` while the GPU waits."""
     is_priced: bool = field(default=False, repr=False)
     is_rough: bool = field(default=False, repr=False)
-    """Whether those times mean anything, and whether a side lacks what a full price needs."""
+    """`is_priced` is set if the times mean anything, `is_rough` if a side lacks a full price."""
 
     @property
     def microseconds(self) -> float | None:
-        """How much longer a step takes for it, where both sides have exact prices."""
+        """How much longer the change makes a step, or None unless both sides have exact prices."""
         return round(self.cost + self.waiting, 2) if self.is_priced and not self.is_rough else None
 
     @property
@@ -93,7 +93,7 @@ class Change:
         return self.summary + f" ({remarks})" * bool(remarks)
 
     def explanation(self, everything: bool = False) -> list[str]:
-        """What stands under its heading."""
+        """The lines under the heading: the causes, and then the evidence."""
         return [*self.cause_lines(everything), *self.evidence(everything)]
 
     def cause_lines(self, everything: bool = False) -> Iterator[str]:
@@ -127,7 +127,7 @@ RULES = {
     "unpriced setting": "a kernel has other tiles, another switch or unaligned pointers",
     "ranks": "ranks that agreed no longer do",
 }
-"""What is a regression although no time shows it."""
+"""The changes that count as regressions even if no time shows them."""
 
 
 def by_price(
@@ -137,7 +137,7 @@ def by_price(
     after: Sequence[Launch] = (),
     leaning: int = 0,
 ) -> Change:
-    """It is neutral until the whole step has been priced."""
+    """A change that the step's price will judge. It is neutral until then."""
     return Change("neutral", summary, [*details], [], 1, [*before], [*after], leaning=leaning)
 
 

@@ -19,12 +19,12 @@ from .step_changes import condition_changes, memory_changes, peak_change
 
 
 def comparable_totals(*ranks: RankPlan) -> list[Totals]:
-    """For a step, unless one side does not know how often its graphs ran."""
+    """Each rank's totals: for a step, unless a side does not know how often its graphs ran."""
     return [rank.totals(per_step=are_counted(*ranks)) for rank in comparable(*ranks)]
 
 
 def comparable(*ranks: RankPlan) -> list[RankPlan]:
-    """Each with only what all of them tell."""
+    """The ranks, each reduced to the oldest format among them."""
     oldest = min(map(format_for, ranks))
     return [x if format_for(x) == oldest else in_format([x], oldest)[0] for x in ranks]
 
@@ -34,7 +34,7 @@ def are_counted(*ranks: RankPlan) -> bool:
 
 
 def changes_between(old: RankPlan, new: RankPlan, exact: bool) -> list[Change]:
-    """Of ranks that are `comparable`. Unless `exact`, launches are told apart by kind alone."""
+    """The changes between two `comparable` ranks. Unless `exact`, only launches' kinds count."""
     blame = Blame(old, new, exact)
     changes = [*eager_changes(old, new, blame), *_compiled_changes(old, new, blame)]
     if old.graphs and not new.graphs:
@@ -88,7 +88,7 @@ def _compiled_changes(old: RankPlan, new: RankPlan, blame: Blame) -> Iterator[Ch
 
 
 def _compiles_more(old: RankPlan, new: RankPlan) -> bool:
-    """Graphs that take over work from eager are no setback."""
+    """Whether new graphs have taken over work from eager, which is no setback."""
     if not (old.step and new.step) or len(new.graph_breaks) > len(old.graph_breaks):
         return False
     has_less_in_eager = len(new.step.eager_launches()) < len(old.step.eager_launches())
@@ -96,7 +96,7 @@ def _compiles_more(old: RankPlan, new: RankPlan) -> bool:
 
 
 def _without_recompiled(graphs: list[Graph], number: int) -> list[Graph]:
-    """The launches of a function's second compilation are no new work."""
+    """`graphs` without the last `number` recompiled ones, whose launches are no new work."""
     recompiled = [x for x in graphs if x.recompiled]
     further = set(map(id, recompiled[len(recompiled) - max(0, number) :]))
     return [graph for graph in graphs if id(graph) not in further]
@@ -177,7 +177,7 @@ def _collective(launch: Launch) -> str:
 
 
 def _peak_change(olds: Sequence[Graph], news: Sequence[Graph]) -> Iterator[Change]:
-    """For plans that do not tell the whole step's peak."""
+    """The change in the graphs' peak, for plans that do not tell the whole step's."""
     was, now = (max(graph.peak_bytes for graph in graphs) for graphs in (olds, news))
     alive = alive_at_peak(max(news, key=lambda graph: graph.peak_bytes))
     yield from peak_change(was, now, f"peak memory: {megabytes(was)} -> {megabytes(now)}", alive)

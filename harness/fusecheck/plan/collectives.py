@@ -23,7 +23,7 @@ _POINT_TO_POINT = re.compile(r"send|recv|p2p")
 
 
 def signature(op: str, reduce_op: str | None, elements: int | None) -> str:
-    """The same for a collective's functional, in-place and eager forms."""
+    """A text that is the same for a collective's functional, in-place and eager forms."""
     name = op.strip("_")
     name = next((kind for kind, pattern in _KINDS.items() if pattern.match(name)), name)
     is_same_everywhere = name in ("all_reduce", "all_gather", "reduce_scatter")
@@ -59,7 +59,11 @@ def _signature_of(launch: Launch) -> str:
 
 
 def check_order(sequences: Mapping[int, Sequence[str]]) -> None:
-    """Compares as far as each goes, since graph breaks can cut one sequence at different places."""
+    """Raise RankError if the ranks order their collectives differently.
+
+    Each is compared only as far as it goes, since graph breaks can cut one sequence at different
+    places.
+    """
     for position in range(max(map(len, sequences.values()), default=0)):
         at = {rank: calls[position] for rank, calls in sequences.items() if position < len(calls)}
         if len({_kind(call) for call in at.values()}) == 1:
@@ -83,7 +87,7 @@ def _kind(signature: str) -> str:
 
 
 def check_plans(ranks: Sequence[RankPlan]) -> None:
-    """For plans that were not run: raise if running them would not end well."""
+    """Raise RankError if running these plans would hang or mix up data."""
     seen = {rank.rank: rank.collectives for rank in ranks if rank.eager is not None}
     is_whole = all(len(started) < MOST_RECORDED for started in seen.values())
     groups: dict[Members, dict[int, list[str]]] = {}
@@ -113,7 +117,10 @@ def _check_counts(members: Members, sequences: Mapping[int, Sequence[str]]) -> N
 
 
 def _check_for_deadlock(ranks: Mapping[int, Sequence[Collective]]) -> None:
-    """Each rank goes on until it waits for a collective that a member has not yet started."""
+    """Play the ranks against each other, and raise RankError if they get stuck.
+
+    Each goes on until it waits for a collective that some member has not yet started.
+    """
     done = dict.fromkeys(ranks, 0)
     started: dict[int, Counter[Members]] = {rank: Counter() for rank in ranks}
     waits: dict[int, dict[int, list[tuple[Collective, int]]]] = {rank: {} for rank in ranks}
@@ -134,7 +141,7 @@ def _check_for_deadlock(ranks: Mapping[int, Sequence[Collective]]) -> None:
                 due = waits[rank].setdefault(done[rank] + each.in_flight, [])
                 due.append((each, started[rank][members]))
     if stuck := {rank: waited for rank in ranks if (waited := blocker(rank))}:
-        # The odd one goes through its groups in another order than most.
+        # Blame the rank whose order of groups is the rarest.
         orders = {rank: tuple(len(x.group) for x in ranks[rank]) for rank in stuck}
         counts = Counter(orders.values())
         raise RankError(

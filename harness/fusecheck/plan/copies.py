@@ -5,7 +5,7 @@ from .model import Graph
 
 
 def why_copied(graph: Graph, launch: Launch) -> str | None:
-    """Of a kernel that only copies. None if its ops do not tell."""
+    """Why a kernel that only copies is there, or None if its ops do not tell."""
     own = set(launch.computes)
     takers = {at for at, op in enumerate(graph.dataflow) if not own.isdisjoint(op.inputs)}
     calls = [x for x in graph.launches if not x.is_kernel and not takers.isdisjoint(x.computes)]

@@ -14,7 +14,7 @@ _ADDED_IN = {
     DETAILED: "eager work, dtypes, access patterns, and each collective's group, op and overlap",
     WHOLE_STEP: "the whole step, its memory, and the arguments of each launch",
 }
-"""By the golden format that first held it."""
+"""What each golden format has added."""
 _PRICED = (
     *("is_causal", "dropout_p", "use_fast_accum", "allow_tf32", "dim", "stride", "padding"),
     *("groups", "transposed", "output_mask", "training", "compute_log_sumexp"),
@@ -22,7 +22,7 @@ _PRICED = (
 """The arguments of torch's own ops that their price follows."""
 _FASTER = ("is_causal", "causal", "use_fast_accum", "custom_mask_type", "benchmark")
 _SLOWER = ("deterministic", "dropout_p", "reduced_precision", "cudnn")
-"""Of the others, those whose presence is known to make a launch faster, or slower."""
+"""The arguments that are known to make a launch faster (`_FASTER`) or slower."""
 _SLOWING = ATOMICS, PAGEABLE, SYNCS, UNALIGNED
 _ARITHMETIC = re.compile(r"about (\d{1,9}) ops an element")
 _ARGUMENTS = re.compile(r"\w+=\S+( \w+=\S+)*")
@@ -34,12 +34,12 @@ _PASSES = re.compile(r"(\d{1,9}) passes")
 
 
 def lacking(older: int, newer: int) -> str | None:
-    """What one golden format lacks of another."""
+    """What the `older` golden format lacks of the `newer` one, in words."""
     return "; and ".join(text for x, text in _ADDED_IN.items() if older < x <= newer) or None
 
 
 def group_text(ranks: Sequence[int]) -> str:
-    """The same for all groups along one dimension of a mesh, so that their ranks agree."""
+    """A group in words. All groups along one mesh dimension read alike, so their ranks agree."""
     first, size = min(ranks), len(ranks)
     stride = sorted(ranks)[1] - first if size > 1 else 1
     is_regular = sorted(ranks) == [*range(first, first + size * stride, stride or 1)]
@@ -113,12 +113,15 @@ def _read_detail(part: str, launch: Launch) -> None:
 
 
 def is_like_arithmetic(one: int, other: int) -> bool:
-    """A respelling may add or save a few instructions."""
+    """Whether two instruction counts are alike. A respelling may add or save a few."""
     return max(one, other) <= 1.5 * min(one, other) + 8
 
 
 def differences(old: Launch, new: Launch) -> Iterator[tuple[str, str]]:
-    """Each with the rule that makes it a regression, or with none if the price is to judge it."""
+    """Yield each difference between two launches as a rule and a text.
+
+    The rule makes it a regression, and is empty if the price is to judge it.
+    """
     if old.group and new.group and group_text(old.group) != group_text(new.group):
         rule = "other collective" * (len(new.group) == len(old.group))
         yield rule, f"runs among {group_text(new.group)}, not {group_text(old.group)}"
@@ -155,7 +158,10 @@ def switches_of(launch: Launch) -> list[str]:
 
 
 def _argument_differences(old: Launch, new: Launch) -> Iterator[tuple[str, str]]:
-    """At the same sizes, a kernel that no price tells apart counts as a worse one."""
+    """Yield the differences in operands and arguments.
+
+    At equal sizes, a change that the price cannot see counts as a regression.
+    """
     was, now = (" | ".join(map(str, launch.operands)) for launch in (old, new))
     is_resized = old.size != new.size or old.bytes != new.bytes
     if was != now and not is_resized:
@@ -174,7 +180,10 @@ def _argument_differences(old: Launch, new: Launch) -> Iterator[tuple[str, str]]
 
 
 def _precision(launch: Launch) -> int:
-    """A kernel computes narrower floats in float32 anyway. A library's speed follows the dtype."""
+    """A measure of how wide a launch's floats are, as far as that affects its speed.
+
+    A kernel computes narrower floats in float32 anyway, but a library's speed follows the dtype.
+    """
     found = ((name, _FLOAT_BITS.match(name)) for name in launch.dtypes or ())
     widths = [19 if name == "tf32" else int(bits[1]) for name, bits in found if bits]
     if launch.is_kernel and not launch.is_matmul:

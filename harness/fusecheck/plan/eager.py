@@ -12,7 +12,10 @@ _LINES_SHOWN = 4
 
 
 def by_op(works: Iterable[Eager]) -> list[Eager]:
-    """Without lines, so that moved code changes nothing. Only collectives keep their order."""
+    """Total the work by op, without lines, so that moving code changes nothing.
+
+    Only collectives keep their order.
+    """
     totals: dict[tuple[str, str], Eager] = {}
     for work in works:
         blank = dataclasses.replace(work, times=0, bytes=0, source=None, reason="")
@@ -64,7 +67,7 @@ def eager_lines(rank: RankPlan) -> Iterator[str]:
 
 
 def explained(works: Iterable[Eager], limit: int | None = _LINES_SHOWN) -> Iterator[str]:
-    """For each line of the program, what it ran and why Dynamo left it out. The costliest first."""
+    """Yield what each line ran in eager and why Dynamo left it out, the costliest line first."""
     lines: dict[tuple[str | None, str], list[Eager]] = {}
     for work in works:
         lines.setdefault((work.source, work.reason), []).append(work)
@@ -79,7 +82,7 @@ def explained(works: Iterable[Eager], limit: int | None = _LINES_SHOWN) -> Itera
 
 
 def grown(old: list[Eager], new: list[Eager], counted: bool, noise: float) -> list[Eager]:
-    """Those of `new` whose op is new, or runs more often or on more bytes than in `old`."""
+    """The entries of `new` whose op is new, or runs more often or on more bytes than in `old`."""
     before = {(total.op, details_of(total)): total for total in by_op(old)}
 
     def has_grown(total: Eager) -> bool:

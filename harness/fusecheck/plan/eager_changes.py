@@ -42,7 +42,7 @@ def _grown_and_shrunk(was: list[Eager], now: list[Eager]) -> tuple[list[Eager], 
 
 
 def _new_reasons(one: RankPlan, other: RankPlan, launches: Sequence[Launch]) -> set[str]:
-    """Why Dynamo has left out these launches of `other`, where that is news beside `one`."""
+    """The reasons why Dynamo left these launches of `other` uncompiled, if `one` lacked them."""
     compiled = {text_of(op.source) for graph in one.graphs for op in graph.dataflow}
     known = {launch.reason for launch in one.launched()}
     if compiled and len(other.graph_breaks) <= len(one.graph_breaks):
@@ -52,7 +52,7 @@ def _new_reasons(one: RankPlan, other: RankPlan, launches: Sequence[Launch]) -> 
 
 
 def _by_line(left: Pairing, reasons: set[str]) -> list[tuple[list[Launch], list[Launch]]]:
-    """What went joins what came for the same line, or else with the same op or at its place."""
+    """Group the launches that went with those that came, by line, or else by op or place."""
     groups: dict[str, tuple[list[Launch], list[Launch]]] = {}
     homes: dict[str | int, str] = {}
     for launch in left.come:
@@ -68,7 +68,7 @@ def _by_line(left: Pairing, reasons: set[str]) -> list[tuple[list[Launch], list[
 
 
 def _origin(launch: Launch, reasons: set[str]) -> str:
-    """All lines that Dynamo has left out for one of `reasons` count as one."""
+    """The key that groups a launch: its line, or its reason if that is among `reasons`."""
     if launch.reason.startswith(OF_EAGER_CODE):
         return OF_EAGER_CODE
     return launch.reason if launch.reason in reasons else text_of(launch.source)
@@ -105,7 +105,7 @@ def _line_change(gone: list[Launch], come: list[Launch], reasons: set[str]) -> C
 
 
 def _totals_of(come: list[Launch], was: Counter[str], now: Counter[str]) -> list[str]:
-    """For the ops that ran before too, or that the summary has had no room for."""
+    """A line of totals for the ops that ran before too, or that do not fit in the summary."""
     ops = [op for op in dict.fromkeys(x.ops[0] for x in come) if now[op] > was[op]]
     told = [f"{now[x]}x {x} (before: {was[x]})" for x in ops if was[x] or len(ops) > _OPS_NAMED]
     return [f"in all, the step now has {listed(told, 4 * _OPS_NAMED)}"] * bool(told)
@@ -116,7 +116,7 @@ def _calls(ops: Counter[str]) -> str:
 
 
 def _detail_changes(left: Pairing) -> Iterator[Change]:
-    """Each launch that went is set beside one of the same op and size that came."""
+    """Compare each launch that went with a new one of the same op and size."""
     come: dict[tuple[str, ...], list[Launch]] = {}
     for launch in reversed(left.come):
         come.setdefault((launch.kind, launch.size, *launch.ops), []).append(launch)
@@ -126,7 +126,7 @@ def _detail_changes(left: Pairing) -> Iterator[Change]:
 
 
 def _change_of_totals(was: list[Eager], now: list[Eager]) -> Iterator[Change]:
-    """For plans without a step, which hold only each op's totals."""
+    """The change in eager work for plans without a step, which hold only each op's totals."""
     more, less = _grown_and_shrunk(was, now)
     if not (more or less):
         return

@@ -12,7 +12,7 @@ _STRUCTURE = "the graphs themselves"
 
 
 def add_waiting(changes: Sequence[Change], shift: Shift) -> None:
-    """Share what the step has lost or won between its launches among the changes that can do so."""
+    """Share the change in the GPU's waiting time among the changes that could have caused it."""
     for kind, time in ((OVERLAP, shift.exposed), (HOST, shift.idle)):
         suspects = [x for x in changes if x.delays == kind and _direction(x) * time >= 0]
         foremost = max((x.precedence for x in suspects), default=0)
@@ -29,12 +29,12 @@ def _direction(change: Change) -> int:
 def entries_of(
     changes: Sequence[Change], scales: Scales, shift: Shift | None, is_faster: bool
 ) -> list[Change]:
-    """Of the changes of one set of ranks, which have been weighed."""
+    """Merge the weighed changes of one set of ranks into one entry for each cause."""
     groups = _by_cause(changes)
     for group in groups if is_faster else ():
         _excuse_splits(group, scales)
     entries = [_merged(group, scales) for group in groups]
-    # Where launches have moved between graphs that run unequally often, only the whole tells.
+    # If launches moved between graphs that run unequally often, only the step's total is right.
     if shift and not any(x.rule == "recompile" and not x.reshapes_graphs for x in changes):
         for entry in (x for x in entries if x.reshapes_graphs):
             entry.cost = shift.busy - sum(x.cost for x in entries if x is not entry)
@@ -43,7 +43,7 @@ def entries_of(
 
 
 def ranked(entries: Sequence[Change]) -> list[Change]:
-    """The worst first. What has only followed, as a higher peak has, comes after its cause."""
+    """Sort the worst first. A mere consequence, such as a higher peak, follows its cause."""
 
     def key(entry: Change) -> tuple[int, bool, bool, float]:
         time = entry.cost + entry.waiting
@@ -83,7 +83,7 @@ def _tokens(change: Change, is_recut: bool) -> Iterator[Hashable]:
 
 
 def _excuse_splits(changes: list[Change], scales: Scales) -> None:
-    """An edit that is clearly a gain may take more kernels, as the scales of fp8 do."""
+    """Excuse the splits of an edit that is clearly a gain, such as the kernels for fp8 scales."""
     splits = [x for x in changes if x.rule == "split" and any(map(_is_edit, x.causes))]
     if splits and scales.of_launches(*_all_launches(changes))[0] == -1:
         for change in splits:
@@ -114,7 +114,7 @@ def _merged(changes: list[Change], scales: Scales) -> Change:
         told |= own
         first = effects.get(change.summary)
         effects[change.summary] = _with_more(first, change) if first else change
-    # Once the graphs are cut in other places, it tells nothing that their launches have changed.
+    # Once the graphs are cut in other places, changes in their launches are no evidence.
     evidence = [x for x in (lead, *others) if x.is_explained or not lead.moves_launches]
     roots = [x for x in (lead, *others) if x.reshapes_graphs]
     causes = [
@@ -149,7 +149,7 @@ def _with_more(first: Change, more: Change) -> Change:
 
 
 def _distinct(causes: list[Cause]) -> list[Cause]:
-    """An edit is told once, and a bare place only where no cause has one."""
+    """Keep each edit once, and a bare place only if no other cause names a place."""
     found: dict[Hashable, Cause] = {}
     for cause in sorted(causes, key=lambda x: x.is_weak):
         found.setdefault(cause.edit or cause.text or cause, cause)
@@ -159,7 +159,7 @@ def _distinct(causes: list[Cause]) -> list[Cause]:
 
 
 def _joined(details: list[list[str]]) -> list[str]:
-    """Without what an earlier one has said. An indented line belongs to the one above it."""
+    """Join the details, dropping repeated lines. An indented line belongs to the one above it."""
     lines: list[str] = []
     said: set[str] = set()
     for own in details:
@@ -172,7 +172,7 @@ def _joined(details: list[list[str]]) -> list[str]:
 
 
 def _each_once(sides: list[list[Launch]]) -> list[Launch]:
-    """Each launch as often as the change that has it most often does."""
+    """The union of `sides`, with each launch as often as the side that has it most often."""
     times, launches = Counter[int](), {id(x): x for side in sides for x in side}
     for side in sides:
         for number, own in Counter(map(id, side)).items():

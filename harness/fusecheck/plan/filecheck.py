@@ -16,7 +16,7 @@ _DIRECTIVE = re.compile(
 _FORMS = "CHECK:, or CHECK- and one of NOT:, NEXT:, SAME:, DAG:, LABEL:, EMPTY: and COUNT-n:"
 _REGEX = re.compile(r"\{\{.*?\}\}(?!\})|\[\[\$?\w+:.*?\]\](?!\])")
 _TOKEN = re.compile(r"\\.|\(\?:|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*\]")
-# POSIX would take these for plain letters, and a CHECK-NOT with one could never fail.
+# POSIX would take these escapes for plain letters, so a CHECK-NOT with one could never fail.
 _CLASSES = {"d": "0-9", "w": "A-Za-z0-9_", "s": "[:blank:]", "t": "\t"}
 _MESSAGE_LINES = 9
 
@@ -62,7 +62,7 @@ def _in_posix_syntax(checks: str) -> str:
     if not (lines := _lines(checks)):
         raise UsageError(f"no checks given; write lines that start with {_FORMS}")
     for line in lines:
-        if not _DIRECTIVE.fullmatch(line):  # FileCheck would pass over it.
+        if not _DIRECTIVE.fullmatch(line):  # FileCheck would silently ignore this line.
             raise UsageError(f"{line!r} is not a check; start it with {_FORMS}")
     return "".join(f"{x if '{LITERAL}:' in x else _REGEX.sub(_regex, x)}\n" for x in lines)
 
@@ -72,7 +72,7 @@ def _regex(found: re.Match[str]) -> str:
 
 
 def _token(found: re.Match[str]) -> str:
-    """Python's shorthands, as POSIX spells them."""
+    """Translate one of Python's regex shorthands to POSIX."""
     token = found[0]
     if token == "(?:":
         return "("

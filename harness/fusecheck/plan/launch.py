@@ -16,7 +16,7 @@ TRAITS = ATOMICS, UNALIGNED, SYNCS, PAGEABLE, REPLAYED, NO_KERNEL
 OUTSIDE, FOR_A_GRADIENT = "it is outside torch.compile", "it stores or reduces a gradient"
 OF_EAGER_CODE = "it is the backward of eager code"
 ROUTINE_REASONS = "", OUTSIDE, FOR_A_GRADIENT
-"""Why a launch runs in eager, where Dynamo has had no part in that."""
+"""The reasons for running in eager in which Dynamo has no part."""
 
 _COPIES = {"copy", "copy_", "clone", "contiguous", "to_gpu", "to_host", "_foreach_copy_"}
 _MATMUL = re.compile(r"(^|_)((b|add|baddb)?mm|matmul|gemm|linear)(_|$)")
@@ -28,7 +28,7 @@ class Operand:
     """A tensor that a call takes."""
 
     size: str
-    """With letters for dynamic sizes: `n x 4096`."""
+    """The shape as text, with letters for dynamic sizes: `n x 4096`."""
     layout: str = ""
     """`transposed`, `channels_last` or `strided`. Empty if its last dimension is adjacent."""
     shape: list[int] = field(default_factory=list)
@@ -50,29 +50,29 @@ class Launch:
     name: str = ""
     code: str = field(default="", repr=False)
     computes: list[int] = field(default_factory=list, repr=False)
-    """Positions in `Graph.dataflow`."""
+    """The ops that it computes, as positions in `Graph.dataflow`."""
     group: list[int] | None = None
     """The ranks that take part in a collective."""
     registers: int | None = None
-    """For each thread, if the kernel was compiled with `compile_kernels`."""
+    """The registers of each thread, if the kernel was compiled with `compile_kernels`."""
     spills: int | None = None
     dtypes: list[str] | None = None
-    """Those that it reads, computes in or writes. None in a log, and in a plan of format 1."""
+    """The dtypes that it reads, computes in or writes. None in a log, and in a plan of format 1."""
     passes: int = 1
     """How often a reduction goes through its row."""
     access: list[str] = field(default_factory=list)
-    """`strided` or `transposed`, where a kernel's large accesses are."""
+    """Has `strided` or `transposed` if a kernel's large accesses are so."""
     reduce_op: str | None = None
     wait: int | None = None
     """For an asynchronous collective, the position of the first launch after its wait."""
     untouched_bytes: int = field(default=0, repr=False)
     """The rest of a buffer whose slice it writes. Older formats count that in `bytes`."""
     microseconds: float | None = None
-    """An estimate for a generated GPU kernel. A call has none."""
+    """The estimated time of a generated GPU kernel. A call has none."""
     work: dict[str, Any] | None = field(default=None, repr=False)
-    """What the estimate is made from."""
+    """The fields of the `Work` from which the time is estimated."""
     operands: list[Operand] = field(default_factory=list, repr=False)
-    """Those of a call that does not work element by element."""
+    """The tensors that a call takes, unless it works element by element."""
     arguments: dict[str, str] = field(default_factory=dict)
     """The arguments and settings that choose a library's kernel, or a template's tiles."""
     traits: list[str] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Launch:
     reason: str = field(default="", repr=False)
     """For a launch outside the graphs: the user's line, and why it was not compiled."""
     computes_addresses: bool = field(default=False, repr=False)
-    """True for an eager op whose tensors differ in shape or have gaps, and so are no vectors."""
+    """True for an eager op that cannot use vectors, since its tensors have gaps or differ."""
     peer: int | None = None
     """The rank at the other end of a send or a receive."""
 
@@ -114,7 +114,7 @@ class Launch:
             self.traits = [each for each in TRAITS if each == trait or each in self.traits]
 
     def without_arguments(self) -> "Launch":
-        """As golden format 4 and Plan format 2 hold it."""
+        """A copy with only what golden format 4 and Plan format 2 hold."""
         return replace(self, operands=[], arguments={}, traits=[], arithmetic=None)
 
     def __str__(self) -> str:

@@ -16,11 +16,11 @@ class Use(NamedTuple):
 
     op: str
     lines: tuple[str, ...]
-    """Its own line and then its callers'. Empty if they are not known."""
+    """The op's own line, and then its callers' lines. Empty if they are not known."""
 
 
 def text_of(source: str | None) -> str:
-    """A line is known by its text, since its number and its folder change for other reasons."""
+    """A line's text without its place, since numbers and folders change for other reasons."""
     found = _PLACE.match(source or "")
     return (source or "")[found.end() if found else 0 :]
 
@@ -35,7 +35,7 @@ class Lines:
     def __init__(self, rank: RankPlan) -> None:
         self.rank = rank
         self.graphs = {id(x): graph for graph in rank.graphs for x in graph.launches}
-        """By the id of a launch."""
+        """The graph of each launch, by the launch's id."""
         self.ops = Counter[tuple[str, str]]()
         """How often each line's text computes each op in a step."""
         eager = rank.step.eager_and_further() if rank.step else []
@@ -48,11 +48,11 @@ class Lines:
                 self.compiled.add(text_of(op.source))
         callers = {text_of(line) for graph in rank.graphs for line in graph.callers}
         self.texts = self.in_eager | self.compiled | callers
-        """Empty for a golden file or a log."""
+        """The text of every line with a launch. It is empty for a golden file or a log."""
         self.launches_with = Counter(op for x in (*rank.launches(), *eager) for op in x.ops)
 
     def uses(self, launches: Iterable[Launch]) -> list[Use]:
-        """An op that several kernels compute counts once."""
+        """The ops that the launches compute. An op that several kernels compute counts once."""
         found: dict[object, Use] = {}
         for number, launch in enumerate(launches):
             if (graph := self.graphs.get(id(launch))) and graph.dataflow:
@@ -63,18 +63,18 @@ class Lines:
         return list(found.values())
 
     def signature(self, launch: Launch) -> frozenset[str]:
-        """What tells it from a launch that does the same for another line."""
+        """The launch's lines, which tell it from a launch that does the same for another line."""
         return frozenset(text_of(line) for use in self.uses([launch]) for line in use.lines)
 
     def main_line(self, launches: Sequence[Launch]) -> str | None:
-        """The one with the most ops, in the largest launch that has any."""
+        """The line with the most ops in the largest launch that has any lines."""
         for launch in sorted(launches, key=lambda x: -x.bytes):
             if lines := Counter(x.lines[0] for x in self.uses([launch]) if x.lines):
                 return lines.most_common(1)[0][0]
         return next(filter(None, map(self._line_beside, launches)), None)
 
     def _line_beside(self, launch: Launch) -> str | None:
-        """An op that a pass has made has no line, but those that take its result do."""
+        """The line of an op that uses the launch's result, since ops made by a pass have none."""
         graph, own = self.graphs.get(id(launch)), set(launch.computes)
         takers = (op for op in (graph.dataflow if graph else ()) if not own.isdisjoint(op.inputs))
         return next((op.source for op in takers if op.source), None)

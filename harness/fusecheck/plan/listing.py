@@ -78,25 +78,25 @@ class Listing:
     functions: list[list[Node]] = field(default_factory=list)
     """The subgraphs that ops such as `cond` take."""
     sizes: dict[str, int] = field(default_factory=dict)
-    """An example of each dynamic size."""
+    """An example value for each dynamic size."""
     unbacked: list[str] = field(default_factory=list)
     checks: list[tuple[Size, str, Size]] = field(default_factory=list)
     """What the compiler knew about the sizes, such as `("n%4", "==", 0)`."""
     options: dict[str, bool | int | float | str | None] = field(default_factory=dict)
-    """Those of Inductor's that were not at their defaults."""
+    """The Inductor options that were not at their defaults."""
     dataflow: list[int] = field(default_factory=list)
     """The node of each op in `Graph.dataflow`."""
     ranks: int = 1
-    """How many take part in its collectives."""
+    """How many ranks take part in the graph's collectives."""
 
     def packed(self) -> str:
-        """Layers repeat, so this is a small fraction of a graph's code."""
+        """The listing as compressed text. Layers repeat, so it is far smaller than the code."""
         text = json.dumps(self, default=_filled_fields, separators=(",", ":"))
         return base64.b64encode(zlib.compress(text.encode())).decode()
 
     @classmethod
     def unpack(cls, packed: str) -> "Listing":
-        """Raises ValueError if it is damaged."""
+        """The inverse of `packed`. Raises ValueError if the text is damaged."""
         try:
             text = zlib.decompressobj().decompress(base64.b64decode(packed), _SIZE_LIMIT)
             listing = from_plain_data(json.loads(text), cls)
@@ -116,17 +116,17 @@ class Listing:
 
 
 def is_torchs_op(name: str) -> bool:
-    """Whether Inductor's graphs may hold it under its own name."""
+    """Whether `name` is one of torch's own ops, which a listing may hold by name."""
     return bool(_TORCHS_OP.fullmatch(name))
 
 
 def is_torchs_word(text: str) -> bool:
-    """Any other text may be a path or a secret."""
+    """Whether `text` is one of torch's own words. Any other may be a path or a secret."""
     return bool(_TORCHS_WORD.fullmatch(text))
 
 
 def is_plain_option(name: str, value: object) -> bool:
-    """Most options that take text name a folder or a program."""
+    """Whether an option is safe to list. Most that take text name a folder or a program."""
     if not re.fullmatch(r"[\w.]+", name):
         return False
     if isinstance(value, str):

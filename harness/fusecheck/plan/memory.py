@@ -1,4 +1,4 @@
-"""Where a peak of memory comes from, in words. These have lines, so no outline has them."""
+"""Where a peak of memory comes from, in words. They name source lines, so no outline has them."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ NOISE = 0.01
 
 
 def memories_of(ranks: Iterable[RankPlan]) -> dict[int, Memory]:
-    """For each rank whose step tells it."""
+    """The memory of each rank whose step tells it."""
     return {x.rank: x.step.memory for x in ranks if x.step and x.step.memory}
 
 
@@ -27,7 +27,7 @@ def alive_at_peak(graph: Graph, limit: int = 5) -> list[str]:
 
 
 def held_at_peak(memory: Memory, limit: int | None = 5) -> list[str]:
-    """By kind, and then by line."""
+    """Lines that say what is alive at the peak, first by kind and then by source line."""
     kinds = ", ".join(f"{megabytes(size)} {kind}" for kind, size in memory.by_kind.items())
     return [
         *[f"by kind: {kinds}"] * bool(kinds),

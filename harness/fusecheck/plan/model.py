@@ -24,7 +24,7 @@ class Op:
     callers: list[int] = field(default_factory=list, repr=False)
     """The lines that led to it, as positions in `Graph.callers`. The innermost is first."""
     dtype: str = ""
-    """Of its result."""
+    """The dtype of the op's result."""
 
 
 @dataclass
@@ -71,10 +71,10 @@ class Eager:
 
     op: str
     kind: str = "eager"
-    """Or `collective`."""
+    """`eager` or `collective`."""
     times: int = 1
     bytes: int = 0
-    """Of all the calls' arguments and results."""
+    """The bytes of all the calls' arguments and results."""
     dtypes: list[str] = field(default_factory=list)
     group: list[int] | None = None
     reduce_op: str | None = None
@@ -83,7 +83,7 @@ class Eager:
     place: str = "inside"
     """`inside` a compiled function, else `between` a step's graphs, else `outside`."""
     after: int = -1
-    """The graph that had last run before the first of them, as a position in `RankPlan.graphs`."""
+    """The graph that last ran before the first call, as a position in `RankPlan.graphs`."""
 
     def as_launch(self) -> Launch:
         """One of its calls, at their mean size."""
@@ -124,11 +124,11 @@ class Graph:
     calls: int | None = None
     """How often it ran in a step. None where that is not known, as in a log."""
     at_peak: list[LiveBuffers] = field(default_factory=list, repr=False)
-    """The largest first."""
+    """The buffers that are alive at the peak, the largest first."""
     cuda_graphs: int = 0
     """In how many pieces CUDA graphs take it."""
     not_in_cuda_graphs: str = ""
-    """Why they leave out all or some of it, where they were asked for."""
+    """Why CUDA graphs leave out all or part of the graph, if they were asked for."""
     guards: list[str] = field(default_factory=list)
     """What its dynamic sizes must satisfy, such as `n%64 == 0`."""
     is_outside_steps: bool = False
@@ -138,9 +138,9 @@ class Graph:
     examples: dict[str, int] = field(default_factory=dict)
     """The value of each dynamic size's letter, as the graph was compiled."""
     arguments: int = 0
-    """How many it takes. The host checks each before every run."""
+    """How many arguments the graph takes. The host checks each before every run."""
     copied_bytes: int = 0
-    """Of the inputs that CUDA graphs copy before a replay, since their addresses may change."""
+    """The input bytes that CUDA graphs copy before a replay, since their addresses may change."""
     tokens: list[int] = field(default_factory=list)
     """The least and the most tokens of a step that a server has compiled it for."""
     is_other_side: bool = False
@@ -190,16 +190,16 @@ class Server:
     """What one rank of an inference server tells beside its step."""
 
     engine: str
-    """Its name and version: `vllm 0.11.2`."""
+    """The engine's name and version: `vllm 0.11.2`."""
     passes: dict[str, int]
     """How often each of the engine's own passes matched, in all graphs."""
     kv_cache_bytes: int
-    """What the whole model and its largest batch leave. Below 0 if they do not fit."""
+    """The memory left after the whole model and its largest batch. Below 0 if they do not fit."""
     kv_cache_tokens: int
     batches: list[Step] = field(repr=False)
     """Decode steps of more and more requests."""
     other_sides: list[Graph] = field(default_factory=list, repr=False)
-    """The sides of graphs that only those steps run. Their positions follow the rank's graphs."""
+    """The sides of branching graphs that only `batches` run, numbered after the rank's graphs."""
 
 
 @dataclass
@@ -242,11 +242,11 @@ class RankPlan:
     eager: list[Eager] | None = field(default=None, repr=False)
     """Totals of what ran outside the graphs in the last step. None where that was not seen."""
     collectives: list[Collective] = field(default_factory=list, repr=False)
-    """In the order in which the rank started them."""
+    """The collectives, in the order in which the rank started them."""
     counts_whole_run: bool = False
     """True for a program without optimiser steps, whose counts follow the length of its run."""
     step: Step | None = field(default=None, repr=False)
-    """None in a log, and in a plan of format 1 or 2."""
+    """The whole step. It is None in a log, and in a plan of format 1 or 2."""
     server: Server | None = None
     breaks: list[Incident] = field(default_factory=list, repr=False)
     failed_guards: list[Incident] = field(default_factory=list, repr=False)
@@ -274,7 +274,7 @@ class RankPlan:
                 )
 
     def without_step(self) -> "RankPlan":
-        """As golden format 4 and Plan format 2 hold it."""
+        """A copy with only what golden format 4 and Plan format 2 hold."""
         if self.step is None:
             return self
 
@@ -293,7 +293,7 @@ class RankPlan:
         return replace(self, graphs=[*map(plain, self.graphs)], step=None)
 
     def without_details(self) -> "RankPlan":
-        """As the formats before those hold it."""
+        """A copy with only what golden format 3 and Plan format 1 hold."""
 
         def plain(x: Launch) -> Launch:
             return replace(x, bytes=x.bytes + x.untouched_bytes, **_NO_DETAILS, access=[])
@@ -308,7 +308,7 @@ class RankPlan:
         )
 
     def totals(self, per_step: bool = True) -> Totals:
-        """Each graph counts as often as it ran in a step, or else once."""
+        """The totals. With `per_step` each graph counts as often as it ran, and otherwise once."""
         counted = [(x, g.times if per_step else 1) for g in self.graphs for x in g.launches]
         return Totals(
             launches=sum(times for _, times in counted),

@@ -16,7 +16,7 @@ FURTHER = "further, in other calls or on other ranks:"
 
 
 class Ranked(Protocol):
-    """A Plan, which is built on this module."""
+    """Stands for Plan, which imports this module."""
 
     ranks: list[RankPlan]
 
@@ -161,7 +161,7 @@ def _common_part(rank: RankPlan) -> RankPlan:
 
 
 def _without_offsets(graph: Graph) -> Graph:
-    """A rank's own offset can cost an instruction, an alignment or a guard."""
+    """Drop the details that a rank's own offset can change: instructions, alignment and guards."""
     launches = [
         replace(x, arithmetic=None, traits=[trait for trait in x.traits if trait != UNALIGNED])
         for x in graph.launches
@@ -190,7 +190,7 @@ def outline(plan: Ranked, calls: bool = True, format: int = WHOLE_STEP) -> str:
 
 
 def sketch(plan: Ranked) -> str:
-    """Kinds and ops alone, which is short enough for an expectation in a test's source."""
+    """An outline of only kinds and ops, short enough for an expectation in a test's source."""
     groups: dict[str, list[int]] = {}
     for rank in plan.ranks:
         lines = []

@@ -13,7 +13,7 @@ Place = tuple[Graph, int]
 
 
 def overlap_in_graph(old: Place, new: Place) -> Iterator[Change]:
-    """Of one collective."""
+    """The change in what one collective overlaps within its graph, if there is one."""
     was, now = (graph.overlapped(at) for graph, at in (old, new))
     hidden = [(sum(x.is_matmul for x in side), bool(side)) for side in (was, now)]
     if hidden[0] != hidden[1]:
@@ -55,7 +55,7 @@ def _op(event: Event) -> str:
 
 
 def _why_exposed(op: str, old: Step, new: Step) -> Cause:
-    """Of the first call that is exposed where its counterpart was not."""
+    """Why the first call of `op` that has lost its overlap is now exposed."""
     events = [*new.in_order()]
     olds = [x for x in old.in_order() if _op(x) == op]
     news = [at for at, x in enumerate(events) if _op(x) == op]

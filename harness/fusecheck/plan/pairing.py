@@ -19,11 +19,11 @@ class Pairing:
     gone: list[Launch]
     come: list[Launch]
     places: dict[int, int]
-    """By its id, where a launch without a partner stands: the old position of the pair before."""
+    """For each unpaired launch's id, the old position of the pair that precedes it."""
 
 
 def keys_of_equals(old: Lines, new: Lines) -> list[Key]:
-    """Of several equal launches, the one without a partner should be that of the new line."""
+    """Keys that pair equal launches by their lines first, so a new line's launch is left over."""
 
     def with_lines(launch: Launch) -> Hashable:
         return launch_line(launch), (old if id(launch) in old.graphs else new).signature(launch)
@@ -32,7 +32,7 @@ def keys_of_equals(old: Lines, new: Lines) -> list[Key]:
 
 
 def pair_up(old: Sequence[Launch], new: Sequence[Launch], keys: Sequence[Key]) -> Pairing:
-    """Each key in turn pairs what those before it have left."""
+    """Pair the launches by each key in turn. A key sees only what earlier keys left unpaired."""
     partners: dict[int, int] = {}
     for key in keys:
         taken = set(partners.values())
@@ -59,7 +59,7 @@ def pair_up(old: Sequence[Launch], new: Sequence[Launch], keys: Sequence[Key]) -
 
 
 def _equal_positions(old: list[Hashable], new: list[Hashable]) -> Iterator[tuple[int, int]]:
-    """First those that have kept their order, and then those that have only moved."""
+    """Pair equal keys: first those that have kept their order, and then those that have moved."""
     gone: dict[Hashable, deque[int]] = {}
     come: list[int] = []
     for same, these, those in align(old, new):

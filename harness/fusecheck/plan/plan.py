@@ -51,7 +51,7 @@ class Plan(PlanAssertions):
     machine: Machine | None = None
     """The GPU that the step is priced for. None on the CPU, in a log and in an older plan."""
     prices: dict[str, str] = field(default_factory=dict)
-    """The user's own, as formulas by op."""
+    """The user's own prices, as formulas by op."""
     code_folder: Path | None = field(default=None, compare=False)
     """Where a failed check writes the output code."""
 
@@ -95,13 +95,16 @@ class Plan(PlanAssertions):
         return Pricer(self.machine or H100, ranks_per_node(max(1, self.world_size)), self.prices)
 
     def timelines(self) -> list[Timeline]:
-        """One for each captured rank. There are none where no GPU's step is known."""
+        """A timeline for each captured rank, or none if no GPU's step is known."""
         is_priced = self.machine or self.is_profiled
         return timelines(self.ranks, self.pricer, self.world_size) if is_priced else []
 
     @property
     def timeline(self) -> Timeline | None:
-        """That of the slowest rank. Of ranks that wait for each other, that of the busiest."""
+        """The slowest rank's timeline.
+
+        Among ranks that wait for each other, it is the busiest's.
+        """
         return slowest(self.timelines())
 
     @property
@@ -149,7 +152,7 @@ class Plan(PlanAssertions):
 
     @property
     def releases(self) -> str:
-        """Those that a golden file records it under: `2.11`, or `2.11 with vllm 0.26`."""
+        """The releases that a golden file lists it under: `2.11`, or `2.11 with vllm 0.26`."""
         name, _, version = (self.server.engine if self.server else "").partition(" ")
         return self.release + f" with {name} {release_name(version)}" * bool(name)
 
@@ -208,7 +211,7 @@ class Plan(PlanAssertions):
 
     @classmethod
     def read(cls, path: Path, pieces: Iterable[str]) -> Plan:
-        """From the text of the file at `path`."""
+        """Parse a plan from `pieces`, the text of the file at `path`."""
         try:
             data = json.loads("".join(_within_limit(pieces, path)))
             if not isinstance(data, dict):
@@ -232,7 +235,7 @@ def _within_limit(pieces: Iterable[str], path: Path) -> Iterator[str]:
 
 
 def _in_users_terms(problem: str, path: Path) -> str:
-    """msgspec says "Object missing required field `bytes` - at `$.ranks[0].graphs[1]`"."""
+    """Reword an error of msgspec's, which has the form "PROBLEM - at `$.ranks[0].graphs[1]`"."""
     what, _, where = problem.partition(" - at ")
     steps = re.findall(r"\.(\w+)(?:\[(\d+)\])?", where)
     parts = [f"{_ITEMS.get(name, name)} {int(at) + 1}" if at else repr(name) for name, at in steps]

@@ -46,7 +46,7 @@ def regroupings(left: Pairing, blame: Blame) -> Iterator[Change]:
     gone, come = without(gone, told), without(come, told)
     for olds, news in _by_place(gone, come, left.places):
         change = _replacement(olds, news, blame)
-        # What passes for a piece of another kernel may be this one, joined with that piece.
+        # A kernel that seems gone may have joined a piece of another kernel that split.
         if not news and olds[0].is_kernel:
             pieces = (x for x in topics if 2 * len(x.intersection(olds[0].ops)) > len(olds[0].ops))
             change.topic = next((topics[x] for x in pieces), change.topic)
@@ -67,7 +67,7 @@ def _traffic(old: Sequence[Launch], new: Sequence[Launch]) -> str:
 
 
 def _topic(gone: Sequence[Launch], blame: Blame) -> str:
-    """The kernels of one line are told together, since their pieces are hard to tell apart."""
+    """The topic that groups the kernels of one line, since their pieces are hard to tell apart."""
     line = blame.old.main_line([x for x in gone if x.is_kernel])
     return f"the kernels of {text_of(line)}" if line else ""
 
@@ -112,7 +112,10 @@ def _replacement(gone: list[Launch], come: list[Launch], blame: Blame) -> Change
 
 
 def _has_become_a_reduction(gone: list[Launch], come: list[Launch], blame: Blame) -> bool:
-    """A new op that walks the rows moves no more bytes, so a golden file's price can miss it."""
+    """Whether a new op has made a pointwise kernel a reduction.
+
+    That moves no more bytes, so a golden file's price can miss it.
+    """
     if [x.kind for x in (*gone, *come)] != ["pointwise", "reduction"] or not gone or not come:
         return False
     added = set(come[0].ops) - set(gone[0].ops)

@@ -11,16 +11,22 @@ from .model import Graph
 _GATHER = re.compile(r"all_?gather")
 _REDUCE = re.compile(r"reduce_?scatter|all_?reduce")
 _COPIES = ("cat", "clone", "copy", "constant_pad_nd", "inductor_force_stride_order")
-"""Put around a collective over a later dimension. They leave it next to its matmul."""
+"""These ops surround a collective over a later dimension. It still counts as next to its matmul."""
 
 
 def has_word(launch: Launch, word: str) -> bool:
-    """`attention` is in `_scaled_dot_product_flash_attention`, and `mm` is not in `bmm`."""
+    """Whether an op of the launch has `word` as a whole word.
+
+    `attention` is in `_scaled_dot_product_flash_attention`, but `mm` is not in `bmm`.
+    """
     return any(f"_{plain_name(word)}_" in f"_{plain_name(op)}_" for op in launch.ops)
 
 
 def layers(graph: Graph, marker: str) -> list[list[Launch]]:
-    """The launches from each one with `marker` up to the next. A graph with one is one layer."""
+    """Cut a graph into layers at each launch with `marker`.
+
+    With one such launch, it is one layer.
+    """
     marks = [at for at, launch in enumerate(graph.launches) if has_word(launch, marker)]
     if len(marks) == 1:
         return [graph.launches]

@@ -24,9 +24,9 @@ class Attention:
     key_heads: int
     head: int
     window: int
-    """0 if it attends to the whole context."""
+    """The size of the sliding window, or 0 if the layer attends to the whole context."""
     cache_bytes: int
-    """For each token."""
+    """The bytes of the KV cache for each token."""
     prefill_head: int = 0
     """Set for latent attention, whose prefill expands the keys to one for each head."""
 
@@ -38,12 +38,12 @@ class Experts:
     local: int
     everywhere: int
     chosen: int
-    """By each token."""
+    """The number of experts that each token chooses."""
     elements: int
     bytes: int
-    """Those of one expert's weights."""
+    """The elements and the bytes of one expert's weights."""
     shared_bytes: int
-    """Of the experts that every token goes through."""
+    """The bytes of the experts that every token goes through."""
     replicas: int
     """The data-parallel ranks whose tokens meet here."""
 
@@ -51,7 +51,7 @@ class Experts:
 @dataclass(frozen=True)
 class Layer:
     stands_for: int
-    """How many layers of the whole model are like it and were left out, itself added."""
+    """How many layers of the whole model this one stands for, itself included."""
     attention: Attention | None = None
     experts: Experts | None = None
 
@@ -60,6 +60,6 @@ class Layer:
 class Serving:
     batch: Batch
     layers: list[Layer] = field(repr=False)
-    """Those that were built, in their order."""
+    """The layers that were built, in their order."""
     schedules_ahead: bool = False
     """Whether the host prepares the next step while this one runs."""

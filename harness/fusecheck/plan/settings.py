@@ -10,20 +10,20 @@ OVERRIDES = FORCED_OPTIONS, SKIPPED_PASSES, FIXES = (
     "fusecheck.skipped_passes",
     "fusecheck.fixes",
 )
-"""They are given among Inductor's options, and win over what the user's code sets."""
+"""These keys are given among Inductor's options, and win over what the user's code sets."""
 PARAMETER, OPTION, PASS, FIX = "parameter", "option", "pass", "fix"
 ON, OFF = "on", "off"
 
 
 @dataclass(frozen=True)
 class Setting:
-    """One that differs between two plans."""
+    """A setting that differs between two plans."""
 
     kind: str
     name: str
     before: str
     after: str
-    """Python's literals where there are any. A pass or a fix is `ON` or `OFF`."""
+    """The two values, as Python literals where possible. A pass or a fix is `ON` or `OFF`."""
 
     def __str__(self) -> str:
         if self.kind in (PASS, FIX):
@@ -32,7 +32,7 @@ class Setting:
 
 
 def differing_settings(before: Plan, after: Plan) -> list[Setting]:
-    """Of the fixes, only those that have acted. Empty if a plan does not tell its settings."""
+    """The settings that differ, or none if a plan does not tell. Only fixes that acted count."""
     old, new = settings_of(before), settings_of(after)
     if old is None or new is None:
         return []
@@ -50,7 +50,7 @@ def _switched(kind: str, old: list[str], new: list[str]) -> list[Setting]:
 
 
 def settings_of(plan: Plan) -> Settings | None:
-    """Those of all its ranks together."""
+    """The settings of all of the plan's ranks together."""
     if not (ranks := [rank.settings for rank in plan.ranks if rank.settings]):
         return None
     return Settings(

@@ -55,7 +55,7 @@ class Memory:
     """The device's memory, less what its driver takes."""
     by_kind: dict[str, int] = field(default_factory=dict)
     by_line: list[Held] = field(default_factory=list, repr=False)
-    """The largest first."""
+    """What each line holds at the peak, the largest first."""
     curve: list[list[int]] = field(default_factory=list, repr=False)
     """The allocated bytes over the step, thinned out. A point has a position in the step's order,
     the number of that graph's launches that have run, and the bytes.
@@ -82,21 +82,21 @@ class Timing:
 class Profile:
     microseconds: float
     kernels: list[Timing] = field(repr=False)
-    """One for each position of the step's order."""
+    """A timing for each position of the step's order."""
 
 
 @dataclass
 class Step:
     events: list[Event] = field(repr=False)
-    """Each distinct one once."""
+    """Each distinct event, once."""
     order: list[int] = field(repr=False)
-    """Positions in `events`."""
+    """The step's sequence, as positions in `events`."""
     waits: list[list[int]] = field(default_factory=list, repr=False)
     """Pairs of positions in `order`: an event, and one on another stream that it waits for."""
     memory: Memory | None = None
-    """None on the CPU."""
+    """The step's memory, or None on the CPU."""
     found_by: str = ""
-    """`call`, `optimiser`, `marker`, `repeats` or `whole run`."""
+    """How the step was found: `call`, `optimiser`, `marker`, `repeats` or `whole run`."""
     further: list[Launch] = field(default_factory=list, repr=False)
     """The launches outside the graphs that a workload's other calls make, and this one does not."""
     left_out: list[str] = field(default_factory=list)
@@ -125,7 +125,10 @@ class Step:
 
     @classmethod
     def of(cls, events: Iterable[Event]) -> "Step":
-        """Events count as one where they have the very same launch, or the same graph."""
+        """Build a step.
+
+        Events count as one if they have the very same launch, or the same graph.
+        """
         positions: dict[tuple[object, ...], int] = {}
         step = cls([], [])
         for x in events:

@@ -23,7 +23,10 @@ def memory_changes(old: Step, new: Step) -> Iterator[Change]:
 
 
 def _memory_changes(old: Memory, new: Memory) -> Iterator[Change]:
-    """Tensors decide, since a golden file holds no more, and rounding is no program's fault."""
+    """Judge the memory by the tensors' bytes.
+
+    A golden file holds no more, and the allocator's rounding is not the program's fault.
+    """
     is_measured = old.peak_bytes and new.peak_bytes
     peaks = (x.peak_bytes if is_measured else x.tensor_bytes for x in (old, new))
     amounts = "peak memory: {} -> {}".format(*map(megabytes, peaks))
@@ -110,7 +113,7 @@ def _letters_and_ops(graphs: Sequence[Graph]) -> tuple[set[str], set[str]]:
 
 
 def _cuda_graphs(graphs: Sequence[Graph]) -> tuple[bool, int, bool]:
-    """Whether they take all of the graphs, in how many pieces, and whether they leave any out."""
+    """Whether CUDA graphs take all graphs, in how many pieces, and whether they leave any out."""
     pieces = [graph.cuda_graphs for graph in graphs]
     return all(pieces), sum(pieces), any(graph.not_in_cuda_graphs for graph in graphs)
 

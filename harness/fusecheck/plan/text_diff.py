@@ -6,7 +6,7 @@ _LINES = 30
 
 
 def short_diff(before: str, after: str) -> str:
-    """Each change between its neighbours. One that recurs, as in every layer, is shown once."""
+    """A diff with one line of context. A change that recurs, as in every layer, is shown once."""
     old, new = before.splitlines(), after.splitlines()
     places: dict[tuple[str, ...], list[slice]] = {}
     for same, olds, news in align(old, new):

@@ -24,9 +24,9 @@ PARTLY_UNSEEN = "the step is partly unseen"
 @dataclass
 class Judgement:
     changes: list[Change]
-    """The worst first. Those with one cause are one, with the others as its effects."""
+    """The changes, the worst first. Those with one cause are merged into one and its effects."""
     sign: int | None
-    """Of the change in the step's time. None if the plans cannot tell it."""
+    """The sign of the change in the step's time, or None if the plans cannot tell it."""
     sizes: str = ""
     """`SIZES_ALONE` or `OTHER_SIZES`, if the inputs differ."""
     is_exact: bool = True
@@ -46,7 +46,7 @@ def judge(
     world_size: int = 0,
     exact: bool = True,
 ) -> Judgement:
-    """Unless `exact`, launches are told apart by their kinds alone."""
+    """Compare two plans' ranks. Unless `exact`, launches are told apart by their kinds alone."""
     pairs = [_comparable(*pair) for pair in _paired_ranks(before, after)]
     scales = Scales(pairs, pricers, world_size, exact)
     sizes = _sizes(pairs)
@@ -95,7 +95,7 @@ def judge(
 
 
 def _weigh(change: Change, scales: Scales, step: int | None, sizes: str, has_times: bool) -> None:
-    """Settle its cost and its verdict."""
+    """Set the cost and the verdict of a change."""
     own, cost = scales.of_launches(change.before, change.after)
     change.cost, change.is_rough = cost, not scales.is_full
     change.is_priced = bool(change.before or change.after or change.waiting) and (
@@ -130,7 +130,7 @@ def _paired_ranks(before: Sequence[RankPlan], after: Sequence[RankPlan]) -> Iter
 
 
 def _comparable(old: RankPlan, new: RankPlan) -> Pair:
-    """Without a step, only what both have seen of their eager work and their calls counts."""
+    """Reduce two ranks to what both tell. Without a step, that limits eager work and calls."""
     old, new = comparable(old, new)
     if old.step and new.step:
         return old, new
@@ -150,7 +150,10 @@ def _comparable(old: RankPlan, new: RankPlan) -> Pair:
 
 
 def _folded(pairs: Sequence[Pair], exact: bool) -> dict[int, list[Change]]:
-    """Ranks that changed alike are told once, under the first. So are the layers of one."""
+    """The changes of each group of ranks that changed alike, under the group's first rank.
+
+    Equal changes within a rank, as in every layer, are folded into one.
+    """
     groups: dict[tuple[str, str], tuple[Pair, list[int]]] = {}
     for pair in pairs:
         groups.setdefault((rank_outline(pair[0]), rank_outline(pair[1])), (pair, []))[1].append(
@@ -172,7 +175,7 @@ def _folded(pairs: Sequence[Pair], exact: bool) -> dict[int, list[Change]]:
 
 
 def _sizes(pairs: Sequence[Pair]) -> str:
-    """Whether any rank's inputs have other sizes, and whether that is all on every rank."""
+    """`OTHER_SIZES` if the inputs' sizes differ, `SIZES_ALONE` if nothing else does, or empty."""
     if not any(_is_resized(*pair) for pair in pairs):
         return ""
     # Unless both sides have a step, they may tell their launches in different ways.
@@ -209,7 +212,7 @@ def _is_resized(old: RankPlan, new: RankPlan) -> bool:
 
 
 def _work(rank: RankPlan) -> tuple[object, ...]:
-    """All that other sizes leave as it is. They may group the kernels' ops in another way."""
+    """What stays the same when only sizes change. Sizes may regroup the kernels' ops."""
     launches = _launches(rank)
     calls = Counter(
         (*x.ops, *(x.dtypes or ()), *switches_of(x))

@@ -18,7 +18,7 @@ from .step import Event, Step
 
 Pair = tuple[RankPlan, RankPlan]
 _HOST_ERROR, _NOTICED, _CLEARLY_SLOWER = 0.3, 0.005, 0.05
-"""The last two are shares of the step."""
+"""`_NOTICED` and `_CLEARLY_SLOWER` are shares of the step's time."""
 _ANY_LAUNCH = Price(2, EAGER)
 
 
@@ -29,7 +29,10 @@ class _Difference:
 
     @property
     def sign(self) -> int:
-        """A gate leans to caution: a loss needs only half the margin of a gain."""
+        """1 for a loss, -1 for a gain, else 0.
+
+        To be cautious, a loss needs only half the margin.
+        """
         return int(self.microseconds > self.error / 2) - int(self.microseconds < -self.error)
 
 
@@ -38,9 +41,9 @@ class Shift:
     """By how many microseconds one rank's step has grown. The three parts add up to that."""
 
     busy: float
-    """The sum of its launches."""
+    """The growth in the sum of the launches' times."""
     exposed: float
-    """What no longer runs beside something else."""
+    """The growth in the time that no longer overlaps other work."""
     idle: float
 
 
@@ -59,7 +62,7 @@ class Scales:
         self._pairs = pairs if self.is_full else [_filled_in(*pair) for pair in pairs]
         self._world_size, self._machine = world_size, pricers[1].machine
         self.shifts: dict[int, Shift] = {}
-        """By rank, once the step has been weighed. They are from the first way."""
+        """Each rank's shift by the first way of pricing, once the step has been weighed."""
         self.ratios: list[float] = []
         """For each way, the new step's time over the old one's. Empty if other calls count too."""
         graphs = [graph for pair in self._pairs for rank in pair for graph in rank.graphs]
@@ -96,7 +99,10 @@ class Scales:
         return [(x, price_of(x, self._examples.get(id(x), NO_SIZES), NO_SIZES)) for x in launches]
 
     def _step_sign(self, *price_of: PriceOf) -> int:
-        """The step's time decides. Where that is level, the GPU's does, and then the host's."""
+        """Compare the step's time.
+
+        If that is level, compare the GPU's time, and then the host's.
+        """
         host, machine = fitted()["host"], self._machine
         # A respelling can add a view, which must not decide anything.
         host_ops = [min(x.step.host_ops if x.step else 0 for x in pair) for pair in self._pairs]
@@ -130,7 +136,8 @@ class Scales:
         gpu = _Difference(now_alone - was_alone, sum(errors) + NOISE)
         outweighs = abs(gpu.microseconds) > abs(wall.microseconds) * len(olds)
         if gpu.sign == -wall.sign and outweighs and wall.microseconds < _CLEARLY_SLOWER * was:
-            return max(0, gpu.sign)  # The host hides it here, but would not in a larger step.
+            # The host hides the GPU's change here, but would not in a larger step.
+            return max(0, gpu.sign)
         is_gpu_level = abs(gpu.microseconds) <= host["gap"] or gpu.microseconds * on_host > 0
         by_host = _Difference(on_host, 0.9 * host["kernel"]).sign * is_gpu_level
         return wall.sign or gpu.sign or by_host
@@ -159,7 +166,10 @@ def agreed(signs: Iterable[int]) -> int | None:
 def _difference(
     old: Iterable[tuple[Launch, Price]], new: Iterable[tuple[Launch, Price]]
 ) -> _Difference:
-    """The errors of launches with the same ops and size cancel. The others are independent."""
+    """The change in time and its error.
+
+    The errors of launches with the same ops and size cancel, and the others are independent.
+    """
     totals: dict[Hashable, list[float]] = {}
     for side, priced in enumerate((old, new)):
         for launch, price in priced:
@@ -172,12 +182,12 @@ def _difference(
 
 
 def _at_once(queue: Sequence[Queued]) -> list[Queued]:
-    """As a host would issue it that takes no time."""
+    """The queue as an infinitely fast host would issue it."""
     return [Queued(x.launch, x.price, x.stream, 0, x.is_replayed, x.waits) for x in queue]
 
 
 def _lacks_work(*ranks: RankPlan) -> bool:
-    """Whether one is from a golden file or an older release, or alone lacks estimates."""
+    """Whether a rank is from a golden file or an older release, or alone lacks estimates."""
     has_work = {any(x.work for x in rank.launches()) for rank in ranks if any(rank.launches())}
     is_generated = all(any(x.is_kernel for x in rank.launches()) for rank in ranks)
     return not all(x.step and x.step.found_by for x in ranks) or (
@@ -186,7 +196,7 @@ def _lacks_work(*ranks: RankPlan) -> bool:
 
 
 def _filled_in(old: RankPlan, new: RankPlan) -> Pair:
-    """`old` takes from `new` what no golden file holds."""
+    """Fill `old` in from `new` with what no golden file holds."""
     examples = {letter: size for graph in new.graphs for letter, size in graph.examples.items()}
     news = [graph for graph in new.graphs if not graph.is_outside_steps]
 
@@ -218,7 +228,7 @@ def _by_lines(pricer: Pricer) -> PriceOf:
 
 
 def _borrowing(pricer: Pricer, pairs: Sequence[Pair]) -> PriceOf:
-    """A launch gets the price of one with the same line that tells more."""
+    """A pricing in which a launch borrows the price of a fuller one with the same outline line."""
     fullest: dict[str, Launch] = {}
     for rank in (rank for pair in pairs for rank in pair):
         for launch in (*rank.launches(), *(rank.step.eager_launches() if rank.step else ())):
@@ -243,7 +253,7 @@ def _all_of(rank: RankPlan, host_ops: int, has_waits: bool) -> Step:
 def _events(rank: RankPlan, has_waits: bool) -> Iterator[Event]:
     if rank.step and has_waits:
         yield from rank.step.in_order()
-    elif rank.step:  # What nothing runs beside might as well be on the default stream.
+    elif rank.step:  # A launch that overlaps nothing might as well be on the default stream.
         for x in rank.step.in_order():
             yield Event(x.launch, x.graph, x.stream * x.overlapped)
     else:

@@ -25,7 +25,7 @@ class Block:
 
 
 class Allocator:
-    """Where a real one would run out of memory, this one goes on, and reserves too much."""
+    """A caching allocator that never runs out of memory, but goes on to reserve too much."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.allocated, self.reserved = capacity, 0, 0
@@ -38,7 +38,10 @@ class Allocator:
 
     @property
     def is_overdrawn(self) -> bool:
-        """An expandable segment can give back the pages of any gap, so only its blocks count."""
+        """Whether a real GPU would be full.
+
+        Expandable segments give gaps back, so only blocks count.
+        """
         return (self.allocated if self._expands else self.reserved) > self.capacity
 
     def allocate(self, size: int, stream: Hashable) -> Block:

@@ -35,7 +35,7 @@ class Buffers:
     gathered: frozenset[str]
     """The results of collectives."""
     launches: Mapping[int, Launch]
-    """By their positions among the code's calls."""
+    """The launches, by their positions among the code's calls."""
 
     def __post_init__(self) -> None:
         self._history_at = functools.lru_cache(_SIZES_KEPT)(self._read_history)
@@ -44,7 +44,7 @@ class Buffers:
         return self._history_at(self._sizes_among(inputs))
 
     def other_sizes(self, inputs: Sequence[Any]) -> dict[str, int]:
-        """By their letters, the sizes among `inputs` that are not the examples."""
+        """The sizes among `inputs` that differ from the examples, by their letters."""
         sizes = (x for x in self._sizes_among(inputs) if x[0] in self.letters)
         return {self.letters[name]: n for name, n in sizes if n != self.examples.get(name)}
 
@@ -63,7 +63,7 @@ class Buffers:
 
 @dataclass
 class GraphRun:
-    """Made before the graph runs, since it lets go of its inputs."""
+    """One run's memory. It is created before the graph runs, since the graph frees its inputs."""
 
     buffers: Buffers
     history: History
@@ -76,7 +76,7 @@ class GraphRun:
         stream: Hashable,
         use_workspace: Callable[[Launch], None],
     ) -> None:
-        """`outputs` has each returned tensor on a GPU, and None for anything else."""
+        """Book the run in `ledger`. `outputs` has each returned GPU tensor, and else None."""
         dead, uses = Counter(ledger.take_dead()), Counter(self.inputs)
         inputs = dict(enumerate(self.inputs))
         made: dict[int, Buffer] = {}

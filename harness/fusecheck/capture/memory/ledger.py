@@ -25,7 +25,7 @@ class Buffer:
     number: int
     source: str | None
     kind: str = ""
-    """Set where the buffer's use tells it. Otherwise its lifetime does."""
+    """The kind of memory, where its use tells it. If empty, the buffer's lifetime decides."""
     is_lasting: bool = False
     """True if a steady step finds it there, although it was made or first seen in this one."""
     allocation: "Allocation | None" = None
@@ -36,7 +36,7 @@ class Buffer:
     """Whether a launch made it from other tensors on the GPU."""
     holders: int = 0
     released_at: int | None = None
-    """The number of launches that had been made by then."""
+    """The number of launches that had been made when the buffer was released."""
     collective: int | None = None
     """The launch of the asynchronous collective that uses it, until that is waited for."""
 
@@ -77,11 +77,11 @@ class _Holder(weakref.ref[Any]):
 class Ledger:
     on_movement: Callable[[Movement], None]
     allocator: Allocator | None = None
-    """None until a tensor is on a GPU."""
+    """The allocator, which is None until a tensor is on a GPU."""
     live: set[Allocation] = field(default_factory=set)
     peak_allocated: int = 0
     peak_reserved: int = 0
-    """Since the program last reset them."""
+    """The two peaks count from the program's last reset of them."""
     launches: int = 0
     is_in_backward: bool = False
     """Whether the latest launch was part of a backward."""
@@ -113,7 +113,7 @@ class Ledger:
         return buffer
 
     def bind(self, storage: Any, buffer: Buffer) -> int:
-        """The buffer lives at least as long as the storage, whose size is returned."""
+        """Keep the buffer alive at least as long as the storage, and return the storage's size."""
         # The callback is native code, since Dynamo would try to compile a Python function.
         holder = self._holders[id(storage)] = _Holder(storage, self._dead.append)
         holder.buffer, holder.key, holder.size = buffer, id(storage), number_for(storage.nbytes())
@@ -145,7 +145,7 @@ class Ledger:
         buffer.allocation, buffer.released_at = None, self.launches
 
     def take_dead(self) -> list[Buffer]:
-        """One for each storage that has died. The caller must `let_go` of each."""
+        """The buffer of each storage that has died. The caller must `let_go` of each."""
         dead = [self._dead.popleft() for _ in range(len(self._dead))]
         for holder in dead:
             if self._holders.get(holder.key) is holder:

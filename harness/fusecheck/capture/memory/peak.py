@@ -16,13 +16,14 @@ def memory_of(
     at_end: Collection[Allocation],
     capacity: int,
 ) -> Memory | None:
-    """Each movement comes with whether it counts, and `positions` has how many events precede it.
+    """Work out a step's memory from its movements.
 
+    Each movement comes with whether it counts, and `positions` has how many events precede it.
     `at_end` is what is alive after the last.
     """
     made = {x.allocation for x, _ in movements if not x.is_free}
     at_start = {*at_end, *(x.allocation for x, _ in movements)} - made
-    # A steady step would find these there, as it does the optimiser's state.
+    # A steady step would find lasting buffers, such as the optimiser's state, there already.
     late = {allocation for allocation in made if allocation.buffer.is_lasting}
     blocks, tensors = sum(x.block_size for x in late), sum(map(_tensor_bytes, late))
     peak, peak_at = sum(x.block_size for x in at_start) + blocks, 0
@@ -55,7 +56,7 @@ def memory_of(
 
 
 def _thinned(curve: list[list[int]]) -> list[list[int]]:
-    """Each stretch keeps its lowest and its highest point, so the peak stays."""
+    """Thin a curve out. Each stretch keeps its lowest and highest point, so the peak stays."""
     length, kept = len(curve) // _STRETCHES_OF_A_CURVE + 1, {0, len(curve) - 1}
     for start in range(0, len(curve), length):
         stretch = range(start, min(start + length, len(curve)))

@@ -10,17 +10,17 @@ from ..arguments import VECTOR_BYTES
 
 _MIB = 1 << 20
 _THREADS, _TALL = 128, 1024
-"""Of a block that sums columns, and the rows from which several blocks share one."""
+"""The threads of a block that sums columns, and the height from which blocks share a column."""
 _FEW_INDICES = 3072
-"""Up to so many, an embedding's backward needs no sort and no partial sums."""
+"""Up to this many indices, an embedding's backward needs no sort and no partial sums."""
 _NEED_ROWS = dict.fromkeys(("native_layer_norm", "native_layer_norm_backward", "_softmax"), 0)
 _NEED_ROWS |= {"_log_softmax": 0, "_softmax_backward_data": 1, "logsumexp": 1, "mse_loss": 1}
 _NEED_ROWS |= {"binary_cross_entropy_with_logits": 2}
-"""These copy an operand whose rows are not adjacent, and make so many temporaries of its size."""
+"""These ops copy an operand that is not contiguous, and make this many temporaries of its size."""
 
 
 def kept_by_cublas() -> int:
-    """For each thread and stream that has run a matmul."""
+    """The bytes that cuBLAS keeps for each thread and stream that has run a matmul."""
     major, _ = torch.cuda.get_device_capability()
     return 32 * _MIB if major >= 9 else 8 * _MIB + (128 << 10)
 
@@ -48,7 +48,7 @@ def taken_by(launch: Launch) -> int:
 
 
 def _column_sums(shape: list[int], dims: str) -> int:
-    """As for a bias's gradient. Blocks share a tall column, and each has its own scratch."""
+    """The scratch of a sum down columns, as for a bias's gradient. Blocks share a tall column."""
     leading = dims.count(",") + 1
     if dims != ",".join(map(str, range(leading))) or leading >= len(shape):
         return 0
@@ -63,14 +63,14 @@ def _column_sums(shape: list[int], dims: str) -> int:
 
 
 def _attention_backward(queries: Operand, keys: Operand, values: Operand) -> int:
-    """The queries' gradient is summed in float32. Shared keys get one for each head at first."""
+    """The scratch for the queries' float32 gradient, and for each head's of any shared keys."""
     sharing = queries.shape[1] // max(1, keys.shape[1])
     copies = sharing * (_bytes(keys) + _bytes(values)) if sharing > 1 else 0
     return 4 * math.prod(queries.shape) + copies
 
 
 def _convolution(launch: Launch) -> int:
-    """Tensor cores take channels that come last, in whole vectors. cuDNN copies all others."""
+    """The bytes that cuDNN copies, since tensor cores need channels last and in whole vectors."""
     is_forward = launch.ops[0] == "convolution"
     images, weights = launch.operands[not is_forward :][:2]
     is_matmul = set(weights.shape[2:]) == {1} and "stride" not in launch.arguments

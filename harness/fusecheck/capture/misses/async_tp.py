@@ -19,10 +19,11 @@ _NODES_SEARCHED = 64
 
 
 def obstacle(first: Any, second: Any) -> str | None:
-    """The arguments are the FX nodes of a producer and its consumer."""
+    """Why async TP left an all-gather apart, given the FX nodes of a producer and its consumer."""
     if not config._micro_pipeline_tp or first is None:
         return None
-    from ...scheduler.repairs.ordering import gathers  # Spares other runs the import of the pass.
+    # Importing here spares other runs the import of the pass.
+    from ...scheduler.repairs.ordering import gathers
 
     gathered = next(filter(gathers.is_gathered, (first, *first.users)), None)
     if gathered is None:
@@ -45,7 +46,7 @@ def obstacle(first: Any, second: Any) -> str | None:
 
 
 def before_scatter(scatter: Any) -> str | None:
-    """The argument is the FX node of a collective that consumes a result."""
+    """Why async TP left a reduce-scatter apart from its matmul, given the collective's FX node."""
     wanted = torch.ops._c10d_functional.reduce_scatter_tensor.default
     if not config._micro_pipeline_tp or scatter is None or scatter.target is not wanted:
         return None
@@ -59,7 +60,7 @@ def before_scatter(scatter: Any) -> str | None:
 
 
 def _path_to_matmul(start: Any, neighbours: Callable[[Any], Iterable[Any]]) -> list[Any]:
-    """The shortest one, with both its ends, that leads only through ops over elements and views."""
+    """The shortest path from `start` to a matmul through pointwise ops and views, ends included."""
     paths, seen = deque([[start]]), {start}
     while paths and len(seen) < _NODES_SEARCHED:
         path = paths.popleft()

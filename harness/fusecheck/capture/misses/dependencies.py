@@ -91,7 +91,7 @@ class Dependencies:
         self._ancestors_via_call.append(via_call)
 
     def _writes(self, scheduler: Any, name: str) -> Iterator[Use]:
-        """The launches behind a buffer, through what launches nothing: a wait, a `cat`, a tuple."""
+        """Yield a buffer's writes, looking through what launches nothing, as a wait does."""
         node = getattr(scheduler.name_to_buf.get(name), "defining_op", None)
         if node is None or runs_subgraphs(node.node):
             return

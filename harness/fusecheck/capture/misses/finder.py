@@ -18,7 +18,7 @@ from .refusals import RefusalLog
 from .verdicts import Classifier, Verdict
 
 _NO_TENSOR = "object"
-"""Such as the result of `item()`, which its users do not read from memory."""
+"""Names a value that is no tensor, such as the result of `item()`, and is not read from memory."""
 
 
 def find_misses(
@@ -28,7 +28,7 @@ def find_misses(
     refusals: RefusalLog,
     last_ops: Mapping[Any, int],
 ) -> list[Missed]:
-    """`last_ops` has the place in the dataflow of the op that each scheduler node stores."""
+    """Find a graph's misses. `last_ops` has the dataflow position of each node's stored op."""
     return list(_Finder(graph, steps, sizes, refusals, last_ops).misses())
 
 

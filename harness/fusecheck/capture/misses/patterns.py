@@ -52,12 +52,12 @@ class Pattern:
 
     @property
     def footprint(self) -> tuple[Loop, ...]:
-        """Equal for patterns that visit the same elements, in any order."""
+        """A form of the loops that is equal for patterns with the same elements in any order."""
         return _merged(sorted(self.moving, key=lambda loop: abs(loop[1])))
 
     @property
     def by_rows(self) -> tuple[Loop, ...]:
-        """Without an innermost broadcast, which a reduction can serve from a register."""
+        """The loops without an innermost broadcast, which a reduction can serve from a register."""
         return self.loops[1:] if self.loops and self.loops[0][1] == 0 else self.loops
 
     def share_within(self, other: "Pattern") -> float:
@@ -81,7 +81,7 @@ class Pattern:
 def pattern_of(
     index: sympy.Expr, variables: tuple[sympy.Symbol, ...], lengths: tuple[int, ...]
 ) -> Pattern | None:
-    """None if no nest of strided loops gives these addresses."""
+    """The pattern of `index`, or None if no nest of strided loops gives its addresses."""
     try:
         formula = _compiled(sympy.sympify(index), variables)
 

@@ -24,7 +24,7 @@ class RefusalLog:
             self._last[_pair(why)] = reason, args
 
     def between(self, first: Any, second: Any) -> str | None:
-        """What was said about the fused nodes that hold these nodes, or None if it never asked."""
+        """Inductor's last reason not to fuse the nodes that hold these two, or None."""
         for one in _holders(first):
             for other in _holders(second):
                 if said := self._last.get(frozenset((one, other))):

@@ -54,7 +54,7 @@ class Classifier:
         )
 
     def verdict(self, uses: Uses, as_consumer: Verdict | None = None) -> Verdict:
-        """`uses` pair the accesses of two launches to the buffers in question.
+        """Explain why two launches are apart. `uses` pair their accesses to the same buffers.
 
         `as_consumer` is the verdict on two readers of which one also consumes the other's result.
         """
@@ -203,7 +203,7 @@ class Classifier:
         return rows, length
 
     def _loops_mismatch(self, uses: tuple[Use, Use]) -> Verdict | None:
-        """The accesses agree. Do the kernels' loops?"""
+        """Compare the two kernels' loops, once their accesses are known to agree."""
         one, other = map(self._rows, uses)
         if one == other:
             return None
@@ -217,7 +217,7 @@ class Classifier:
         return self._broadcast(uses, elements, math.prod(one), math.prod(other))
 
     def _refusal(self, uses: tuple[Use, Use]) -> Verdict:
-        """At the example sizes the two could fuse, so Inductor's own words must tell why not."""
+        """Explain by Inductor's own words a pair that could fuse at the example sizes."""
         asked = self._refusals.between(uses[0].node, uses[1].node)
         said = asked or ""
         no_match = "no shared data" in said or "deps did not match" in said
@@ -278,7 +278,7 @@ def _verdict(category: str, reason: str, uses: tuple[Use, Use]) -> Verdict:
 
 
 def _scatters(use: Use) -> bool:
-    """Whether its node writes the buffer of `use` at indices that come from data."""
+    """Whether the node of `use` writes its buffer at indices that come from data."""
     indirect = any(
         isinstance(dep, MemoryDep) and dep.is_indirect() for dep in use.node.read_writes.writes
     )

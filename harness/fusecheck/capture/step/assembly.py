@@ -16,7 +16,7 @@ def step_of(tape: Tape, start: int, end: int, found_by: str) -> Step:
     """`start` and `end` are positions on the tape."""
     entries = tape.entries[max(0, start - tape.first) : max(0, end - tape.first)]
     launched = [x for x in entries if isinstance(x.what, Ran)]
-    # Some programs train in evaluation mode, and then it tells nothing.
+    # Some programs train in evaluation mode, and then the mode tells nothing.
     has_modes = found_by == "optimiser" and not any(
         x.is_evaluation and isinstance(x.what, Ran) and x.what.is_in_backward for x in launched
     )
@@ -40,7 +40,7 @@ def step_of(tape: Tape, start: int, end: int, found_by: str) -> Step:
 
 
 def _inputs(runs: Sequence[Ran]) -> Inputs:
-    """What a step fills for itself, such as a mask or the first gradient, counts too."""
+    """Count a step's inputs. A tensor that it only fills, such as a mask, counts too."""
     elements = [x.size // x.width for x in {buffer for run in runs for buffer in run.inputs}]
     return Inputs(sum(size > 1 for size in elements), sum(size for size in elements if size > 1))
 

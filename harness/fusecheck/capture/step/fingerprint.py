@@ -27,6 +27,9 @@ class Fingerprint:
             self.add(launch_line(what))
 
     def runs_if_comparable(self, compiled: Iterable[Graph]) -> int | None:
-        """A backend may cut each of Dynamo's graphs into several, or compile nothing of one."""
+        """The graph runs, or None unless the compiled forwards match Dynamo's graphs one to one.
+
+        A backend may cut each of Dynamo's graphs into several, or compile nothing of one.
+        """
         forwards = sum(graph.phase != "backward" for graph in compiled)
         return self.graph_runs if forwards in (0, self.traced) else None

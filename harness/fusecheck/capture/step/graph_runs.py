@@ -21,7 +21,7 @@ def run_graph(
     inputs: list[Any],
     run: Callable[[], Any],
 ) -> Any:
-    """`run` empties `inputs`, and no reference to one may outlive that."""
+    """Run a graph and record it. `run` empties `inputs`, and no reference may outlive that."""
     tape, stream = watch.tape, current_stream()
     if "cuda" in compiled.device_types:
         watch.note_gpu()
@@ -45,7 +45,7 @@ def run_graph(
 
 
 def _copy_unaligned(watch: EagerWatch, tensors: Sequence[Any]) -> None:
-    """A graph that was compiled for an aligned input copies one that is not."""
+    """Record the copies that a graph compiled for aligned inputs makes of unaligned ones."""
     for tensor in filter(ops.is_dense, tensors):
         offset = tensor.storage_offset()
         if tensor.is_cuda and type(offset) is int and offset * tensor.element_size() % VECTOR_BYTES:

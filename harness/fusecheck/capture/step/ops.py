@@ -49,7 +49,7 @@ def launches(func: Any, args: Any, result: Any) -> bool:
 
 
 def is_composite(func: Any, args: Any) -> bool:
-    """In inference mode an op such as `linear` arrives whole, and not as the ops that it calls."""
+    """Whether an op such as `linear` has arrived whole, as in inference mode, and not in parts."""
     first = next(leaves(args), None) if _has_only_parts(func) else None
     return isinstance(first, torch.Tensor) and first.is_cuda and is_dense(first)
 
@@ -108,7 +108,7 @@ def plain_launch(kind: str, name: str, tensors: Sequence[torch.Tensor]) -> Launc
 
 
 def add_operands(launch: Launch, tensors: Sequence[torch.Tensor], are_listed: bool) -> None:
-    """Of an op that works element by element, only the layouts that slow it are told."""
+    """Add a launch's operands. An elementwise op gets only the layouts that slow it down."""
     layouts: dict[tuple[int, ...], set[str]] = {}
     for tensor in (x for x in tensors if is_dense(x) and x.dim()):
         shape, strides = _numbers(tensor.shape), _numbers(tensor.stride())
@@ -158,9 +158,10 @@ def describe(
         if launch.group:
             add_operands(launch, given * launch.is_matmul, are_listed=True)
             launch.peer = _peer(launch.group, func, args)
-            launch.name = func.name() * (func.namespace == "vllm")  # It has kernels of its own.
+            # vLLM's collectives have kernels of their own.
+            launch.name = func.name() * (func.namespace == "vllm")
             return launch
-        launch.kind = "eager"  # Such as FSDP's copy into the buffer of an all-gather.
+        launch.kind = "eager"  # It has no group, like FSDP's copy into the buffer of an all-gather.
     is_elementwise = torch.Tag.pointwise in tags or name in _COPIES or "_like" in name
     are_listed = not (is_elementwise or takes_list)
     add_operands(launch, given if are_listed else [*given, *made], are_listed)
@@ -208,7 +209,7 @@ def _is_pinned(tensor: torch.Tensor) -> bool:
 
 
 def results_on_a_gpu(name: str, args: Any, results: list[Any]) -> list[Any]:
-    """On fake tensors, cuDNN's attention returns its row sums even where they are not asked for."""
+    """Drop the row sums that cuDNN's attention returns on fake tensors even if not asked to."""
     has_spare = name == "_scaled_dot_product_cudnn_attention" and not args[4]
     return [results[0], *results[2:]] if has_spare else results
 

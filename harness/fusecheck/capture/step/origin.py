@@ -25,7 +25,7 @@ class Origin:
     source: str | None = None
     reason: str = ""
     place: str = "outside"
-    """Or `inside` a compiled function."""
+    """`inside` or `outside` a compiled function."""
     is_in_module: bool = False
     is_data_parallel: bool = False
     """Whether DDP or FSDP asks for it, and not a module that they wrap."""

@@ -16,10 +16,10 @@ from .tape import Ran, Tape
 class Repeat:
     start: int
     end: int
-    """The positions on the tape of the last whole one."""
+    """`start` and `end` are the tape positions of the last whole repeat."""
     times: int
     weight_bytes: int
-    """Those of the weights that each of them reads."""
+    """The bytes of the weights that each repeat reads."""
 
 
 def last_repeat(tape: Tape) -> Repeat | None:

@@ -19,7 +19,7 @@ Seen = Callable[..., None]
 
 
 def watch_runtime(patches: Patches, watch: EagerWatch) -> None:
-    """On a described GPU, the stand-ins must be in place already."""
+    """Patch the runtime's calls. On a described GPU, the stand-ins must be in place already."""
     tape, observe = watch.tape, functools.partial(_observe, patches, watch)
 
     def stream_of(stream: Any) -> int:
@@ -65,7 +65,7 @@ def watch_runtime(patches: Patches, watch: EagerWatch) -> None:
 
 
 def _watch_cuda_graphs(observe: Callable[..., None], watch: EagerWatch) -> None:
-    """Those of the program. Inductor records its own while the watch is paused."""
+    """Watch the program's CUDA graphs. Inductor records its own while the watch is paused."""
     tape = watch.tape
 
     def begin(graph: Any, *_: Any, **__: Any) -> None:
@@ -98,7 +98,8 @@ def watch_triton(patches: Patches, watch: EagerWatch) -> None:
             for name, value in sorted(named.items())
             if name in fixed and isinstance(value, int)
         }
-        if not (callable(grid := named.get("grid")) and is_autotuned):  # That follows a timing.
+        # The grid of an autotuned kernel follows a timing, so it is left out.
+        if not (callable(grid := named.get("grid")) and is_autotuned):
             defaults = {x.name: x.default for x in kernel.params if x.has_default}
             grid = grid(defaults | named) if callable(grid) else grid
             launch.arguments["grid"] = ",".join(str(number_for(size)) for size in grid or ())

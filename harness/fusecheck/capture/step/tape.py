@@ -25,17 +25,17 @@ class Ran:
     number: int
     stream: Hashable
     waits_for: tuple[int, ...]
-    """The numbers of launches on other streams."""
+    """The numbers of the launches on other streams that it waits for."""
     weights: tuple[Buffer, ...]
-    """Those of its operands that were there before the model first ran."""
+    """The operands that were there before the model first ran."""
     made: tuple[Buffer, ...]
     runs_model: bool
     is_in_backward: bool
     inputs: tuple[Buffer, ...]
-    """Those of its operands that no launch has computed."""
+    """The operands that no launch has computed."""
     sizes: Mapping[str, int]
     host_ops: int
-    """Since the launch before."""
+    """The ops that launched nothing since the launch before."""
     is_replayed: bool
 
 
@@ -54,7 +54,7 @@ class Tape:
     is_cut: bool = False
     """Whether entries were dropped because there were too many."""
     unseen: dict[str, None] = field(default_factory=dict)
-    """The ways in which launches may have escaped it."""
+    """The ways in which launches may have escaped the tape."""
     capturing: list[Captured] | None = None
     """What a CUDA graph that the program records has taken so far."""
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
@@ -79,7 +79,7 @@ class Tape:
         self.first, self.is_cut = max(self.first, position), False
 
     def begin_launch(self) -> None:
-        """What has died so far died before this launch, in the phase of the one before."""
+        """Book the storages that have died so far, which belong to the previous launch's phase."""
         self.ledger.settle()
         self.ledger.is_in_backward = torch._C._current_graph_task_id() != -1
 
@@ -103,7 +103,7 @@ class Tape:
         sizes: Mapping[str, int] | None = None,
         is_replayed: bool = False,
     ) -> int:
-        """Returns the launch's number."""
+        """Record a launch or a graph's run, and return its number."""
         if self._weights_below is None and (runs_model or isinstance(what, int) or what.is_heavy):
             self._weights_below = min(x.number for x in (*made, self.ledger.new_buffer(None)))
         if self.capturing is not None:
@@ -146,7 +146,10 @@ class Tape:
         self._awaited.setdefault(stream, set()).update(launches)
 
     def use(self, buffers: Iterable[Buffer], stream: Hashable) -> None:
-        """Native code waits for a collective unseen, and no later than its result is used."""
+        """Wait for the collectives on these buffers.
+
+        Native code waits unseen, by now at the latest.
+        """
         for buffer in buffers:
             if buffer.collective is not None:
                 self.wait(stream, [buffer.collective])
@@ -168,7 +171,7 @@ class Tape:
             self.ledger.release(buffer)
 
     def _shared(self, launch: Launch) -> Launch:
-        """Layers repeat, so equal launches are kept once."""
+        """The one shared object for all launches that equal `launch`, since layers repeat."""
         if len(self._distinct) > _DISTINCT_KEPT:
             self._distinct.clear()
         return self._distinct.setdefault(repr(vars(launch)), launch)

@@ -24,7 +24,8 @@ class Totals:
     def add_op(self, work: Eager, started: Collective | None, on_gpu: bool) -> None:
         work.after = self._last_graph
         work.place = "inside" if self._all_inside else work.place
-        if work.place == "outside" and self._last_graph >= 0:  # Between, if another graph follows.
+        if work.place == "outside" and self._last_graph >= 0:
+            # This op counts as `between` graphs if another graph follows.
             _add(self._since_graph, work, on_gpu)
         else:
             self._place(work, on_gpu)
@@ -41,7 +42,10 @@ class Totals:
             self._collectives += started_by(graph)
 
     def take(self) -> tuple[list[Eager] | None, list[Collective]]:
-        """What has happened since this was last asked. No ops if a graph ran on another thread."""
+        """Take the ops and collectives so far.
+
+        The ops are None if a graph ran on another thread.
+        """
         entries = (*self._placed.values(), *self._since_graph.values())
         works = [work for work, on_gpu in entries if self._counts(work, on_gpu)]
         taken = None if self.is_blind else works, self._collectives
@@ -50,7 +54,10 @@ class Totals:
         return taken
 
     def _counts(self, work: Eager, on_gpu: bool) -> bool:
-        """Beside a GPU, the host's own ops are the data loader's."""
+        """Whether an op counts.
+
+        If a GPU is in use, the host's ops are taken for the data loader's.
+        """
         return on_gpu or not self._uses_gpu
 
     def _place(self, work: Eager, on_gpu: bool) -> None:

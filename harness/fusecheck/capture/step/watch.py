@@ -36,7 +36,7 @@ def current_stream() -> int:
 
 
 class EagerWatch(TorchDispatchMode):
-    """Ranks itself with torch's own modes, since Dynamo compiles nothing under a user's."""
+    """Records eager ops. It poses as an infra mode: Dynamo compiles nothing under a user's mode."""
 
     supports_higher_order_operators = True
 
@@ -46,7 +46,7 @@ class EagerWatch(TorchDispatchMode):
         self._uses_gpu = self.is_setting_up = self._is_in_composite = False
         self._works: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._latest_work: Any = None
-        """Kept until the caller has it too, so that the two are one object."""
+        """We keep a collective's handle until the caller has it, so that both have one object."""
         self.breaks: BreakLog | None = None
         self._paused = threading.local()
 
@@ -60,7 +60,8 @@ class EagerWatch(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # That would import Dynamo at a program's first op. See below for our way.
+        # True would import Dynamo at a program's first op. We use `SKIPPED_BY_DYNAMO` instead.
+        return False
 
     @property
     def is_on_this_thread(self) -> bool:
@@ -72,20 +73,20 @@ class EagerWatch(TorchDispatchMode):
 
     @property
     def _is_idle(self) -> bool:
-        """Ops under a fake mode are the compiler's, or DTensor's as it works out a sharding."""
+        """Whether we are paused, or the compiler or DTensor is tracing under a fake mode."""
         is_tracing = torch._C._get_dispatch_mode(_FAKE) is not None or TracingContext.try_get()
         return bool(is_tracing or getattr(self._paused, "on", False))
 
     @property
     def is_within_op(self) -> bool:
-        """A custom op or a graph may call compiled code, and is itself on record."""
+        """Whether we are inside a custom op or a graph, whose own record covers its calls."""
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         is_paused = getattr(self._paused, "on", False)
         return is_paused or any(frame.f_code.co_name == "__torch_dispatch__" for frame in frames)
 
     @contextmanager
     def pushed(self) -> Iterator[None]:
-        """Not `with self`, whose flags would tell the rest of torch that a mode is active."""
+        """Push the mode by hand, since `with self` would tell torch that a mode is active."""
         torch._C._push_on_torch_dispatch_stack(self)
         try:
             yield
@@ -95,7 +96,7 @@ class EagerWatch(TorchDispatchMode):
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
-        """Memory is followed, but launches are left out."""
+        """Within the block, memory is followed, but launches are left out."""
         before, self.is_setting_up = self.is_setting_up, True
         try:
             yield
@@ -105,7 +106,7 @@ class EagerWatch(TorchDispatchMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         is_on_top = _python_dispatch._get_current_dispatch_mode() is self
-        if is_on_top:  # So that a graph's own calls pay nothing.
+        if is_on_top:  # Popping the mode spares a graph's own calls its overhead.
             torch._C._pop_torch_dispatch_stack(None)
         before, self._paused.on = getattr(self._paused, "on", False), True
         try:
@@ -146,7 +147,7 @@ class EagerWatch(TorchDispatchMode):
         return locate(self.breaks)
 
     def note_gpu(self) -> None:
-        """Beside a GPU, the host's own ops are the data loader's."""
+        """Note that a GPU is in use, and drop the host's ops so far as the data loader's."""
         if not self._uses_gpu:
             self._uses_gpu = True
             self.tape.drop_until(self.tape.position)
@@ -155,7 +156,7 @@ class EagerWatch(TorchDispatchMode):
         self.tape.wait(current_stream(), [self._works[work]] if work in self._works else [])
 
     def add_launch(self, launch: Launch, tensors: Sequence[Any]) -> None:
-        """One that is no op, and makes no tensor."""
+        """Record a launch that is no op and makes no tensor."""
         if any(tensor.is_cuda for tensor in tensors):
             self.note_gpu()
         origin, stream = self.origin(), current_stream()
@@ -165,7 +166,7 @@ class EagerWatch(TorchDispatchMode):
         self.tape.add(launch, stream, operands, runs_model=origin.is_in_module)
 
     def add_read(self, tensor: torch.Tensor, is_scalar: bool) -> None:
-        """A described GPU answers some reads without the op that a real one runs."""
+        """Record a read from the GPU that a described GPU answers without the usual op."""
         if self.is_recording:
             kind, op = ("sync", "_local_scalar_dense") if is_scalar else ("copy", "to_host")
             with self.paused():
@@ -178,7 +179,8 @@ class EagerWatch(TorchDispatchMode):
         if self._is_idle:
             return func(*args, **kwargs)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented  # Such as DTensor, whose local ops and collectives come next.
+            # A subclass such as DTensor then dispatches its local ops and collectives to us.
+            return NotImplemented
         if ops.is_composite(func, args):
             return self._in_parts(func, args, kwargs)
         result = func(*args, **kwargs)
@@ -190,7 +192,10 @@ class EagerWatch(TorchDispatchMode):
         return result
 
     def _in_parts(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The step gets the ops that it consists of. The totals of older formats have it whole."""
+        """Run a composite op.
+
+        The step gets its parts, and the totals of older formats get it whole.
+        """
         was_within, self._is_in_composite = self._is_in_composite, True
         torch._C._push_on_torch_dispatch_stack(self)
         try:
@@ -254,7 +259,8 @@ class EagerWatch(TorchDispatchMode):
             for values in (arguments, results)
         )
         given = tape.follow(taken, stream, origin.source, is_new=name == "lift_fresh")
-        if name == "wait_tensor":  # On a described GPU its result is no view, as on a real one.
+        if name == "wait_tensor":
+            # Its result shares the input's storage on a real GPU, but not on a described one.
             for tensor, buffer in zip(returned, given, strict=False):
                 if not tape.ledger.buffer_of(tensor.untyped_storage()):
                     tape.ledger.bind(tensor.untyped_storage(), buffer)
@@ -306,7 +312,7 @@ _frames.set_code_exec_strategy(EagerWatch.__torch_dispatch__.__code__, SKIPPED_B
 
 
 def _blocks(func: Any, arguments: list[Any]) -> bool:
-    """c10d's ops take `async_op` after their tensors, and Python leaves it out where it is true."""
+    """Whether a c10d op is synchronous. `async_op` follows the tensors, and is omitted if true."""
     return func.namespace == "c10d" and any(x is False for x in arguments[-2:])
 
 

@@ -15,7 +15,10 @@ _TILE = 128
 
 
 def backend_of(launch: Launch) -> str | None:
-    """The op that only adds a random state to a call does not name that call."""
+    """The attention backend of a launch, or None.
+
+    A wrapper that adds a random state hides the op's name, so its code and arguments must tell.
+    """
     if launch.ops == ["graphsafe_run_with_rng_state"] and len(launch.operands) > 2:
         found = _BACKEND.search(launch.code)
         return found[1] if found else "cudnn" if "is_causal" in launch.arguments else None
@@ -32,7 +35,7 @@ class Attention:
     head: int
     is_causal: bool
     backend: str = ""
-    """One of torch's. Without one it is FlashAttention 3, whose timings are published."""
+    """One of torch's backends. Empty means FlashAttention 3, whose timings are published."""
     is_backward: bool = False
 
     @property

@@ -32,7 +32,7 @@ def kind_of(op: str) -> str:
 
 
 def nodes_of(call: Sized, node_size: int) -> Counter[int]:
-    """How many of its ranks each node has. Without a group, it is taken to span a whole node."""
+    """How many of the group's ranks each node has. An unknown group spans one whole node."""
     group = call.launch.group or range(node_size if node_size > 1 else 8)
     return Counter(rank // (node_size if call.launch.group else 8) for rank in group)
 
@@ -45,7 +45,10 @@ def microseconds(call: Sized, machine: Machine, nodes: Counter[int]) -> float:
 
 
 def time_of(kind: str, size: float, machine: Machine, nodes: Sequence[int]) -> float:
-    """`size` is the bytes of the whole buffer, and `nodes` has the ranks on each node."""
+    """A collective's microseconds.
+
+    `size` is the whole buffer's bytes, `nodes` each node's ranks.
+    """
     if (ranks := sum(nodes)) == 1:
         return 2 * size / machine.device.bytes_per_microsecond
     if kind in ("message", "broadcast"):  # Both move as much as a gather does to one of its ranks.

@@ -22,7 +22,8 @@ def demands_of(call: Sized, machine: Machine) -> list[Demand]:
     has_bias = wanted[2] == "True" if is_backward else len(shapes) > 2
     ways = [way for way, x in zip(_WAYS, wanted, strict=False) if x == "True"]
     ways = ways if is_backward else ["forward"]
-    if "transposed" in launch.arguments:  # It is the gradient of an ordinary one.
+    if "transposed" in launch.arguments:
+        # A transposed convolution is the gradient of an ordinary one.
         swapped = {"forward": _WAYS[0], _WAYS[0]: "forward"}
         result, image, ways = image, result, [swapped.get(way, way) for way in ways]
     demands = [_demand(call, way, result, image, weight, machine) for way in ways]

@@ -17,12 +17,12 @@ SHARPNESS = 3
 
 @dataclass(frozen=True)
 class Demand:
-    """Its terms are microseconds at the machine's peak rates."""
+    """What one kernel asks of the GPU. Each term is microseconds at the machine's peak rates."""
 
     features: Mapping[str, float]
-    """Each has a fitted factor for every term, raised to this power.
+    """Each feature has a fitted factor for every term, which is raised to the power given here.
 
-    The first is its family. One without a colon names a kind of kernel.
+    The first feature is the family. One without a colon names a kind of kernel.
     """
     memory: float
     compute: float
@@ -31,7 +31,7 @@ class Demand:
 
     @property
     def terms(self) -> tuple[float, ...]:
-        """The launch and the passes that precede the main one add to it. The rest overlap."""
+        """The launch and any earlier passes add to the time. The last three terms overlap."""
         return 1, self.memory, self.memory, self.compute, self.serial
 
     @property
@@ -40,7 +40,7 @@ class Demand:
 
     @property
     def unmeasured(self) -> str:
-        """The first of its kinds of which the fit has seen no kernel."""
+        """The first of the demand's kinds for which the fit has seen no kernel, if any."""
         kinds = (name for name in self.features if ":" not in name)
         return next((name for name in kinds if name not in _measured()), "")
 

@@ -25,7 +25,7 @@ _LISTS_WRITTEN = {
     "_foreach_zero": 0,  # These two do not read what they write.
 }
 _ELEMENTS_A_CYCLE = 16
-"""What one SM gets through of a plain op, before the fit."""
+"""The elements of a plain op that one SM handles in a cycle, before the fit."""
 
 
 def name_of(call: Sized) -> str:
@@ -75,12 +75,15 @@ def demands_of(call: Sized, machine: Machine) -> list[Demand]:
 
 
 def hidden_copy(form: str, elements: float, width: float, machine: Machine) -> Demand:
-    """One that an op makes of an operand which its kernel cannot take as it is."""
+    """The demand of the copy that an op makes of an operand which its kernel cannot take."""
     return plain_demand("copy", form, 2 * width * elements, elements, machine)
 
 
 def _bytes_moved(call: Sized, name: str) -> float:
-    """A launch's bytes count every tensor whole, and one that is written in place twice."""
+    """The bytes that an op really moves.
+
+    A launch's own bytes count every tensor whole, and count twice one that is written in place.
+    """
     op, width = (call.launch.ops or [""])[0], max(call.widths)
     whole = min(call.widths) * math.prod(call.operands[0]) if call.operands else 0
     if name in _GATHERS and call.operands:
@@ -93,7 +96,8 @@ def _bytes_moved(call: Sized, name: str) -> float:
         return min(call.bytes, 2 * width * call.elements)
     if name == "fill":
         return min(call.bytes, width * call.elements)
-    if op.startswith(("_foreach_", "_fused_")) and op.endswith("_"):  # They return nothing.
+    if op.startswith(("_foreach_", "_fused_")) and op.endswith("_"):
+        # These ops return nothing, so their writes are not counted yet.
         return call.bytes + _LISTS_WRITTEN.get(name, 1) * width * call.elements
     return call.bytes * (2 / 3 if op == "copy_" else 1)
 
@@ -110,7 +114,7 @@ def _access(call: Sized) -> str:
 
 
 def _rows(call: Sized, name: str) -> tuple[str, int]:
-    """The way that it goes through its first operand, and the elements that go into one total."""
+    """How the op goes through its first operand, and how many elements go into one total."""
     shape, layout = call.operands[0], call.launch.operands[0].layout
     elements = math.prod(shape)
     is_last = any(x.layout == "channels_last" for x in call.launch.operands)

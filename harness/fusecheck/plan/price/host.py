@@ -20,7 +20,8 @@ def for_launch(launch: Launch, price: Price, constants: Constants) -> float:
     kind = "kernel" if launch.is_kernel else _KINDS.get(price.part, "op")
     if price.communication:  # Async TP's ops are Python, and start each chunk on its own.
         return len(launch.group or (0,)) * (constants["matmul"] + constants["collective"])
-    if launch.kind == "extern" and kind != "attention":  # No module of the user's is around it.
+    if launch.kind == "extern" and kind != "attention":
+        # A call within a graph has no module of the user's around it.
         kind = "call in a graph"
     elif kind == "op" and "batch_norm" in launch.ops[0]:
         kind = "batch norm"
@@ -31,7 +32,7 @@ def for_launch(launch: Launch, price: Price, constants: Constants) -> float:
 
 
 def for_graph(graph: Graph, constants: Constants) -> float:
-    """Its guards and wrappers, and then either its allocations or its replays."""
+    """The host's time for a graph: its guards and wrappers, and its allocations or replays."""
     argument = "argument" if graph.phase == "inference" else "argument in training"
     checks = constants["graph"] + graph.arguments * constants[argument]
     if graph.cuda_graphs:
@@ -40,5 +41,5 @@ def for_graph(graph: Graph, constants: Constants) -> float:
 
 
 def starts_backward(launch: Launch, graph: Graph | None) -> bool:
-    """The first such launch of a step waits for autograd to wake its thread."""
+    """Whether the launch is in a backward. A step's first waits for autograd's thread to wake."""
     return graph.phase == "backward" if graph else launch.reason.startswith(OF_EAGER_CODE)

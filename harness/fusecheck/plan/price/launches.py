@@ -29,13 +29,13 @@ NO_SIZES: Mapping[str, int] = {}
 class Price:
     microseconds: float
     part: str
-    """The part of a step that it counts to."""
+    """The part of a step that it counts towards."""
     error: float = 0
     """The share by which such prices are typically off."""
     guess: str = ""
     """Why it is only a rough guess, if it is one."""
     communication: float = 0
-    """Of an op that fuses matmuls with a collective, the microseconds that only communicate."""
+    """For an op that fuses matmuls with a collective, the microseconds that only communicate."""
     is_users: bool = False
     """Whether it follows from the user's own formula."""
 
@@ -113,12 +113,12 @@ class Pricer:
 
 
 def _has_outgrown(call: Sized) -> bool:
-    """Whether a kernel for few tokens is asked about more, for which its graph calls cuBLAS."""
+    """Whether a kernel for few tokens is priced at more tokens, where its graph calls cuBLAS."""
     return call.scale > 1 and call.result[0] > (call.launch.work or {})["tokens"]
 
 
 def demands_of(call: Sized, machine: Machine) -> tuple[str, list[Demand], str]:
-    """Of a call or a template: its part of the step, its kernels, and why those are a guess."""
+    """A call's or template's part of the step, its kernels' demands, and why they are a guess."""
     launch, op = call.launch, (call.launch.ops or ["copy"])[0]
     if backend := attention.backend_of(launch):
         part, demands = ATTENTION, attention.demands_of(call, machine)

@@ -18,7 +18,7 @@ _OTHER_KERNELS = "unaligned", "grouped", "batched", "template"
 
 
 def demands_of(call: Sized, machine: Machine) -> list[Demand]:
-    """None if its operands do not tell the product, as with packed weights."""
+    """A matmul's demands. They are empty if the operands hide the product, as packed weights do."""
     if (at := _first_factor(call)) is None:
         return []
     left, right = call.operands[at : at + 2]
@@ -91,7 +91,10 @@ def demand(
 
 
 def _first_factor(call: Sized) -> int | None:
-    """A library's own op may take its result first, and its weight as a linear layer holds it."""
+    """The position of the left factor among the operands, or None.
+
+    A library's own op may take its result first, and its weight as a linear layer holds it.
+    """
     first = int(any(op.rstrip("_") in _TAKES_BIAS_FIRST for op in call.launch.ops))
     pairs = [*enumerate(itertools.pairwise(call.operands))][first * (len(call.operands) > 2) :]
 

@@ -33,7 +33,7 @@ class _Stream:
     starts: list[float] = field(default_factory=list)
     ends: list[float] = field(default_factory=list)
     busy: list[float] = field(default_factory=lambda: [0.0])
-    """Before each launch, and after the last."""
+    """The stream's total busy time before each launch, and after the last."""
 
     def add(self, start: float, end: float) -> None:
         self.starts.append(start)
@@ -45,7 +45,7 @@ class _Stream:
         return self.busy[begun] - (max(0, self.ends[begun - 1] - time) if begun else 0)
 
     def end_of(self, start: float, time: float) -> float:
-        """Of work that runs only in the gaps between these launches."""
+        """When work of length `time` ends, if it runs only in the gaps between these launches."""
         for at in range(bisect.bisect(self.ends, start), len(self.ends)):
             if self.starts[at] >= start + time:
                 break
@@ -57,7 +57,7 @@ class _Rank:
     def __init__(
         self, rank: int, shift: int, queue: Sequence[Queued], constants: Constants, sent: Sent
     ) -> None:
-        """`shift` is how far it is from the rank whose queue it borrows."""
+        """`shift` is this rank's distance from the rank whose queue it borrows."""
         self._rank, self._shift, self._queue = rank, shift, queue
         self._constants, self._sent = constants, sent
         self._host, self._free = 0.0, dict[Hashable, float]()
@@ -66,10 +66,10 @@ class _Rank:
         self._expected: dict[int, tuple[int, int]] = {}
         """For each receive that nothing has waited for yet, its sender and its message's number."""
         self.is_forsaken = False
-        """Set if it waits for a message that nobody will send."""
+        """True if the rank waits for a message that nobody will send."""
 
     def play(self) -> Iterator[None]:
-        """Yields while it needs a message that its sender has not got to yet."""
+        """Play the step, yielding whenever it needs a message that has not been sent yet."""
         ends = []
         for _ in range(2):
             self._spans: list[Span] = []
@@ -108,7 +108,7 @@ class _Rank:
             self._host = end + self._constants["sync"]
 
     def _occupy(self, queued: Queued, start: float) -> float:
-        """Launches that share the SMs or a link slow each other. The later one pays for both."""
+        """When a launch ends. If two share the SMs or a link, the later one pays for both."""
         part, time = queued.price.part, queued.price.microseconds
         resource = part if part in (COMMUNICATION, COPIES) else "SMs"
         if queued.launch.peer is not None or part == COPIES:
@@ -153,7 +153,7 @@ class _Rank:
 def play(
     queues: Mapping[int, Sequence[Queued]], constants: Constants, world_size: int = 0
 ) -> list[Timeline]:
-    """One for each of `queues`. Ranks that send to each other are played side by side."""
+    """A timeline for each queue. Ranks that send to each other are played side by side."""
     sent: Sent = {}
     ranks = {
         rank: _Rank(rank, rank - like, queues[like], constants, sent)

@@ -21,7 +21,7 @@ class Queued:
     """The host's microseconds since it issued the launch before."""
     is_replayed: bool
     waits: list[int] = field(default_factory=list)
-    """Positions of earlier launches, on other streams."""
+    """The positions of the earlier launches on other streams that this one waits for."""
     graph: int | None = None
 
 
@@ -33,7 +33,7 @@ def queue_of(
         waits.setdefault(later, []).append(earlier)
     expanded = [_expand(rank, event, price_of, constants) for event in step.events]
     queue, ends = list[Queued](), list[list[int]]()
-    # What an event leaves unfinished, the next launch of its stream waits for.
+    # The next launch on a stream waits for what the event before it left unfinished.
     unfinished: dict[int, list[int]] = {}
     between, idle_host = step.host_ops * constants["host op"] / max(1, len(step.order)), 0.0
     for position, number in enumerate(step.order):
@@ -69,7 +69,7 @@ def queue_of(
 def _expand(
     rank: RankPlan, event: Event, price_of: PriceOf, constants: host.Constants
 ) -> tuple[list[Queued], list[int], float]:
-    """Its launches, those of them that it does not wait for, and the host's time before them."""
+    """An event's launches, those that it leaves in flight, and the host's time before them."""
     if event.graph is not None:
         graph = rank.graphs[event.graph]
         own = 0 if event.is_replayed else host.for_graph(graph, constants)

@@ -18,7 +18,7 @@ _MIXES_TOKENS = re.compile(
 )
 _WRITES_CACHE = re.compile(r"kv_cache_update")
 _CACHE_WRITE_MICROSECONDS, _ROUTING_MICROSECONDS = 2.5, 20.0
-"""The launches of small kernels inside vLLM's ops. Neither is measured."""
+"""The times of the small kernels inside vLLM's ops. Neither is measured."""
 
 
 def layer_starts(launches: Sequence[Launch], layers: int) -> list[int]:
@@ -27,7 +27,10 @@ def layer_starts(launches: Sequence[Launch], layers: int) -> list[int]:
 
 
 def as_served(queue: Sequence[Queued], serving: Serving, machine: Machine) -> list[Queued]:
-    """A layer is taken to reach from its attention to that of the next, and is repeated so."""
+    """The queue of the whole model, with each layer repeated for those that it stands for.
+
+    A layer is taken to reach from its attention to that of the next.
+    """
     starts = layer_starts([x.launch for x in queue], len(serving.layers))
     writes_apart = any(_WRITES_CACHE.search(x.launch.ops[0]) for x in queue)
     served: list[Queued] = []
@@ -52,7 +55,7 @@ def as_served(queue: Sequence[Queued], serving: Serving, machine: Machine) -> li
 
 
 def _without_blocking(x: Queued) -> Queued:
-    """The engine waits for a step's tokens only after it has issued the next step."""
+    """Drop the wait for a step's tokens, which the engine makes after issuing the next step."""
     if x.launch.ops != ["event_synchronize"]:
         return x
     traits = [trait for trait in x.launch.traits if trait != SYNCS]
@@ -79,7 +82,7 @@ def _attention(layer: Attention, batch: Batch, machine: Machine, writes_apart: b
 
 
 def _experts(layer: Experts, batch: Batch, machine: Machine, launch: Launch) -> Price:
-    """Tokens are taken to choose their experts evenly, which reads the most weights."""
+    """The price of a layer's experts. We assume an even choice, which reads the most weights."""
     tokens, share = batch.tokens * layer.replicas, layer.chosen / layer.everywhere
     used = layer.local * (1 - (1 - share) ** tokens)
     rows, side = max(1, round(tokens * share * layer.local / used)), math.isqrt(layer.elements)

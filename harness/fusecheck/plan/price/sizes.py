@@ -10,7 +10,7 @@ from ...common.formulas import evaluate
 from ..launch import Launch
 
 _GUESS = 1024
-"""For a size that neither the plan nor its formula tells."""
+"""The value of a size that neither the plan nor its formula tells."""
 _LIST = re.compile(r"(\d+) tensors of (\d+)")
 _BETWEEN_RESULTS = re.compile(r", (?![^()]*\))")
 _BITS = re.compile(r"[a-z]+(\d+)")
@@ -24,7 +24,7 @@ class Sized:
     result: Shape
     """The first result of a call, or a kernel's loops."""
     tensors: int
-    """How many an op on lists takes from each list."""
+    """For an op on lists, the number of tensors in each list."""
     scale: float
     """The bytes of this run, over those at the sizes that the graph was compiled for."""
 
@@ -69,7 +69,7 @@ class Sized:
 
 
 def _scale(launch: Launch, before: list[Shape], after: list[Shape]) -> float:
-    """An operand whose size is static, such as a weight, keeps its bytes."""
+    """The ratio of this run's bytes to the compiled ones. A static operand keeps its bytes."""
     changed = [(math.prod(x), math.prod(y)) for x, y in zip(before, after, strict=True) if x != y]
     narrowest = min(map(width_of, launch.dtypes or ["fp32"]))
     static = sum(
@@ -83,7 +83,7 @@ def _scale(launch: Launch, before: list[Shape], after: list[Shape]) -> float:
 
 
 def shape_of(text: str, values: Mapping[str, int]) -> Shape:
-    """An empty size counts as 1, since such a launch costs no less than one of one element."""
+    """Evaluate a size's text. 0 counts as 1, since an empty launch costs as much as one element."""
     return [max(1, _number(part, values)) for part in text.split(" x ") if part.strip("?")] or [1]
 
 

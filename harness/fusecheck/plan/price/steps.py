@@ -14,7 +14,7 @@ from .timeline import Span, Timeline
 
 
 def timelines(ranks: Sequence[RankPlan], pricer: Pricer, world_size: int) -> list[Timeline]:
-    """For each rank that has a step."""
+    """A timeline for each rank that has a step."""
     steps = [(rank, rank.step) for rank in ranks if rank.step]
     if any(step.profile for _, step in steps):
         return [measured(rank.rank, step) for rank, step in steps]

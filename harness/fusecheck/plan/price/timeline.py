@@ -16,7 +16,7 @@ class Span:
     price: Price
     stream: Hashable
     issued: float
-    """When the host had handed it over."""
+    """When the host had issued the launch."""
     start: float
     end: float
     graph: int | None = None
@@ -27,7 +27,7 @@ class Timeline:
     rank: int
     spans: list[Span]
     microseconds: float
-    """From the start of one step to that of the next."""
+    """The time from the start of one step to the start of the next."""
     host_microseconds: float = 0
 
     @property
@@ -35,7 +35,7 @@ class Timeline:
         return sum(span.price.microseconds for span in self.spans)
 
     def parts(self) -> dict[str, float]:
-        """They add up to the step. Where launches overlap, those that compute take the time."""
+        """The step's time by part. Where launches overlap, the time goes to those that compute."""
         computing = [x for x in self.spans if x.price.part not in (COMMUNICATION, COPIES)]
         copying = [x for x in self.spans if x.price.part == COPIES]
         parts: dict[str, float] = Counter()  # type: ignore[assignment]
