@@ -124,7 +124,7 @@ class Runner:
             yield ()
             return
         if self._warm is not None:
-            self._warm.close()  # They hold a lease of their own.
+            self._warm.close()  # The warm ranks hold a lease of their own.
         pool = GpuPool([gpu.uuid for gpu in self.found.gpus], self._leases)
         lease = pool.acquire(min(world_size, len(pool.devices)))
         try:
@@ -157,7 +157,7 @@ class Runner:
 
     def _run_ranks(self, job: Job, timeout: float) -> list[Done]:
         with self._ranks().group(job.world_size) as group:
-            self._ranks()  # Not if we were interrupted while waiting for GPUs.
+            self._ranks()  # This raises if we were killed while waiting for GPUs.
             return group.run(job, timeout)
 
     def _describe(self, job: Job, all_ranks: bool, timeout: float) -> list[Done]:

@@ -22,7 +22,7 @@ def record(fn: Callable[..., Any], args: Sequence[Any], kept: list[Any]) -> Repl
     stream, graphs = torch.cuda.current_stream(), {"forward": torch.cuda.CUDAGraph()}
     # A wait for the GPU inside a capture would leave the stream unusable.
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That the mode may miss some waits.
+        warnings.simplefilter("ignore")  # torch warns that this mode may miss some waits.
         torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(2):
@@ -51,14 +51,14 @@ def peak_of_step(fn: Callable[..., Any], args: Sequence[Any]) -> int:
 
 
 def record_copies(moved_bytes: int, kept: list[Any]) -> list[torch.cuda.CUDAGraph]:
-    """The driver's copy and a kernel's. At some sizes the driver's is a quarter slower."""
+    """Record a copy by the driver and one by a kernel. The driver's can be a quarter slower."""
     source = torch.ones(max(moved_bytes // 8, 1), dtype=torch.int32, device="cuda")
     copies = (torch.empty_like(source).copy_, torch.bitwise_not)
     return [record(copy, [source], kept)["forward"] for copy in copies]
 
 
 def time_replays(contenders: Mapping[str, Replays], phase: str, repeats: int) -> dict[str, Timing]:
-    """They take turns, so that a drifting clock slows all alike. Each starts from a cold cache."""
+    """Time the contenders in turns from a cold cache, so that a drifting clock slows all alike."""
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     events: dict[str, list[Any]] = {name: [] for name in contenders}
     for _ in range(repeats + 1):
@@ -79,7 +79,10 @@ def time_replays(contenders: Mapping[str, Replays], phase: str, repeats: int) ->
 
 
 def least_milliseconds(launch: Callable[[], Any], repeats: int = 5) -> float:
-    """From a cold cache. The GPU first waits, so that the launch is queued before it is timed."""
+    """The best time from a cold cache.
+
+    The GPU first sleeps, so that the launch is queued in time.
+    """
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in events:

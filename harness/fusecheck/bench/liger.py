@@ -15,7 +15,7 @@ Call = tuple[Callable[..., Any], list[torch.Tensor]]
 
 _EPSILON = 1e-5
 _MOST_DISTANCE = 0.02
-"""Loose, since only the op is in question: its epsilon and its roundings may differ."""
+"""The bound is loose, since it only identifies the op, whose epsilon and roundings may differ."""
 
 
 def same_op(case: Case) -> Call | None:

@@ -67,7 +67,7 @@ class _Contenders:
 class _Rank(RealRank):
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        """Without the filling of new buffers, which would be timed too."""
+        """Skip the usual filling of new buffers, which would be timed too."""
         yield
 
 
@@ -100,14 +100,15 @@ class _RecordingExecutor(execution.Executor):
         return done
 
     def _call(self, stock: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
-        self.contenders.kept.append(graph)  # Its kernels may be unloaded with it.
+        # If the graph were freed, its kernels might be unloaded.
+        self.contenders.kept.append(graph)
         given = _sizes(inputs)
         overwritten = sum(_sizes([inputs[at] for at in graph.mutated_input_idxs]).values())
         outputs = stock(graph, inputs)
         if torch.cuda.is_current_stream_capturing():
             is_backward = bool(graph.fx_kwargs.get("is_backward"))
             made = _sizes(outputs)
-            if not is_backward:  # It hands on inputs to the backward without touching them.
+            if not is_backward:  # A forward hands inputs on to the backward without touching them.
                 made = {address: size for address, size in made.items() if address not in given}
             moved = sum(given.values()) + sum(made.values()) + overwritten
             self.contenders.boundary["backward" if is_backward else "forward"] += moved
@@ -128,7 +129,8 @@ def _executor() -> _RecordingExecutor:
     # The first compilation pays for imports, which would count against whoever comes first.
     weight = torch.ones(8, 8, device="cuda", requires_grad=True)
     torch.compile(lambda x: x.softmax(1) * x)(weight).sum().backward()
-    with new_profiler():  # Its first start takes seconds, which others should not wait for.
+    # The profiler's first start takes seconds, which others should not wait for.
+    with new_profiler():
         pass
     return _RecordingExecutor(rank)
 

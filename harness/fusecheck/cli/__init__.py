@@ -59,7 +59,8 @@ def _report(error: Exception, options: argparse.Namespace, hidden: frozenset[str
         return 2 if isinstance(error, UsageError) else 1
     if isinstance(error, OSError):
         print(f"fusecheck: {error}", file=sys.stderr)
-        return 2 if options.command.__module__.endswith(".diff") else 1  # There, 1 is a verdict.
+        # For `diff`, the status 1 is a verdict.
+        return 2 if options.command.__module__.endswith(".diff") else 1
     if isinstance(error, MemoryError):
         print("fusecheck: out of memory", file=sys.stderr)
         return 3

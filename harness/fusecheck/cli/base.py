@@ -29,7 +29,7 @@ class Revision:
     carried: list[str] = field(default_factory=list)
     """The files that it has been lent, apart from those that git ignores."""
     is_unseen: bool = False
-    """True if the source is none of its files, and none of them has led to a launch."""
+    """True if the source is not among the revision's files, and none of them led to a launch."""
 
     def plans(self, compiler: Compiler) -> tuple[Plan, Plan]:
         before = self._own_plan(compiler)
@@ -91,7 +91,7 @@ class Revision:
 
 
 def _is_named(file: str, message: str) -> bool:
-    """As a file, a folder or a module."""
+    """Whether `message` names `file`, as a file, a folder or a module."""
     names = {Path(file).name, *(part.removesuffix(".py") for part in Path(file).parts)}
     return any(f"{a}{name}{b}" in message for name in names for a in "'/." for b in "'/.")
 

@@ -61,9 +61,9 @@ def commit_of(top: Path, revision: str) -> str:
 @dataclass
 class Checkout:
     top: Path
-    """Of the user's working tree."""
+    """The root of the user's working tree."""
     root: Path
-    """Of this copy."""
+    """The root of this copy."""
     may_link: bool
     """Whether what runs here may reach the user's large files. If not, it goes without them."""
     holds_writes: bool = False
@@ -81,7 +81,7 @@ class Checkout:
                     link.unlink()
 
     def _write_commit(self, commit: str) -> None:
-        """With an index of its own, so that the user's filters apply and their index stays."""
+        """Use an index of our own, so that the user's filters apply and their index stays."""
         self._start_repository(commit)
         own = {"GIT_INDEX_FILE": str(self.root / ".git" / "index")}
         git(self.top, "read-tree", commit, variables=own)
@@ -125,7 +125,7 @@ class Checkout:
         return carried
 
     def link_neighbours(self) -> None:
-        """So that a path such as ../data leads where it did."""
+        """Link the repository's neighbours, so that a path such as ../data leads where it did."""
         if self.may_link and os.access(self.top.parent, os.R_OK) and self.top.name:
             for neighbour in (x for x in self.top.parent.iterdir() if x != self.top):
                 (self.root.parent / neighbour.name).symlink_to(neighbour)

@@ -39,7 +39,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _beside_built_in(ours: Description) -> str:
-    """The two share their golden files, so it matters where they differ."""
+    """Say how a description differs from the built-in one, whose golden files it shares."""
     theirs = Description.load(BUILT_IN[ours.model]).properties
     differences = [
         f"\n  {name}: {value} here, {theirs[name]} built in"

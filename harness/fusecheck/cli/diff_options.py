@@ -102,7 +102,7 @@ def _is_program(options: argparse.Namespace, rest: Sequence[str]) -> bool:
 
 
 def _divided(words: list[str]) -> tuple[list[str], list[str]]:
-    """Into ours and the program's. If any word is not ours, none is."""
+    """Divide the words into our options and the program's. If any is not ours, none is."""
     at = words.index("--") if "--" in words else len(words)
     try:
         _parser_of_the_rest(has_after=False).parse_args(words[:at])

@@ -66,7 +66,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _create(path: Path, text: str) -> bool:
-    """False if anything has that name already."""
+    """Create a file, or return False if anything has that name already."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError):

@@ -24,7 +24,7 @@ def assignment(text: str) -> tuple[str, Any]:
 
 
 def output_file(text: str) -> Path:
-    """Checked now, so that a slip does not cost a compilation."""
+    """Check an output path early, so that a slip does not cost a compilation."""
     path = Path(text)
     if path.is_dir() or any(parent.is_file() for parent in path.parents):
         raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")
@@ -40,7 +40,8 @@ def add_assignments(parser: argparse.ArgumentParser, flag: str, metavar: str, te
 def add_workload_options(parser: argparse.ArgumentParser) -> None:
     try:
         defaults = settings.load(Path.cwd())
-    except UsageError as error:  # It must not stop the commands that have no use for settings.
+    except UsageError as error:
+        # Wrong settings must not stop the commands that have no use for them.
         defaults = settings.Settings()
         parser.set_defaults(wrong_settings=error)
     add = parser.add_argument

@@ -55,7 +55,7 @@ def _folders_of_editable_finders() -> list[str]:
 
 
 def moved(checkout: Checkout, value: Any) -> Any:
-    """With each absolute path into the working tree, also after a flag's `=`, led into the copy."""
+    """`value` with each absolute path into the working tree redirected into the copy."""
     if isinstance(value, dict):
         return {key: moved(checkout, each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -69,13 +69,13 @@ def moved(checkout: Checkout, value: Any) -> Any:
 
 
 def at_home(checkout: Checkout, plan: Plan) -> Plan:
-    """With the files named as the user knows them."""
+    """`plan` with the checkout's files named as in the user's working tree."""
     root, top = (json.dumps(str(x))[1:-1] for x in (checkout.root, checkout.top))
     return Plan.from_json(json.loads(json.dumps(plan.to_json()).replace(root, top)))
 
 
 def files_of(plan: Plan) -> set[Path]:
-    """Those with a line that has led to a launch."""
+    """The files with a line that has led to a launch."""
     lines = [op.source for rank in plan.ranks for graph in rank.graphs for op in graph.dataflow]
     lines += (line for rank in plan.ranks for graph in rank.graphs for line in graph.callers)
     lines += (
@@ -85,7 +85,7 @@ def files_of(plan: Plan) -> set[Path]:
 
 
 def check_that_its_own_code_ran(checkout: Checkout, plan: Plan) -> None:
-    """Otherwise both sides would have run the same code, and any change would pass."""
+    """Raise if the revision ran code from outside its checkout, as then any change would pass."""
     tracked = git(checkout.root, "ls-files", "-z", "--", ":(glob)**/*.py").split("\0")
     for file in sorted(x for x in files_of(plan) if x.is_absolute()):
         _, is_installed, tail = str(file).rpartition("site-packages/")
@@ -104,7 +104,7 @@ def check_that_its_own_code_ran(checkout: Checkout, plan: Plan) -> None:
 
 
 def _is_of_working_tree(checkout: Checkout, file: Path) -> bool:
-    """And not also the revision's."""
+    """Whether `file` is in the working tree, and differs from the revision's copy."""
     is_there = file.is_relative_to(checkout.top) and not file.is_relative_to(checkout.root)
     return is_there and _differs(checkout, str(file.relative_to(checkout.top)))
 

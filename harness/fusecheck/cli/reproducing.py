@@ -31,7 +31,7 @@ class Reproducer:
         self._runner: Runner
 
     def write_from_saved(self, plan: Plan) -> None:
-        """Its miss is looked for on the device that it was seen on, if that is known here."""
+        """Reproduce a saved plan's miss, on the plan's own device if that is known here."""
         if not self._is_wanted:
             return
         if self._options.miss is None and (plan.matches_eager is False or plan.failure):
@@ -65,7 +65,8 @@ class Reproducer:
             except FusecheckError as fault:
                 try:
                     self._write_fault(fault, log)
-                except (FusecheckError, OSError) as obstacle:  # It must not hide the failure.
+                except (FusecheckError, OSError) as obstacle:
+                    # A failure to write the script must not hide the original one.
                     _say(f"fusecheck: {obstacle}")
                 raise
 
@@ -93,7 +94,7 @@ class Reproducer:
 
 
 def _check_options(options: argparse.Namespace) -> None:
-    """Checked now, so that a slip costs neither a compilation nor a file."""
+    """Check the options early, so that a slip costs neither a compilation nor a file."""
     if options.repro is None:
         if options.miss is not None:
             raise UsageError("--miss chooses the miss for --repro: add --repro FILE")

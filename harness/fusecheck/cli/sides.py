@@ -25,7 +25,7 @@ _ONLY_FOR_WORKLOADS = "params", "compile_kernels", "interpret", "measure_memory"
 class Side:
     source: str
     arguments: Mapping[str, Any]
-    """Those of `Runner.run`."""
+    """The keyword arguments of `Runner.run`."""
     python: str | None = None
     command: tuple[str, ...] = ()
     """For a program, what follows `python`."""
@@ -71,7 +71,7 @@ class Compiler:
         return self._runner.described_gpu is not None
 
     def plan(self, side: Side, doing: str = "") -> Plan:
-        """That of a checkout still names the checkout's files."""
+        """Compile one side. The plan of a checkout still names the checkout's files."""
         if side.checkout is not self._latest:
             self._runner.close()
             self._runner, self._latest = Runner(self._target), side.checkout

@@ -95,7 +95,8 @@ def plan_from_other_python(
     command += [f"--param={name}={value!r}" for name, value in arguments["params"].items()]
     command += [f"--config={name}={value!r}" for name, value in arguments["config"].items()]
     command += [f"--{name.replace('_', '-')}" for name in SWITCHES if arguments[name]]
-    command += ["--no-all-ranks"] * (not arguments["all_ranks"])  # It reads the settings too.
+    # The other process reads the settings too.
+    command += ["--no-all-ranks"] * (not arguments["all_ranks"])
     command += [f"--target={target}"] * bool(target)
     with tempfile.TemporaryDirectory() as folder:
         # Only the package, since the folder around it may hold this environment's torch.

@@ -16,7 +16,7 @@ _CUSTOM_OPS = {
 
 
 def switches(plan: Plan, params: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with the words that name it."""
+    """Yield each switch to try, with the words that name it."""
     engine = dict(params.get("engine") or {})
     compilation = engine.get("compilation_config") or {}
     if not isinstance(compilation, Mapping) or not plan.graphs:

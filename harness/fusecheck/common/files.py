@@ -18,7 +18,7 @@ _MAX_LINKS = 40
 
 
 def open_text(path: Path) -> io.TextIOWrapper:
-    """UTF-8, or the UTF-16 that PowerShell's redirection writes. It may be gzipped, or a pipe."""
+    """Open UTF-8, or the UTF-16 of PowerShell's redirection. The file may be gzipped, or a pipe."""
     raw: Any = path.open("rb")
     if raw.peek(2).startswith(_GZIP_MAGIC):
         raw = gzip.GzipFile(fileobj=raw)
@@ -51,7 +51,8 @@ def write_atomically(path: Path, content: str | bytes) -> None:
                 fcntl.flock(file, fcntl.LOCK_EX)
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())  # Or a power cut could keep the new name and lose the content.
+            # Otherwise a power cut could keep the new name and lose the content.
+            os.fsync(file.fileno())
             if path.exists():
                 shutil.copymode(path, unfinished)
             unfinished.replace(path)

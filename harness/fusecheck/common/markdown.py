@@ -7,7 +7,7 @@ _HARMLESS = re.compile(r"(?:[^\W_]|(?<=[^\W_])_|[ ,;()%+'-]|\.(?![^\W\d])|:(?= )
 
 
 def plain(text: str) -> str:
-    """As it is, unless some of it could be taken for markup, a link or a mention."""
+    """`text`, quoted as code if some of it could be taken for markup, a link or a mention."""
     return text if _HARMLESS.fullmatch(text) else code(text)
 
 
@@ -30,7 +30,7 @@ def one_line(text: str) -> str:
 
 
 def within(texts: Iterable[str], length: int) -> Iterator[str]:
-    """As many as fit into that length, with a blank line after each."""
+    """Yield as many texts as fit into `length`, counting a blank line after each."""
     for text in texts:
         if (length := length - len(text) - 2) < 0:
             return

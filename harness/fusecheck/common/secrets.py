@@ -44,7 +44,7 @@ def find(words: Sequence[str]) -> frozenset[str]:
 
 
 def hide(text: str, secrets: Iterable[str]) -> str:
-    """Also as an error's message or a URL would spell them."""
+    """Hide the secrets in `text`, also as an error's message or a URL would spell them."""
     quote = urllib.parse.quote
     forms = {
         y

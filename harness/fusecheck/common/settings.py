@@ -60,7 +60,7 @@ def _table(file: Path) -> Any:
         return None
     try:
         content = file.read_bytes()
-    except OSError:  # It may be a stranger's, high above the project.
+    except OSError:  # The file may be a stranger's, high above the project.
         return None
     if b"fusecheck" not in content:
         return None

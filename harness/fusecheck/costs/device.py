@@ -13,7 +13,7 @@ LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES = 128, 32, 16
 class Device:
     sm_count: int
     registers: int
-    """Of one SM."""
+    """The registers of one SM."""
     cache_bytes: int
     shared_bytes: int
     """The shared memory that one thread block may use."""

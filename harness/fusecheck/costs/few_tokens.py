@@ -29,7 +29,7 @@ def microseconds(work: Work, device: Device, c: Mapping[str, float] | None = Non
     moved = work.read + work.written
     dram = moved / (c[f"{work.kind}_bandwidth"] * device.bytes_per_microsecond)
     if work.kind == CUBLAS:
-        # A small weight gives it too few programs to hide a long loop.
+        # A small weight gives cuBLAS too few programs to hide a long loop.
         loop = (
             c["cublas_loop"] * min(work.depth, c["cublas_depth"]) / (1 + moved / c["cublas_small"])
         )

@@ -69,7 +69,7 @@ H100 = Machine.of(
         "memory_bus_width": 5120,
     }
 )
-"""The constants are fitted on it. It also weighs the changes of a plan that names no GPU."""
+"""The GPU on which the constants are fitted. It also prices a plan that names no GPU."""
 
 
 def ranks_per_node(world_size: int) -> int:

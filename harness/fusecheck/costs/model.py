@@ -15,7 +15,7 @@ Constants = Mapping[str, float]
 _LANES = 128
 """The instructions that an SM can start in a cycle, for one thread each."""
 _SAFE_REGISTERS = 192
-"""Of a thread's 255. With more for data, too few are left for addresses and temporaries."""
+"""The most of a thread's 255 registers for data. Addresses and temporaries need the rest."""
 _OP_CLASSES = {
     "free": "constant getitem identity to_dtype_bitcast load_seed check_bounds",
     "cast": "to_dtype",
@@ -29,7 +29,7 @@ _OP_CLASSES = {
     "comparison": "index lt le gt ge eq ne and_ or_ minimum maximum",
 }
 _FUNCTIONS = ("special", "trigonometry", "random")
-"""They cost the same in each kind of kernel. The rest is partly shared among elements."""
+"""These classes cost the same in each kind of kernel. Others are partly shared among elements."""
 _CLASS_OF = {op: name for name, ops in _OP_CLASSES.items() for op in ops.split()}
 
 

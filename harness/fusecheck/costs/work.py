@@ -61,7 +61,7 @@ class Work:
 
 
 def side_by_side(works: Sequence[Work]) -> Work:
-    """Of block kernels that share a launch."""
+    """The total work of block kernels that share a launch."""
     total = replace(works[0], ops=dict(works[0].ops))
     for work in works[1:]:
         for name in _AMOUNTS:

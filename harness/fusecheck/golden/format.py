@@ -66,7 +66,7 @@ def torch_of(releases: str) -> str:
 
 
 def _numbers(releases: str) -> list[int]:
-    """The engine's first, since it decides more of a plan than torch does."""
+    """The releases as numbers. The engine's come first, since it decides more than torch does."""
     found = [*map(int, re.findall(r"\b\d+", releases)), 0, 0]
     return [*found[2:4], *found[:2]]
 
@@ -76,7 +76,7 @@ def has_calls(outline: str) -> bool:
 
 
 def format_of(outline: str) -> int:
-    """The lowest that holds it, folding aside."""
+    """The lowest format that can hold `outline`, folding aside."""
     if _HAS_STEP.search(outline):
         return WHOLE_STEP
     return DETAILED if _HAS_DETAILS.search(outline) else 3 if has_calls(outline) else 1

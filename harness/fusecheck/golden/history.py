@@ -13,7 +13,7 @@ from .verdict import Proposal, Verdict, judge_against
 
 
 def changes_since(revision: str, folder: Path) -> Iterator[Proposal]:
-    """In the working tree, since it branched from `revision`, as a pull request would show them."""
+    """Yield the working tree's golden changes since it left `revision`, as a pull request would."""
     here = next(parent for parent in folder.parents if parent.is_dir())
     inside = os.path.relpath(folder, here)
 

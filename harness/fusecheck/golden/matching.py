@@ -9,7 +9,7 @@ from .format import format_of
 
 _ESTIMATE = re.compile(r"about (\d[\d,]*) (bytes|ops)")
 _INPUTS = re.compile(r", \d+ inputs? of [\d,]+ elements$")
-"""They only help to judge a change, and are none themselves."""
+"""The inputs' sizes only help to judge a change, and are no change themselves."""
 _ORDERED_IN_GRAPH = re.compile(r"  collective ")
 _ORDERED_IN_STEP = re.compile(r"  (collective |sync |\w+ graph )")
 Line = tuple[str, list[tuple[int, str]]]

@@ -37,7 +37,7 @@ class Layout:
             return whole if fits else f"{stem}@{_hashed(name[:40], name)}{ending}"
 
         today, *earlier = map(file, self.stems(module, test))
-        # Listed, since `exists` would find another test's file where case is ignored.
+        # We list the folder, since `exists` would find another test's file where case is ignored.
         present = [x for x in (today, *earlier) if earlier and self._is_listed(folder / x)]
         return folder / (present[0] if present else today)
 

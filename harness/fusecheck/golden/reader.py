@@ -124,7 +124,7 @@ class _Rank:
 
 
 def _launch(line: Numbered) -> tuple[Launch, int]:
-    """With the number of launches that it overlaps."""
+    """Parse a launch, and the number of launches that it overlaps."""
     if not (found := _LAUNCH.fullmatch(line[1])):
         raise _cannot_read(line)
     kind, size, ops, moved, details = found.groups()

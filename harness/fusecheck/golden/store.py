@@ -98,7 +98,7 @@ def _editing(path: Path) -> Iterator[dict[str, str]]:
 
 
 def _text(golden: Golden, path: Path) -> bytes:
-    """A plan that could not be read back would take the other releases' plans with it."""
+    """The file's bytes, checked by parsing: a damaged file would lose every release's plan."""
     try:
         if Golden.parse(text := str(golden).encode(), str(path)) == golden:
             return text

@@ -40,6 +40,6 @@ def among(files: list[Path], used: Collection[str], spared: Collection[str]) -> 
 
 def prune(layout: Layout, path: Path, release: str) -> None:
     store.forget(path, release)
-    with suppress(OSError):  # At the first folder that is not empty.
+    with suppress(OSError):  # `rmdir` fails at the first folder that is not empty.
         for folder in path.relative_to(layout.folder).parents[:-1]:
             (layout.folder / folder).rmdir()

@@ -56,7 +56,7 @@ class Proposal:
     literal: int | None = None
     """Which of the file's inline expectations it is."""
     digest: str = ""
-    """Of the source around them."""
+    """A digest of the source around the file's inline expectations."""
 
     @property
     def place(self) -> tuple[str, str | int]:
@@ -125,7 +125,8 @@ def _judge(before: str | None, after: Plan | str) -> Verdict:
     old = ranks_of(before)
     if added := lacking(format_of(before), format_of(text)):
         new = in_format(new, format_of(before))
-        text = outline(Ranks(new), has_calls(before))  # Or every line would differ.
+        # Without the older format, every line would differ.
+        text = outline(Ranks(new), has_calls(before))
         if not isinstance(after, Plan):  # A newer outline has a step in place of the eager totals.
             before = re.sub(r"\neager: .*(\n .*)*", "", before)
             old = ranks_of(before)
@@ -133,7 +134,7 @@ def _judge(before: str | None, after: Plan | str) -> Verdict:
             return Verdict("neutral", f"the same plan, now with {added}", [], "", _totals(new))
     if len(old) == 1 and isinstance(after, Plan) and len(rank_groups(new)) == 1:
         new = [as_one(new)]
-    if len(new) == 1:  # It stands for all ranks.
+    if len(new) == 1:  # A single rank stands for all ranks.
         new = [dataclasses.replace(new[0], rank=rank.rank) for rank in old]
     pricer = after.pricer if isinstance(after, Plan) else Pricer()
     judged = judge(old, new, (pricer, pricer))
@@ -143,7 +144,7 @@ def _judge(before: str | None, after: Plan | str) -> Verdict:
         reasons.append(f"and {count(len(rest), 'more change')}")
     first = changes[0]
     opening = _time(judged, after.step.microseconds if isinstance(after, Plan) else None)
-    # That the step does not fit matters more than its time.
+    # A step that does not fit matters more than its time.
     reasons.insert(len(reasons) if first.rule == "fit" else 0, opening + _peaks(old, new))
     diff, line = short_diff(before, text), short_source(first.source or "")
     return Verdict(first.verdict, first.brief, reasons, diff, _totals(old, new), line)
@@ -178,7 +179,7 @@ def _told(change: Change, ranks: Sequence[RankPlan]) -> list[str]:
 
 
 def _place(change: Change, ranks: Sequence[RankPlan]) -> str:
-    """Which of many like layers it is in."""
+    """Where in a long graph the change is, to tell which of many like layers has it."""
     for graph in (graph for rank in ranks for graph in rank.graphs):
         for at, launch in enumerate(graph.launches, 1):
             if change.after and launch is change.after[0] and len(graph.launches) > _FEW_LAUNCHES:

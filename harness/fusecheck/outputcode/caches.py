@@ -14,7 +14,7 @@ _PICKLED_CODE = re.compile(rb"X(.{4})(?=" + _BEGINNING + rb")", re.DOTALL)
 
 
 def rank_folders(path: Path) -> list[Path]:
-    """Those of the one cache at or below `path`, in the order of their ranks."""
+    """The rank folders of the one cache at or below `path`, in the order of their ranks."""
     named = (x for x in (path, *path.rglob("rank_*")) if _RANK_FOLDER.fullmatch(x.name))
     folders = [x for x in named if artifacts_in(x)]
     if len(caches := sorted({str(x.parent) for x in folders})) > 1:
@@ -23,7 +23,7 @@ def rank_folders(path: Path) -> list[Path]:
 
 
 def artifacts_in(folder: Path) -> list[Path]:
-    """A model that is compiled ahead of time has all its graphs in one."""
+    """A folder's artifacts. A model that is compiled ahead of time has all its graphs in one."""
     found = [*folder.rglob("artifact_*")] or [x for x in folder.glob("model") if x.is_file()]
     return sorted(found, key=lambda x: natural(str(x)))
 

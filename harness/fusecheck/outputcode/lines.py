@@ -21,7 +21,7 @@ _RUNTIME_LINE = re.compile(r"(.*?)\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+) (std(?
 
 
 def read_lines(text: IO[str], file: Path, limit: int) -> Iterator[str]:
-    """With their ends. A longer one than `LONGEST_LINE` comes in pieces."""
+    """Yield lines with their ends. One that is longer than `LONGEST_LINE` comes in pieces."""
     read = 0
     try:
         while line := text.readline(LONGEST_LINE):
@@ -37,7 +37,7 @@ def too_large(path: Path, size: str, limit: int) -> str:
 
 
 def unwrapped(lines: Iterable[str]) -> Iterator[str]:
-    """Without their ends. What a JSON record says of its writer becomes a prefix."""
+    """Yield lines without their ends or their wrapping. A JSON record's writer becomes a prefix."""
     begun: dict[str, str] = {}
     for line in lines:
         if line[0] == "{" and (record := _record(line)):

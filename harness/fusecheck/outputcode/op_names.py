@@ -26,7 +26,7 @@ def ops_in(kernel: str) -> list[str]:
 
 @functools.cache
 def _known() -> frozenset[str]:
-    """From the list that comes with torch, which takes no import of it."""
+    """The names of torch's ops, from the list that ships with it, so that torch is not imported."""
     folders = getattr(find_spec("torchgen"), "submodule_search_locations", ())
     lists = (
         x for folder in folders for x in Path(folder).glob("packaged/*/*/native_functions.yaml")

@@ -24,7 +24,7 @@ class Writer(NamedTuple):
     label: str = ""
     """What launchers and containers put in front, such as `(Worker_PP1_TP0 pid=7)`."""
     rank: int | None = None
-    """As torch tells it. Data-parallel engines each have a rank 0."""
+    """The rank that torch reports. Data-parallel engines each have a rank 0."""
     pid: int | None = None
 
 
@@ -38,7 +38,7 @@ def writer_of(prefix: str) -> Writer:
 
 
 def ranks_of(writers: Collection[Writer]) -> tuple[dict[Writer, int], bool]:
-    """A rank for each, and whether the log itself gives those numbers."""
+    """A rank for each writer, and whether the log itself gives those numbers."""
     # A process that compiles before it joins its group has lines with and without a rank.
     told: dict[tuple[str, int | None], list[Writer]] = {}
     for writer in writers:

@@ -33,7 +33,7 @@ def pieces_of(text: IO[str]) -> Iterator[str]:
 
 
 def traces_in(folder: Path) -> list[Path]:
-    """Those of the last profile, as torchtitan puts each in a folder named for its step."""
+    """The traces in a folder. Of torchtitan's folders for each step, only the last counts."""
     found: dict[Path, list[Path]] = {}
     for file in sorted((*folder.rglob("*.json"), *folder.rglob("*.json.gz"))):
         if file.is_file() and not file.name.startswith(".") and _is_trace(file):

@@ -43,7 +43,7 @@ def part_of(name: str, ops: list[str]) -> str:
 
 
 def kind_of(name: str, part: str) -> str:
-    """As a Plan calls it."""
+    """The kind of a kernel, as a Plan names it."""
     if name.startswith("triton_"):
         return _KINDS.get(name[7:10], "combo")
     return {GENERATED: "reduction", COMMUNICATION: "collective", COPIES: "copy"}.get(part, "eager")

@@ -41,7 +41,7 @@ class Match:
 
 
 def match(spans: Sequence[Span], step: Step) -> Match:
-    """By name and in order, then by the kind of kernel, and last by name in any order."""
+    """Pair launches with kernels: by name in order, then by kind, and last by name in any order."""
     ours = [span for span in spans if span.price.microseconds]
     names = {id(span.launch): _name(span.launch) for span in ours}
 
@@ -131,7 +131,7 @@ def _part(x: Span | Measured) -> str:
 
 
 def _steps_in(ours: Sequence[Span], theirs: Sequence[Measured]) -> int:
-    """By the kinds of launch that are one main kernel each, if the Plan has any."""
+    """Estimate a trace's steps from the kinds of launch that have one main kernel each."""
     planned = Counter(map(_part, ours))
     seen = Counter(map(_part, theirs))
     ratios = [seen[part] / times for part, times in planned.items() if part != EAGER]
@@ -150,7 +150,7 @@ def _pair_in_any_order(found: Match, key: Callable[[Span | Measured], str]) -> N
 
 
 def _pair_by_kind(found: Match) -> None:
-    """For the kernels of a CUDA graph or of a trace without the host, and for `bmm` as `mm`."""
+    """Pair by kind the kernels whose op is unknown, as in a CUDA graph, and `bmm` run as `mm`."""
     main = [x for x in found.only_measured if not x.launch.is_kernel]
     main = [x for x in main if not (x.has_op and x.part == EAGER)]
     calls = [span for span in found.only_planned if not span.launch.is_kernel]

@@ -11,13 +11,16 @@ from ..common.patches import Patches, returns
 
 
 class Evaluation:
-    """It is, while every module with a parameter that learns is in evaluation mode."""
+    """Tells if the program is evaluating: all modules that learn are then in evaluation mode."""
 
     def __init__(self, patches: Patches) -> None:
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._in_training: Callable[[], Any] = returns(None)
         self._in_evaluation: list[Callable[[], Any]] = []
-        """A module in training, or else all that learn. They spare most calls a search."""
+        """One module in training, or else all that learn.
+
+        Checking these spares most calls a search.
+        """
         self._calls_to_skip = 0
         hook = nn.modules.module.register_module_parameter_registration_hook(self._register)
         patches.callback(hook.remove)

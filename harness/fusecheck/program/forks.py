@@ -16,7 +16,7 @@ from ..common.patches import Patches
 from .request import FOLDER_VARIABLE, FORKS_VARIABLE
 
 FORKED = "forked"
-"""The file in the journals' folder that says so."""
+"""The file in the journals' folder that shows that the process has forked into ranks."""
 _RANK_VARIABLES = "RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK"
 
 

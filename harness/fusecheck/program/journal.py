@@ -179,7 +179,7 @@ def answers(folders: Iterable[Path], why_not_compared: str) -> tuple[list[Done],
 
 
 def _main_processes(told: list[Process]) -> list[Process]:
-    """All that compiled. For a rank with none, the one that did most, and not its data loaders."""
+    """The processes that compiled, and for a rank without one, its busiest process."""
     compiled = [x for x in told if x.plan and x.plan.graphs]
     others: dict[int, tuple[tuple[bool, int, int], Process]] = {}
     for process in told:

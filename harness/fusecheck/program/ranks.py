@@ -143,7 +143,8 @@ class Launcher:
         finally:
             process.kill()
         found = {answer.plan.rank: answer for answer in answers([folder], "")[0]}
-        is_one = not (folder / FORKED).exists()  # It never asked for its rank, so all are alike.
+        # The program never asked for its rank, so all ranks are alike.
+        is_one = not (folder / FORKED).exists()
         return {
             rank: next(iter(found.values()), None) if is_one else found.get(rank) for rank in ranks
         }

@@ -76,7 +76,7 @@ class Recording:
         when_imported("triton", lambda _: watch_triton(self._patches, self._watch))
         when_imported("vllm.compilation.decorators", bypass_vllms_cache)
         when_imported("torch._dynamo", self._follow_dynamo)
-        # Only then, so that Inductor is imported under the program's own settings.
+        # We wait for the program's import, so that Inductor is imported under its settings.
         when_imported("torch._inductor.compile_fx", self._record)
 
     def _follow_dynamo(self, _: ModuleType) -> None:
@@ -147,7 +147,8 @@ class Recording:
 
     def _end_step(self, ending: Ending) -> None:
         number = ending.number
-        if self._wanted and number > self._wanted:  # It has caught SystemExit, and gone on.
+        if self._wanted and number > self._wanted:
+            # The program has caught our SystemExit, and gone on.
             os._exit(0)
         self._steady.add(ending, self._steps.set_up_until)
         # The step is large, so a long run writes it ever more rarely, and again as it exits.

@@ -155,7 +155,7 @@ def _told(failure: FusecheckError, held: list[str], program: ProgramRequest) -> 
 
 
 def _listed(changes: Sequence[HeldBack]) -> Iterator[str]:
-    """What would have been lost comes first."""
+    """Yield a line for each write that was held back, with those to existing files first."""
     ordered = sorted(changes, key=lambda change: change.action == "create")
     for change in ordered[:_CHANGES_LISTED]:
         names = map(short_path, filter(None, (change.path, change.new_path)))
@@ -182,7 +182,7 @@ def _common_variables(
 
 
 def _place(rank: int, world_size: int, node_size: int, gpus: int) -> dict[str, str]:
-    """torchrun's variables."""
+    """The variables that torchrun would set for this rank."""
     node, local_rank = divmod(rank, node_size)
     variables = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), rank),

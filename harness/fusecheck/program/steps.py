@@ -82,7 +82,8 @@ class Steps:
         if self._is_marked:
             return
         if optimiser in self._stepped:
-            self._optimisers &= self._stepped  # The others are not in use.
+            # The optimisers that have not stepped are not in use.
+            self._optimisers &= self._stepped
             self._end(*self._at_last_optimiser, "optimiser")
         self._stepped.add(optimiser)
         self._at_last_optimiser = list(self.calls), self._tape.position

@@ -43,7 +43,7 @@ class CollectionTracker:
         return None
 
     def was_left_out(self, module: Path) -> bool:
-        """By this run's arguments, rather than by a skip or the project's own `collect_ignore`."""
+        """Whether this run's arguments left `module` out, and not a skip or a `collect_ignore`."""
         if str(module) in self.modules or any(map(module.is_relative_to, self.incomplete_paths)):
             return False
         option, here = self._config.option, self._config.invocation_params.dir

@@ -62,7 +62,7 @@ def pytest_load_initial_conftests(
     return result
 
 
-# First, so that torchrun's other ranks can turn off the reports that pytest is about to set up.
+# This runs first, so that torchrun's other ranks can turn off reports before pytest sets them up.
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "fusion_timeout(seconds): the limit for each fusion.run")

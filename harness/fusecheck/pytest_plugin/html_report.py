@@ -20,7 +20,7 @@ class HtmlReport:
         report = yield
         fusion: Any = getattr(item, "funcargs", {}).get("fusion")
         if report.when == "call" and hasattr(fusion, "_plans"):
-            # As plain data on the report, which xdist carries to the process that writes.
+            # The plans travel as plain data on the report, which xdist carries to the writer.
             report.fusecheck_plans = [plan.to_json() for plan in fusion._plans]
         return report
 

@@ -75,7 +75,7 @@ class Session:
             and isinstance(call.excinfo.value, FusecheckError)
         ):
             report.longrepr = item._repr_failure_py(_without_chain(call.excinfo), style="short")
-        # On the report, so that xdist carries them to the one process that writes and prints.
+        # The records go on the report, which xdist carries to the process that writes and prints.
         if records := item.stash.get(_RECORDS, None):
             report.fusecheck = records
             del item.stash[_RECORDS]

@@ -39,7 +39,8 @@ class SessionFinish:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         lines = side_by_side(self._records["run"])
         lines += [*dict.fromkeys(self._records["note"]), *self.lines]
-        if not self._session.has_header and terminalreporter.showheader:  # It started too late.
+        if not self._session.has_header and terminalreporter.showheader:
+            # The session started too late for pytest's header.
             lines.insert(0, f"fusecheck: {self._session.runner.describe()}")
         if lines or self.problems:
             terminalreporter.section("fusecheck")

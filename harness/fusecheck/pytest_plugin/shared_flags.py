@@ -41,7 +41,7 @@ def free_names(parser: pytest.Parser) -> list[str]:
 
 
 def spelled_out(arguments: list[str], parser: pytest.Parser) -> Iterator[str]:
-    """Registering the short names instead would break a conftest that is loaded later."""
+    """Expand our short flags. Registering them would break a conftest that is loaded later."""
     ours = {f"--{name}" for name in free_names(parser)}
     for argument in arguments:
         yield f"--fusion-{argument[2:]}" if argument.partition("=")[0] in ours else argument

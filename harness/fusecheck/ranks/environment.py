@@ -16,7 +16,10 @@ _PREFIXES = ("TORCHELASTIC_", "PYTEST_", "EXPECTTEST_")
 
 
 def inherited() -> dict[str, str]:
-    """Ours, less a launcher's and pytest's. Only one process may accept expectations."""
+    """Our environment without a launcher's and pytest's variables.
+
+    Only one process may accept expectations.
+    """
     return {
         name: value
         for name, value in os.environ.items()

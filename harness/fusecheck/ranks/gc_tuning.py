@@ -20,7 +20,7 @@ class GcTuner:
 
     @contextmanager
     def after_job(self) -> Iterator[None]:
-        """Around a full collection. After many jobs or imports, `gc.freeze` the survivors."""
+        """Wrap a full collection. After many jobs or imports, `gc.freeze` the survivors."""
         self._jobs += 1
         imported = len(sys.modules) - self._modules
         if self._jobs < _JOBS_PER_FREEZE and imported < _IMPORTS_PER_FREEZE:

@@ -7,7 +7,7 @@ from .supervisor import die_with_parent
 
 if __name__ == "__main__":
     die_with_parent()
-    gc.disable()  # It would only slow the import.
+    gc.disable()  # Collecting would only slow the import.
     from torch.distributed.run import main
 
     gc.enable()

@@ -13,7 +13,11 @@ _MOST_TRACED = 14
 
 
 def ranks_to_trace(world_size: int, captured: Collection[int]) -> list[int]:
-    """Of many, the first node's, and those that begin a group along any dimension of a mesh."""
+    """The uncaptured ranks to trace.
+
+    If there are too many, we prefer the first node's, and those that can begin a group along a
+    dimension of a mesh.
+    """
     others = [rank for rank in range(world_size) if rank not in captured]
     if len(others) > _MOST_TRACED:
         others.sort(key=lambda rank: (rank >= 8 and world_size % rank != 0, rank))

@@ -9,7 +9,7 @@ from .group import RankGroup
 from .leases import GpuPool, Lease
 
 MAX_RANKS = 16
-"""NoOp groups are closed beyond this many processes."""
+"""Idle groups are closed beyond this many processes."""
 IDLE_SECONDS = 1.0
 """Longer than pytest takes between two tests, so that a run of tests keeps its ranks."""
 TURN_SECONDS = 60.0

@@ -90,7 +90,7 @@ def _length(timeline: Timeline) -> float:
 
 
 def _round(highest: float, most: int) -> list[float]:
-    """At most so many steps from 0, each 1, 2 or 5 times a power of ten."""
+    """An axis's ticks: at most `most` steps from 0, of 1, 2 or 5 times a power of ten."""
     if highest <= 0:
         return []
     power = 10 ** math.floor(math.log10(highest / most))

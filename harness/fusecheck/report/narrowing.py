@@ -183,7 +183,7 @@ def _can_be_set(setting: Setting, side: int) -> bool:
 def _overrides(
     settings: Sequence[Setting], chosen: Sequence[Setting], side: int, plans: Sequence[Plan]
 ) -> dict[str, Any]:
-    """For that side, so that only `chosen` have the values of the second one."""
+    """The overrides for `side` under which only `chosen` have the second side's values."""
     values = {x: x.after if x in chosen else x.before for x in settings}
     other = [x for x in settings if (x in chosen) == (side == BEFORE)]
     overrides: dict[str, Any] = {

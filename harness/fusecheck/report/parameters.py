@@ -20,7 +20,7 @@ class Parameters:
         self.settings = list(self._places)
 
     def of(self, chosen: Collection[Setting]) -> dict[str, Any]:
-        """Those of the first side, but for `chosen`."""
+        """The first side's parameters, except that `chosen` have the second side's values."""
         params = copy.deepcopy(self._after)
         for setting, (path, old) in self._places.items():
             if setting not in chosen:

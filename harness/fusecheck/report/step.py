@@ -49,7 +49,7 @@ def _remarks(timeline: Timeline) -> Iterator[str]:
 
 
 def measured_kernels(timeline: Timeline, everything: bool) -> Iterator[str]:
-    """Of a profile, by op. The costliest first."""
+    """Yield a line for each op of a profile, the costliest first."""
     times: dict[tuple[str, str], list[float]] = {}
     for span in timeline.spans:
         times.setdefault((span.price.part, span.launch.ops[0]), []).append(span.price.microseconds)

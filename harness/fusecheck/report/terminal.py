@@ -97,7 +97,7 @@ def _launches(graph: Graph, everything: bool) -> Iterator[str]:
 
 
 def _step(rank: RankPlan, pricer: Pricer | None) -> Iterator[str]:
-    """Nothing where it only runs the graphs."""
+    """Yield the step's lines, or none if it only runs the graphs."""
     if rank.step and rank.step.eager_launches():
         yield "the step:"
         for number, x in enumerate(rank.step.in_order(), 1):

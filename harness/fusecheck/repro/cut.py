@@ -25,7 +25,10 @@ class Cut:
 
     @classmethod
     def of(cls, listing: Listing, nodes: Iterable[int], returned: Collection[int] = ()) -> "Cut":
-        """It returns what it does not use itself, and what is stored for the rest of the graph."""
+        """The cut of `nodes`.
+
+        It returns what it does not use, and what the rest of the graph loads.
+        """
         allowed = frozenset(x for x in nodes if listing.nodes[x].op not in (INPUT, OUTPUT))
         used, leaving = set[int](), set(returned)
         for position, node in reversed([*enumerate(listing.nodes)]):

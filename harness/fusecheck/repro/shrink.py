@@ -62,7 +62,7 @@ class _Search:
         return has_shown
 
     def drop_settings(self, kind: str) -> None:
-        """All at once if that works, and else by halves."""
+        """Drop the settings of one kind: all at once if that works, and else by halves."""
         groups = [getattr(self.best, kind)]
         while groups:
             group = groups.pop()

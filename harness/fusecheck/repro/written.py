@@ -13,7 +13,7 @@ class Written:
 
 
 def way_to_run(device: str, scheduler: str) -> list[str]:
-    """Nothing where `python` is all that it takes."""
+    """Advice on how to run the script, or none if plain `python` will do."""
     flags = f"--target {device} " * (device in DESCRIBED)
     if scheduler == "fixed":
         return [f"It takes the fixed scheduler: fusecheck run {flags}--scheduler fixed FILE"]

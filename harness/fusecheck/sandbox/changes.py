@@ -41,7 +41,7 @@ def _changes(private: str, folder: str, parent: Node) -> Iterator[HeldBack]:
 
 
 def _state(place: str) -> tuple[int, int, int] | None:
-    """A copy keeps all three until it is written to."""
+    """A file's mode, size and time, all of which a copy keeps until it is written to."""
     try:
         found = os.lstat(place)
     except OSError:

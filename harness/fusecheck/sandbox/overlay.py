@@ -122,7 +122,7 @@ class Overlay:
         self._claim(path)
 
     def rename(self, source: str, target: str, *, replace: bool) -> None:
-        """At most one of the two is let through."""
+        """Rename a path. At most one of `source` and `target` is let through."""
         mode = self.mode(source)
         if mode is None:
             raise error(errno.ENOENT)
@@ -154,7 +154,7 @@ class Overlay:
             self._renamed[moved.origin] = target
 
     def note_rename(self, source: str, target: str) -> None:
-        """Both are let through."""
+        """Note a rename in which both paths are let through."""
         (self._made.add if source in self._made else self._made.discard)(target)
         self.on_change()
 

@@ -145,7 +145,8 @@ class Redirector:
             _point(tracee, call, texts[0], source)
             _point(tracee, call, texts[1], target, which=1)
             return
-        if (flags := _flags(tracee, call)) & ~_NO_REPLACE:  # As on many file systems.
+        if (flags := _flags(tracee, call)) & ~_NO_REPLACE:
+            # Many file systems refuse the other flags too.
             raise error(errno.EINVAL)
         self._overlay.rename(source, target, replace=not flags)
         tracee.answer(0)

@@ -22,7 +22,7 @@ _Instruction = tuple[int, int, int, int]
 
 
 def install() -> None:
-    """With no tracer attached, the filtered calls fail, so nothing gets past it."""
+    """Install the filter. Without a tracer the filtered calls fail, so nothing gets past it."""
     instructions = _program()
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *x) for x in instructions))
     header = struct.pack("HP", len(instructions), ctypes.addressof(code))

@@ -70,7 +70,7 @@ class Tracee:
         return ctypes.c_int(self.arguments[position]).value
 
     def read(self, address: int, size: int) -> bytes:
-        """It is shorter where the memory ends."""
+        """Read the tracee's memory. The result is shorter where that memory ends."""
         memory = self._opened_memory()
         try:
             return os.pread(memory, size, address)

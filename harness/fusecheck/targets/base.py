@@ -22,17 +22,17 @@ class Target(ABC):
         """The other ranks, or None where nothing is run."""
 
     def building(self) -> AbstractContextManager[object]:
-        """Around the call of the workload."""
+        """A context around the call of the workload."""
         return nullcontext()
 
     @abstractmethod
     def compiling(self) -> AbstractContextManager[object]:
-        """Around the calls of the compiled function."""
+        """A context around the calls of the compiled function."""
 
     def eagerly(
         self, mode: AbstractContextManager[object] | None = None
     ) -> AbstractContextManager[object]:
-        """Around uncompiled calls. `mode` is a dispatch mode that is to see their ops."""
+        """A context around uncompiled calls. `mode` is a dispatch mode that is to see their ops."""
         return mode or nullcontext()
 
     def data_of(self, value: Any) -> Any:

@@ -40,7 +40,7 @@ class Gpu:
 
     @property
     def problem(self) -> str | None:
-        """Why it cannot be described. It can still run ranks."""
+        """Why the GPU cannot be described. It can still run ranks."""
         missing = [name for name in PROPERTIES if name not in self.properties]
         return f"the CUDA driver does not report {', '.join(missing)}" if missing else None
 
@@ -49,7 +49,7 @@ class Gpu:
 class Found:
     gpus: tuple[Gpu, ...]
     problem: str | None = None
-    """Why there are none."""
+    """Why no GPU was found."""
 
 
 def find_gpus() -> Found:

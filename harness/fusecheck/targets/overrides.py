@@ -18,6 +18,7 @@ def overridden(key: str, kernels: Mapping[str, Any]) -> Iterator[None]:
                 namespace, _, op = name.partition("::")
                 library = torch.library.Library(namespace, "IMPL")
                 stack.callback(library._destroy)
-                # They nest: vLLM's worker overrides the allocators that its target already has.
+                # Overrides nest: vLLM's worker overrides the allocators that its target already
+                # has.
                 library.impl(op, kernel, key, allow_override=True)
         yield

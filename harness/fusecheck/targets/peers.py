@@ -48,7 +48,7 @@ class Peers:
 
 
 class NoPeers(Peers):
-    """For a rank of a fake process group."""
+    """The peers of a rank in a fake process group, where no other rank runs."""
 
     def __init__(self) -> None:
         self.barriers = 0
@@ -57,7 +57,7 @@ class NoPeers(Peers):
         return [value]
 
     def check_order(self, graph: Graph) -> None:
-        """The runner compares the plans of such ranks."""
+        """Do nothing, since the runner compares the plans of such ranks."""
 
 
 def collectives_issued() -> dict[tuple[int, ...], int]:

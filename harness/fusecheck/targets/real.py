@@ -93,7 +93,8 @@ class RealRank(Target):
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         if self.device.type == "cuda":
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Needless from 2.11, except for the async-TP pass.
+                # The call is needless from 2.11, except for the async-TP pass.
+                warnings.simplefilter("ignore")
                 enable = getattr(_symmetric_memory, "enable_symm_mem_for_group", lambda name: None)
                 enable(group.group_name)
             torch.cuda.synchronize()

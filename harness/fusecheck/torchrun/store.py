@@ -25,7 +25,10 @@ class RankInfo:
 
 
 def claim() -> RankInfo | None:
-    """Only the first caller gets it: a pytest that a test starts inherits torchrun's variables."""
+    """This process's rank under torchrun, or None.
+
+    Only the first caller gets it, since a pytest that a test starts inherits torchrun's variables.
+    """
     if "TORCHELASTIC_RUN_ID" not in os.environ or _CLAIMED in os.environ:
         return None
     os.environ[_CLAIMED] = "1"

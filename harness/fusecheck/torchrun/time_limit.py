@@ -24,7 +24,7 @@ class HardLimit:
         with tempfile.TemporaryFile() as file:
             stack = os.dup(file.fileno())
         faulthandler.register(_DUMP_STACK, stack)
-        # It inherits stderr while pytest does not capture it.
+        # The watchdog inherits stderr while pytest does not capture it.
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(stack)],
             pass_fds=[stack],

@@ -85,7 +85,7 @@ def _check_step(config: Any, tokens: int, context: int | None) -> None:
 
 
 def _place_among_replicas(parallel: Any, replica: int) -> None:
-    """As vLLM does when it starts an engine for each replica."""
+    """Set the replica's rank, as vLLM does when it starts an engine for each replica."""
     parallel.data_parallel_rank, parallel.data_parallel_rank_local = replica, 0
     if hasattr(parallel, "data_parallel_index"):
         parallel.data_parallel_index = replica

@@ -49,7 +49,7 @@ class Session:
         self._wanted = Batch(tokens, tokens, context) if context else prefill
         most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // (1 + self._drafts))
         context = context or min(_USUAL_CONTEXT, longest)
-        has_table = context > 1 and not rank  # The first rank's stands for all.
+        has_table = context > 1 and not rank  # The first rank's table stands for all.
         self._table = [Batch(x, x, context) for x in _TABLE if x <= most and has_table]
         self._names, self._steps = itertools.count(), dict[Batch, Step]()
         self._matches = Counter[str]()
@@ -69,7 +69,7 @@ class Session:
             self._steps[batch] = self._take_step(batch, steps)
 
     def _executor(self, steps: CallSteps) -> type:
-        """It has one worker, in this process, that takes itself for the given rank."""
+        """An executor class with one worker, in this process, that poses as the given rank."""
         rank = self._rank % self._config.parallel_config.world_size
         budget, table, wanted = self._budget, self._table, self._wanted
 

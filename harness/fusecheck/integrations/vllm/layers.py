@@ -51,7 +51,7 @@ class Cut:
             model.model_arch_config = model.get_model_arch_config()
 
     def find_layers(self, model: torch.nn.Module) -> None:
-        """Where the config was cut, they are the list of that length with the most weights."""
+        """Find the layers of a cut config: the list of that length with the most weights."""
         if self._stands_for and not self._kept:
             lists = (x for x in model.modules() if isinstance(x, torch.nn.ModuleList))
             fitting = (x for x in lists if len(x) == self._built)
@@ -103,7 +103,10 @@ class Cut:
         return int(found[1]) if found and int(found[1]) in self._kept else -1
 
     def weights_left_out(self) -> int:
-        """In bytes. Layers share their buffers, such as the table of rotations."""
+        """The bytes of the dropped layers' weights.
+
+        Buffers, such as rotation tables, are shared.
+        """
         return sum(
             (self._stands_for[number] - 1) * _bytes(layer.parameters())
             for number, layer in self._kept.items()

@@ -22,7 +22,8 @@ RELEASES = ("0.11", "0.26", "0.35")
 _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",  # Or vLLM looks for a route to the internet to learn its own.
+    # Otherwise vLLM looks for a route to the internet to learn its own address.
+    "VLLM_HOST_IP": "127.0.0.1",
     # These time kernels for each of `compile_sizes`, which takes a GPU.
     "VLLM_ENABLE_INDUCTOR_MAX_AUTOTUNE": "0",
     "VLLM_ENABLE_INDUCTOR_COORDINATE_DESCENT_TUNING": "0",
@@ -47,7 +48,7 @@ def import_vllm() -> None:
     bypass_vllms_cache()
     if os.environ.get(plugin.VARIABLE):
         warnings.warn(f"{plugin.VARIABLE} turns fixes on in vLLM, also under stock", stacklevel=2)
-    plugin.register()  # vLLM does so only once, and this rank serves many jobs.
+    plugin.register()  # vLLM registers plugins only once, and this rank serves many jobs.
 
 
 @functools.cache
@@ -65,7 +66,7 @@ def _effects_of_import() -> torch_settings.Settings:
     registry: Any = import_module("vllm.model_executor.models.registry")
     registry._run_in_subprocess = lambda fn: fn()
     _grant_all_reduce_workspace()
-    # Both are about our own doing: the bypassed cache, and fake tensors.
+    # We cause both warnings ourselves, with the bypassed cache and with fake tensors.
     logging.getLogger("torch._inductor.standalone_compile").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
     return torch_settings.changes(before, torch_settings.current())

@@ -51,7 +51,7 @@ class Budget:
         return self.needed_by(batch) <= self.left
 
     def cache_for(self, batches: Iterable[Batch]) -> int:
-        """Enough for the layers that were built, and no more, since vLLM lists every block."""
+        """The KV cache's bytes for the built layers alone, since vLLM lists every block."""
         spare = _SPARE_TOKENS + draft_tokens(self._config)
         longest = Batch(1, 1, self._config.model_config.max_model_len)
         # vLLM gives the pages of all layers one size, and pads groups of them to one length.

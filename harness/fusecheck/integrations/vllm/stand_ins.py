@@ -58,7 +58,7 @@ def _forget_the_last_engine(patches: Patches) -> None:
 
 
 def _weights_as_if_loaded(patches: Patches) -> None:
-    """They get no values. vLLM marks a scale that no checkpoint has given with a negative one."""
+    """Leave the weights without values, as vLLM takes a negative scale for one never loaded."""
 
     def forget(what: Any, *args: Any, **kwargs: Any) -> None:
         values.forget([*what.parameters()] if isinstance(what, torch.nn.Module) else what)

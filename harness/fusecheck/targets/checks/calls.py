@@ -39,7 +39,7 @@ def call(
         weights = [
             _weights(out, i) if real else torch.empty_like(out) for i, out in enumerate(tracked)
         ]
-        # On this thread, because Inductor's options are thread-local in newer releases.
+        # We stay on this thread, since Inductor's options are thread-local in newer releases.
         with torch.autograd.set_multithreading_enabled(False), around():
             torch.autograd.backward(tracked, weights, retain_graph=_has_history(args) or None)
     return results, leaves
@@ -48,7 +48,7 @@ def call(
 def call_and_forget(
     fn: Callable[..., Any], args: Sequence[Any], around: Around = nullcontext
 ) -> None:
-    """The next call then stores its gradients as this one did, and does not add to them."""
+    """Call `fn` and drop its gradients, so that the next call stores them and does not add."""
     for leaf in call(fn, args, real=False, around=around)[1]:
         leaf.grad = None
 

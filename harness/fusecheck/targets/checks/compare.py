@@ -35,7 +35,7 @@ class Distance:
     """The worst element, against its own size plus the typical size."""
     where: list[int]
     odd: int = 0
-    """How many elements are not finite on one side, and differ. The others leave those out."""
+    """How many elements differ and are not finite on one side. The other fields ignore them."""
 
 
 def difference(actual: Any, expected: Any, tolerance: float | None, unrounded: Any) -> str | None:
@@ -68,7 +68,7 @@ def difference(actual: Any, expected: Any, tolerance: float | None, unrounded: A
 def _float_difference(actual: Any, expected: Any, unrounded: Any) -> str | None:
     step = torch.finfo(actual.dtype).eps
     floor = _FLOAT32_ERROR if actual.dtype.itemsize <= 4 else 1e-10
-    # In fp8 a rounding apart is 12%, but only the few elements near a tie may be.
+    # In fp8 one rounding step is 12%, but only the few elements near a tie may differ by it.
     usual = max(floor, min(step / 2, 0.005), step / math.sqrt(actual.numel()))
     limits = {"norm": usual, "scale": usual, "worst": max(2 * step, 20 * floor)}
     error = _distance(actual, expected)
@@ -146,7 +146,7 @@ def _distance(actual: Any, expected: Any) -> Distance:
     actual, expected = actual.where(finite, 0), expected.where(finite, 0)
     largest = float(expected.abs().max())
     is_mask = (actual == expected) & (expected.abs() >= max(_LEAST_MASK, 0.99 * largest))
-    unit = max(1.0, largest / 1e100)  # So that no square overflows.
+    unit = max(1.0, largest / 1e100)  # Scaling keeps the squares from overflowing.
     error, expected = actual / unit - expected / unit, expected.where(~is_mask, 0) / unit
     size = max(float(expected.norm()), torch.finfo(torch.float32).tiny)
     relative = error.abs() / (expected.abs() + size / math.sqrt(expected.numel()))

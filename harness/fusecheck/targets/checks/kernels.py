@@ -41,10 +41,11 @@ def _compile_for(graph: Graph, name: str, kernel: Any) -> None:
 
 
 def without_driver() -> Patches:
-    """Until they close, Inductor compiles a kernel without loading it."""
+    """Until the returned patches close, Inductor compiles a kernel without loading it."""
     patches = Patches()
     patches.replace(triton_helpers, "set_driver_to_gpu", _nothing)
-    patches.replace(triton_heuristics.log, "exception", _nothing)  # It prints the whole kernel.
+    # This logger would print the whole kernel.
+    patches.replace(triton_heuristics.log, "exception", _nothing)
     patches.replace(triton_heuristics.StaticTritonCompileResult, "can_statically_launch", _nothing)
     return patches
 

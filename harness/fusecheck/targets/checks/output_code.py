@@ -29,7 +29,7 @@ def load(code: str, stand_in: Callable[[str, Any], Any], **builders: Any) -> dic
 
 
 def _autotuner(_: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
-    """A fresh one. Those in Inductor's cache give up their configs when they are compiled."""
+    """A fresh autotuner, since those in Inductor's cache drop their configs once compiled."""
     return _execute(source)[name]
 
 

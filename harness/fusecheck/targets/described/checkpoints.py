@@ -19,7 +19,7 @@ _GPU_MARK = "fusecheck_device"
 
 def save_and_load_tensors(patches: Patches, mode: Any) -> None:
     patches.wrap(FakeTensor, "__reduce_ex__", partial(_as_shape, mode))
-    # Or `copy.copy` would take the way through pickling, and share no memory.
+    # Otherwise `copy.copy` would go through pickling, and the copy would share no memory.
     FakeTensor.__copy__ = lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad)
     patches.callback(delattr, FakeTensor, "__copy__")
     patches.wrap(torch, "load", _load_through_host)

@@ -56,7 +56,7 @@ def generating_code(
         patches.wrap(GraphLowering, "compile_to_module", partial(_generate_only, mode, modules))
         patches.wrap(PyCodeCache, "load_by_key_path", partial(_load_generated, modules))
         patches.wrap(output_code.CompiledFxGraph, "write_to_disk", partial(_write_real, modules))
-        # The trial compilation takes a second a kernel, and the register budget should ensure it.
+        # The trial takes a second a kernel, and the register budget should make it needless.
         patches.wrap(
             trial, "compile_with_triton", _without_driver if compiles_kernels else returns(None)
         )
@@ -119,7 +119,7 @@ def _generate_only(
             for symbol, value in zip(declared, inputs, strict=False)
             if isinstance(symbol, torch.SymInt) and isinstance(value, int)
         }
-        inputs.clear()  # As the real code does, which frees what a backward has used.
+        inputs.clear()  # The real code does this too, which frees what a backward has used.
         return [_example(value, sizes, mode) for value in outputs]
 
     modules[graph.cache_key] = call
@@ -210,7 +210,7 @@ def _with_inputs_converted(
 
 
 def _outside_inference_mode(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """In that mode, fake tensors would really move the constants of Inductor's patterns."""
+    """Leave inference mode, in which fake tensors would really move the patterns' constants."""
     with torch.inference_mode(False):
         return stock(*args, **kwargs)
 

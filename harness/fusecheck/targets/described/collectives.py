@@ -85,6 +85,6 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _done(outputs: list[torch.Tensor]) -> Any:
-    """DDP and its hooks take a bucket from the future."""
+    """A finished handle with `outputs` in its future, where DDP and its hooks find a bucket."""
     (future := torch.futures.Future()).set_result(outputs)
     return _create_work_from_future(future).boxed()

@@ -89,7 +89,10 @@ def _fake_group(backends: dict[Any, str], stock: Callable[..., Any], *a: Any, **
 def _backend_asked_for(
     backends: dict[Any, str], stock: Callable[..., Any], group: Any = None
 ) -> Any:
-    """Programs choose a tensor's device by it. torch itself must know that the group is fake."""
+    """Tell the user's code the backend that it asked for, by which it may choose a device.
+
+    The code of torch itself must still see that the group is fake.
+    """
     own = stock(group)
     if not is_users(sys._getframe(2).f_code.co_filename):
         return own

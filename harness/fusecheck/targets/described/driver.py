@@ -105,5 +105,5 @@ def _answer_triton(gpu: SimpleNamespace) -> None:
     )
     triton.runtime.driver.set_active(driver)
     triton.testing.nvsmi = returns([gpu.clock_rate // 1000])  # Asked only for the top clock.
-    for query in vars(_triton).values():  # They may have cached "no GPU" already.
+    for query in vars(_triton).values():  # These queries may have cached "no GPU" already.
         getattr(query, "cache_clear", returns(None))()

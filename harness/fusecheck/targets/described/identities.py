@@ -35,7 +35,7 @@ def _convert_in_place(stock: Callable[..., Any], module: Any, fn: Any, recurse: 
     """`Module.cuda()` keeps each parameter's identity, which tied weights and optimisers need."""
     for child in module.children() if recurse else ():
         child._apply(fn)
-    # Only here, since the switch changes what FSDP and load_state_dict do.
+    # Swapping is on only here, since it changes what FSDP and load_state_dict do.
     before = torch.__future__.get_swap_module_params_on_conversion()
     on_host = any(x.is_cpu for x in module.parameters(recurse=False))
     torch.__future__.set_swap_module_params_on_conversion(before or on_host)
@@ -48,7 +48,7 @@ def _convert_in_place(stock: Callable[..., Any], module: Any, fn: Any, recurse: 
 
 
 def _leave_lazy_tensors_on_host(patches: Patches, module: Any, fn: Any) -> None:
-    """Only their class marks them as lazy, so they note where to go, and go once they are made."""
+    """Keep lazy tensors on the host, since only their class marks them. Each moves once made."""
     for table in (module._parameters, module._buffers):
         for name, lazy in [(name, x) for name, x in table.items() if is_lazy(x)]:
             lazy.fusecheck_like = fn(getattr(lazy, "fusecheck_like", lazy.data))
@@ -121,7 +121,7 @@ def _give_addresses(patches: Patches, mode: Any) -> None:
 
 
 def _is_told(storage: Any) -> bool:
-    """Three frames up, beyond the wrappers, is the code that asks."""
+    """Whether the caller, three frames up beyond the wrappers, gets the invented address."""
     if not hasattr(storage, _ADDRESS):
         return False
     file = sys._getframe(3).f_code.co_filename

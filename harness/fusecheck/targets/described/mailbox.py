@@ -21,7 +21,7 @@ class Mailbox:
             write_atomically(self._folder / f"message-{name}", content)
 
     def receive(self, name: str, sender: int, receiver: int) -> bytes | None:
-        """None if the sender has ended without sending it."""
+        """Wait for a message. Returns None if the sender has ended without sending it."""
         message, waiting = self._folder / f"message-{name}", self._folder / f"waiting-{receiver}"
         if not message.exists() and not self._is_bystander:
             write_atomically(waiting, json.dumps([name, sender]))

@@ -48,7 +48,10 @@ class Event(torch.Event):
 
 
 class Stream(torch.Stream):
-    """It waits through events as torch's own does, since that is where a wait is recorded."""
+    """A stand-in stream.
+
+    It waits through events as torch's does, since waits are recorded there.
+    """
 
     def __new__(cls, *args: Any, stream_id: int | None = None, **kwargs: Any) -> "Stream":
         number = torch.Stream("cuda").stream_id if stream_id is None else stream_id
@@ -97,7 +100,7 @@ def _default_stream(device: Any = None) -> Stream:
 
 
 def _pinned(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """With no copy, since a large invented tensor would then take memory."""
+    """Mark a tensor as pinned without a copy, which for a large invented one would take memory."""
     if not torch.compiler.is_compiling() and ops.is_dense(tensor):
         setattr(tensor.untyped_storage(), ops.PINNED, True)
     return tensor

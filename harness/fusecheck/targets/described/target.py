@@ -82,7 +82,8 @@ class DescribedGpu(Target):
             patches.enter_context(
                 generating_code(self._mode, self._notes.append, self._compiles_kernels)
             )
-            if not isinstance(self._mode, BackedMode):  # For what Dynamo leaves to eager.
+            if not isinstance(self._mode, BackedMode):
+                # This serves the code that Dynamo leaves to eager.
                 allocate_in(patches, self._mode)
             yield
 
@@ -121,6 +122,6 @@ class DescribedGpu(Target):
 
 
 def _with_cuda_in_use(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Otherwise a mesh guesses its device from the rank, and warns."""
+    """Pretend that CUDA is initialised, or a mesh guesses its device from the rank and warns."""
     with mock.patch("torch.cuda.is_initialized", returns(True)):
         stock(*args, **kwargs)

@@ -98,7 +98,7 @@ class _Dispatch(threading.local):
                 return collectives.run(func, args, self._values.note_invention)
         if func.overloadpacket in SHAPES and not kwargs:
             return SHAPES[func.overloadpacket](*args)
-        if "generator" in kwargs:  # Nothing is drawn, and some fake kernels refuse one.
+        if "generator" in kwargs:  # No numbers are drawn, and some fake kernels refuse a generator.
             kwargs = {**kwargs, "generator": None}
         if func is aten.index.Tensor:
             args = (args[0], self._without_masks(args[1]))
@@ -221,7 +221,7 @@ def _read_through(patches: Patches, mode: Any, tracked: values.Values) -> None:
 
 
 def _without_redrawing(stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Newer releases draw again until no value is out of bounds, as an invented one may stay."""
+    """Draw once. Newer releases redraw values out of bounds, and invented ones may never fit."""
     if not tensor.is_cuda:
         return stock(tensor, *args, **kwargs)
     with torch.no_grad():

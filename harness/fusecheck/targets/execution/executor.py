@@ -175,7 +175,7 @@ class Executor:
         if peers and state:
             if env.device.type == "cuda":
                 torch.cuda.synchronize()
-            # So that a missing collective is not paired with one of eager's.
+            # The barrier keeps a missing collective from being paired with one of eager's.
             peers.gather("compiled")
         if job.measure_memory:
             found = peaks(case, compiled, state, self.target)

@@ -30,7 +30,7 @@ def overriding(overrides: Mapping[str, Any]) -> Iterator[None]:
 
     def compile_graph(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal is_inside
-        if is_inside:  # It calls itself once it has applied the options.
+        if is_inside:  # Stock calls itself once it has applied the options.
             return stock(*args, **kwargs)
         with config.patch(options := {**(kwargs.get("config_patches") or {}), **forced}):
             options |= _without_passes(skipped)

@@ -23,7 +23,7 @@ class _InTurn(CustomGraphPass):
             rewrite(graph)
 
     def uuid(self) -> None:
-        """None, so that nothing compiled with these passes is cached."""
+        """Return None, so that nothing compiled with these passes is cached."""
 
 
 @contextmanager

@@ -27,7 +27,7 @@ class Reruns:
     peers: Peers
     target: Target
     fixes: Collection[str]
-    """Those that changed a graph of the recorded run."""
+    """The fixes that changed a graph of the recorded run."""
     has_recompiled: bool
 
     def under_stock(self) -> Results | None:
@@ -47,7 +47,7 @@ class Reruns:
             return None
 
     def with_caches(self) -> Results | None:
-        """Recording turns them off, but a second compilation could be served the first's code."""
+        """Rerun with caches on, where a recompilation could be served the first one's code."""
         if not any(self.peers.gather(self.has_recompiled)):
             return None
         return self._run(self.case.compile)

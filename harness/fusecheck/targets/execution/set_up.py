@@ -16,7 +16,7 @@ from .torch_settings import checked_options
 # Choices made by timing or from earlier runs cannot be reproduced. A user's options still win.
 _INDUCTOR = {"shape_padding": False}
 _NO_MEMORY = ("automatic_dynamic_local_pgo", "automatic_dynamic_remote_pgo", "caching_precompile")
-# Either would let part of the step run uncompiled, unnoticed.
+# The opposite of either setting would let part of the step run uncompiled, unnoticed.
 _NO_FALLBACK = {"suppress_errors": False, "fail_on_recompile_limit_hit": True}
 _held: list[tuple[Any, Mapping[str, Any]]] = []
 

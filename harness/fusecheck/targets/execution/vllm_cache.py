@@ -5,7 +5,7 @@ from importlib import import_module
 
 
 def bypass_vllms_cache(_: object = None) -> None:
-    """A hit would skip Inductor. vLLM must still compile ahead of time where it usually does."""
+    """Turn vLLM's cache off, as a hit would skip Inductor, but keep its ahead-of-time compiling."""
     envs = import_module("vllm.envs")
     for name in ("VLLM_USE_AOT_COMPILE", "VLLM_USE_MEGA_AOT_ARTIFACT"):
         if hasattr(envs, name):

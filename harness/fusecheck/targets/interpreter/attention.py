@@ -13,7 +13,10 @@ NAMES = (*_FORWARD, *(f"{name}_backward" for name in _FORWARD))
 
 
 def attention(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Laid out as the GPU's results are. The backward recomputes, so what is saved stays zero."""
+    """Compute attention on the host, with the results laid out as on a GPU.
+
+    The backward recomputes, so the saved tensors stay zero.
+    """
     given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
     if given.get("dropout_p"):
         raise CannotInterpret("attention with dropout draws random numbers")

@@ -39,7 +39,8 @@ def run_on_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is aten.topk.default and args[0].dim() and 0 < args[1] <= args[0].size((*args, -1)[2]):
         return top_k(*args, **kwargs)
     if func in (aten._softmax.default, aten._log_softmax.default) and args[2]:
-        return func(args[0].float(), args[1], False)  # Only a GPU widens on the way.
+        # Only the GPU's kernel can widen its result to float32.
+        return func(args[0].float(), args[1], False)
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:

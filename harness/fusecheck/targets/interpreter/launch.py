@@ -24,7 +24,7 @@ from .language import builder, interpreted
 from .races import Accesses, span_of
 
 _BLOCK_ELEMENTS = 2**17
-"""Enough for NumPy's work to outweigh Python's, and few enough to stay in the cache."""
+"""This is enough for NumPy's work to outweigh Python's, and little enough to stay in the cache."""
 _PLAIN_GRIDS = ("Grid1D", "Grid2D", "Grid2DWithYZOverflow", "Grid3D", "MixOrderReductionGrid")
 
 
@@ -99,7 +99,7 @@ class InterpretedKernel:
         return config
 
     def _argument(self, name: str, value: Any) -> Any:
-        """Typed by the kernel's signature, whatever was passed, as on a GPU."""
+        """Type an argument by the kernel's signature, whatever was passed, as a GPU does."""
         declared = self._kernel.triton_meta["signature"].get(name, "constexpr")
         if declared == "constexpr":
             return value

@@ -52,7 +52,7 @@ def _cannot_choose(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _unwritten(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """All bits set: NaN in every float type, also when a workspace of bytes is viewed as one."""
+    """A tensor with all bits set, which reads as NaN in every float type that may view it."""
     tensor = torch.empty_strided(size, stride, dtype=dtype, device="cpu")
     tensor.untyped_storage().fill_(1 if dtype == torch.bool else 0xFF)
     return tensor
