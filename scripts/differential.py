@@ -74,7 +74,7 @@ def check(runner: Runner, seed: int, large: bool, family: str) -> Iterator[Verdi
 
 
 def _run_of(family: str, **params: Any) -> Run:
-    return Run("{}.py:{}".format(*FAMILIES[family]), params, {"config": CONFIG})
+    return Run("generators/{}.py:{}".format(*FAMILIES[family]), params, {"config": CONFIG})
 
 
 def _witnessed(runner: Runner, number: int) -> Verdict:

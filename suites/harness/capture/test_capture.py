@@ -156,7 +156,7 @@ def bare_code(env, inner, path):
 
     from fusecheck.common.patches import Patches
     from fusecheck.targets.checks.calls import call
-    from fusecheck.targets.described import DescribedGpu
+    from fusecheck.targets.described.target import DescribedGpu
     from fusecheck.workload import build
 
     def note(stock, graph):

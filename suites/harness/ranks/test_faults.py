@@ -42,7 +42,7 @@ def test_fault(runner, fault, tmp_path):
         return
     assert not psutil.pid_exists(pid := int(stamp.read_text())) or _is_zombie(pid)
     assert "last words" in report or fault == "skips_collective"
-    assert "faults.py" in report or fault in (
+    assert "faulty_ranks.py" in report or fault in (
         "sigkill",
         "exit",
         "prints_100_mb",
