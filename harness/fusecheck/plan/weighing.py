@@ -135,6 +135,8 @@ class Scales:
         )
         gpu = _Difference(now_alone - was_alone, sum(errors) + NOISE)
         outweighs = abs(gpu.microseconds) > abs(wall.microseconds) * len(olds)
+        # The host's times vary among machines, so a gain there must be the larger share.
+        outweighs |= gpu.microseconds * was > max(0, -wall.microseconds) * was_alone
         if gpu.sign == -wall.sign and outweighs and wall.microseconds < _CLEARLY_SLOWER * was:
             # The host hides the GPU's change here, but would not in a larger step.
             return max(0, gpu.sign)

@@ -126,7 +126,8 @@ for _ in range(int(sys.argv[2])):
     )
     change = diff(before, after)
     assert change.regressed
-    assert "y.relu()\n    because: it is outside torch.compile" in str(change)
+    assert "more work runs in eager: 1x relu" in str(change)
+    assert "this line adds relu\n    serve.py:9: y = y if inside else y.relu()" in str(change)
     assert str(after) == str(longer) and "eager      [256 x 256] relu" in str(after)
 
 

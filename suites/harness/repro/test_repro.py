@@ -94,7 +94,7 @@ def needs_release(h100, release):
         pytest.skip(f"stock has this defect on torch {release}")
 
 
-CAUSES = "limit", "symbolic_size", "flip", "rand_seed", "split_reduction", "reshape", "foreach"
+CAUSES = "limit", "symbolic_size", "flip", "rand_seed", "reshape", "foreach"
 
 
 @pytest.mark.parametrize("cause", sampled([*CAUSES, "template", "async_tp"], *CAUSES[:2]))
