@@ -8,6 +8,7 @@ from typing import Any
 from fusecheck import Graph
 from fusecheck.common.files import locked, write_atomically
 from fusecheck.common.releases import release_of
+from fusecheck.common.settings import Settings
 from fusecheck.golden.format import Golden
 from fusecheck.golden.names import Layout
 from fusecheck.golden.reader import ranks_of
@@ -42,7 +43,7 @@ class Cost:
 
     def is_present(self, release: str, scheduler: str) -> bool | None:
         file, _, name = self.test.format(scheduler).partition("::")
-        path = Layout(ROOT, ROOT / "golden").path(ROOT / "suites" / file, name, None, "h100")
+        path = Layout.of(ROOT, Settings()).path(ROOT / "suites" / file, name, None, "h100")
         plan = Golden.parse(path.read_bytes(), str(path)).plans.get(release)
         if plan is None:
             return None

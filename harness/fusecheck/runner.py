@@ -103,7 +103,7 @@ class Runner:
         self.graphs_changed = Counter(answers[0].graphs_changed)
         return self._plan(job, answers, params or {}, config or {})
 
-    @property
+    @functools.cached_property
     def described_gpu(self) -> Description | None:
         if (gpu := self._gpu or resolve(self.target)[1]) and not util.find_spec("triton"):
             raise UsageError(
