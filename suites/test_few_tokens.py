@@ -44,6 +44,18 @@ def test_a_gate_that_shares_its_weight(run_checked):
     assert "silu" in generated(plan)[0].ops
 
 
+def one_token_in_two_views(env):
+    def fn(states, first, second):
+        normed = F.rms_norm(states, (512,))
+        return F.linear(normed, first), F.linear(normed, second)
+
+    return fn, (randn(env, 1, 1, 512), *(randn(env, 512, 512) / 32 for _ in range(2)))
+
+
+def test_siblings_share_a_launch_whatever_stride_a_lone_token_has(run_checked):
+    assert [launch.kind for launch in run_checked(one_token_in_two_views).launches] == ["template"]
+
+
 def test_a_narrow_weight_is_split_along_its_inner_size(run_checked):
     plan = run_checked(projections, hidden=8192, widths=(256,), weights="bias")
     assert [launch.kind for launch in plan.launches] == ["template", "reduction"]

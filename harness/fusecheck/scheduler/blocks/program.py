@@ -321,10 +321,8 @@ class BlockProgram:
         return list(dict.fromkeys([*ir.needed_for(first, order), *order]))
 
     def may_overwrite(self, buffer: str) -> bool:
-        real_name = V.graph.scheduler.mutation_real_name
-        targets = {real_name.get(store.buffer, store.buffer) for store in self.mutations}
-        has_aliases = any(map(_has_aliases, (buffer, *targets)))
-        return bool(targets) and (has_aliases or real_name.get(buffer, buffer) in targets)
+        targets = (_storage_of(store.buffer) for store in self.mutations)
+        return any(x == _storage_of(buffer) or _has_aliases(buffer, x) for x in targets)
 
     def _mutates(self, nest: Nest) -> bool:
         """Whether `nest` overwrites a buffer.
@@ -335,21 +333,18 @@ class BlockProgram:
             return False
         if nest in self._column_sums:
             raise Unsupported("a column sum into an existing buffer")
-        name, scheduler = nest.store.buffer, V.graph.scheduler
-        store, real_name = self._writers[name][1], scheduler.mutation_real_name
-        target = real_name.get(name, name)
+        name = nest.store.buffer
+        store, target = self._writers[name][1], _storage_of(name)
         for other in self.nests:
-            written = other.store.buffer
-            if other is not nest and real_name.get(written, written) == target:
+            if other is not nest and _storage_of(other.store.buffer) == target:
                 raise Unsupported("two writes to one buffer")
             reads = (dep.name for node in other.nodes for dep in node.read_writes.reads)
             if other is not nest and name in reads:
                 raise Unsupported("a read of a buffer after it is overwritten")
         for buffer in {load.buffer for load in self.loads} - {WORKSPACE}:
-            is_target = real_name.get(buffer, buffer) == target
-            if is_target and not self.reads_only_where_it_writes(buffer, store):
+            if _storage_of(buffer) == target and not self.reads_only_where_it_writes(buffer, store):
                 raise Unsupported("a buffer that is overwritten is read elsewhere")
-            if _has_aliases(buffer) or _has_aliases(target):
+            if _has_aliases(buffer, target):
                 raise Unsupported("a write to a buffer that may have another name")
         return True
 
@@ -393,11 +388,14 @@ class BlockProgram:
         return value
 
 
-def _has_aliases(name: str) -> bool:
+def _storage_of(name: str) -> str:
+    """The buffer that `name` overwrites, or else `name` itself."""
+    return str(V.graph.scheduler.mutation_real_name.get(name, name))
+
+
+def _has_aliases(*names: str) -> bool:
     buffers = V.graph.scheduler.name_to_buf
-    if name not in buffers:
-        return False
-    return bool(buffers[name].get_aliases())
+    return any(buffers[name].get_aliases() for name in names if name in buffers)
 
 
 def _coordinates_of(nest: Nest, index: sympy.Expr) -> Coordinates:

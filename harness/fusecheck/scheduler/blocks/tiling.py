@@ -55,20 +55,21 @@ def _least_padded(size: int, block: int) -> int:
 
 
 class Tiling:
+    max_splits = 1
+    """The most programs that share the rows of one column sum."""
+    hoists = True
+    """Whether what is the same in each step of the loop stays in registers."""
+    is_pipelined = False
+    peeling: Peeling | None = None
+    shared_warps: int | None = None
+    """The warps of the launch, if this tiling shares it with others."""
+    shared_splits: sympy.Expr | None = None
+    """The first tiling's splits, if this is an alternative that fills the same workspace."""
+    _per_thread: int | None = None
+
     def __init__(self, program: BlockProgram, device: Device) -> None:
         self.program, self.device, self.dims = program, device, dims_for(program)
         self._live = live_values(program)
-        self.max_splits = 1
-        """The most programs that share the rows of one column sum."""
-        self.hoists = True
-        """Whether what is the same in each step of the loop stays in registers."""
-        self.is_pipelined = False
-        self.peeling: Peeling | None = None
-        self.shared_warps: int | None = None
-        """The warps of the launch, if this tiling shares it with others."""
-        self.shared_splits: sympy.Expr | None = None
-        """The first tiling's splits, if this is an alternative that fills the same workspace."""
-        self._per_thread: int | None = None
         loops = [dim for dim in self.dims if dim.role in (Role.LOOPED, Role.GRID_STRIDED)]
         self.loop = loops[0] if loops else None
         self._widen_contiguous_dims()

@@ -113,10 +113,14 @@ def _merge_around(graph: Draft, first: Snode, few: FewTokens | None) -> None:
         graph.merge(parts, best)
 
 
-def _input_of(node: Snode) -> tuple[str, str] | None:
+def _input_of(node: Snode) -> tuple[object, ...] | None:
     """The buffer and the view of it that a matmul of few tokens multiplies."""
-    operands = operands_of(node) if node.is_extern() else None
-    return (operands["x"].get_name(), str(operands["x"].get_layout())) if operands else None
+    if not (operands := node.is_extern() and operands_of(node)):
+        return None
+    layout = operands["x"].get_layout()
+    # Two views of a lone token may give it different strides, which no index uses.
+    steps = (step for size, step in zip(layout.size, layout.stride, strict=True) if size != 1)
+    return operands["x"].get_name(), layout.offset, *layout.size, *steps
 
 
 def _neighbours(graph: Draft, parts: Sequence[Snode]) -> Iterator[Snode]:

@@ -129,9 +129,8 @@ class MatmulTiling(Tiling):
         role = Role.GRID_STRIDED if form.program.grid_strided else Role.LOOPED
         self.loop: Dim = dim(form.inner, role, blocks.inner)
         self.dims = [self.tokens, self.columns, self.loop]
-        self.max_splits, self.hoists, self.peeling = blocks.splits, True, None
-        self.is_pipelined, self.shared_warps = blocks.stages > 1, blocks.warps
-        self.shared_splits = None
+        self.max_splits, self.shared_warps = blocks.splits, blocks.warps
+        self.is_pipelined = blocks.stages > 1
 
     @property
     def places(self) -> dict[Dim, int]:
