@@ -21,7 +21,7 @@ from fusecheck.common.files import locked
 from fusecheck.scheduler.backend import compile_graph
 
 VOCABULARIES = {"llama": 128256, "qwen3": 151936, "gemma3_text": 65536}
-_TOKENS, _REPEATS = (2, 2048), 5
+_LENGTH, _REPEATS = 2048, 5
 
 
 class Contender(NamedTuple):
@@ -30,13 +30,13 @@ class Contender(NamedTuple):
     peak_bytes: int
 
 
-def compare(family: str, gpu_lock: Path) -> None:
+def compare(family: str, sequences: int, gpu_lock: Path) -> None:
     """Liger's patches cannot be undone, so each family needs a process of its own."""
     from liger_kernel import transformers as liger
 
     torch.cuda.set_stream(torch.cuda.Stream())
     network = language_model(torch.device("cuda"), family, VOCABULARIES[family])
-    ids = torch.randint(5, VOCABULARIES[family], _TOKENS, device="cuda")
+    ids = torch.randint(5, VOCABULARIES[family], (sequences, _LENGTH), device="cuda")
     patch = getattr(liger, f"apply_liger_kernel_to_{family}")
     recorded: dict[str, Contender] = {}
     kept: list[Any] = []
@@ -94,11 +94,14 @@ def _milliseconds(step: Callable[[], Any]) -> float:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sequences", type=int, default=8, help=f"each has {_LENGTH} tokens")
+    sequences = parser.parse_args().sequences
     print("| Model | Contender | Milliseconds | Peak MB beside the weights | Loss |", flush=True)
     processes = multiprocessing.get_context("spawn").Pool(len(VOCABULARIES), maxtasksperchild=1)
     with tempfile.TemporaryDirectory() as gpu_lock, processes:
-        processes.starmap(compare, [(family, Path(gpu_lock)) for family in VOCABULARIES], 1)
+        cases = [(family, sequences, Path(gpu_lock)) for family in VOCABULARIES]
+        processes.starmap(compare, cases, 1)
 
 
 if __name__ == "__main__":

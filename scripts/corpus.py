@@ -8,12 +8,12 @@ import dataclasses
 import gzip
 import json
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from fixtures.corpus import decoding, other_families
-from fixtures.corpus.whole_models import NAMES
+from fixtures.corpus.whole_models import HELD_OUT, NAMES
 from fusecheck.bench.results import Report, Row
 from fusecheck.bench.run import run
 from fusecheck.bench.table import kernel_differences
@@ -41,15 +41,27 @@ VARIANTS: dict[str, list[dict[str, Any]]] = {
     "router_top_k": [{"experts": 256, "k": 8}, {"tokens": 16}],
     "float8_layouts": [{"per": "row"}],
 }
-PARTS = {
-    # Every third also has its compilation timed, and the schedulers take turns to go first.
-    "models": [
+TUNING = {"coordinate_descent_tuning": True, "mode": "max-autotune"}
+
+
+def _models(names: Sequence[str], cold_every: int) -> list[Trial]:
+    """Some also have their compilation timed, and the schedulers take turns to go first."""
+    return [
         dataclasses.replace(
             trial("corpus/whole_models:model", name=name),
-            empty_caches=at % 3 == 0,
-            fixed_first=at % 6 == 0,
+            empty_caches=at % cold_every == 0,
+            fixed_first=at % (2 * cold_every) == 0,
         )
-        for at, name in enumerate(NAMES)
+        for at, name in enumerate(names)
+    ]
+
+
+PARTS = {
+    "models": _models(NAMES, cold_every=3),
+    "held_out": _models(HELD_OUT, cold_every=1),
+    "tuned": [
+        dataclasses.replace(trial("corpus/whole_models:model", name=name), also=TUNING)
+        for name in HELD_OUT
     ],
     "chains": [trial("corpus/small_networks:chain", seed=seed) for seed in range(40)],
     "further": [trial("corpus/other_families:further_model", name=x) for x in other_families.NAMES],
@@ -77,7 +89,12 @@ PARTS = {
         trial("corpus/hard_pieces:long_softmax", rows=8192),
         *(trial(f"corpus/hard_pieces:{name}") for name in HARD),
     ],
-    "seams": [x for name, cases in TABLES.items() if name != "harm" for x in cases],
+    "seams": [
+        dataclasses.replace(case, also={})
+        for name, cases in TABLES.items()
+        if name != "harm"
+        for case in cases
+    ],
     "small": [x for x in at_token_counts() if "transformers" not in x.workload][::3],
 }
 
@@ -87,15 +104,19 @@ def read(file: Path) -> Iterator[Row]:
         yield from (from_plain_data(json.loads(line), Row) for line in lines)
 
 
-def steps(rows: list[Row]) -> Iterator[str]:
-    """Forward and backward together, as a Markdown table."""
+def _by_case(rows: list[Row]) -> list[tuple[str, list[Row]]]:
     cases: dict[str, list[Row]] = {}
     for row in rows:
         cases.setdefault(row.label.removesuffix(" backward"), []).append(row)
+    return sorted(cases.items())
+
+
+def steps(rows: list[Row]) -> Iterator[str]:
+    """Forward and backward together, as a Markdown table."""
     yield "| Case | Stock | Fixed | Speed | Generated | Worst graph | Memory |"
     yield "|---|--:|--:|--:|--:|--:|--:|"
     speeds: dict[str, list[tuple[float, float]]] = {}
-    for label, phases in sorted(cases.items()):
+    for label, phases in _by_case(rows):
         if not all({"stock", "fixed"} <= row.timings.keys() for row in phases):
             yield f"| {label} | not timed: {phases[0].problems} | | | | | |"
             continue
@@ -116,6 +137,25 @@ def steps(rows: list[Row]) -> Iterator[str]:
                 f"{workload}, {len(found)} cases: {whole:.3f} as a geometric mean, "
                 f"{min(found)[0]:.3f} at worst; {own:.3f} in generated kernels"
             )
+
+
+def beside_tuning(rows: list[Row]) -> Iterator[str]:
+    """The speed over stock of the fixed scheduler, and of stock with each option of TUNING."""
+    names = ["fixed", *(f"{name}={value}" for name, value in TUNING.items())]
+    speeds = {
+        label: [
+            sum(row.timings["stock"].median for row in phases)
+            / sum(row.timings[name].median for row in phases)
+            for name in names
+        ]
+        for label, phases in _by_case(rows)
+        if all({"stock", *names} <= row.timings.keys() for row in phases)
+    }
+    if speeds:
+        speeds["Mean"] = [*map(statistics.geometric_mean, zip(*speeds.values(), strict=True))]
+        yield f"| Case | {' | '.join(names)} |\n|---|{'--:|' * len(names)}"
+        for label, ratios in speeds.items():
+            yield f"| {label} | {' | '.join(f'{x:.3f}' for x in ratios)} |"
 
 
 def compile_times(rows: list[Row]) -> Iterator[str]:
@@ -156,11 +196,11 @@ def main() -> None:
         if options.file.exists():
             parser.error(f"{options.file} exists: name another file, or pass --show")
         cases = (case for part in options.parts or PARTS for case in PARTS[part])
-        trials = [dataclasses.replace(case, timing_only=True, also={}) for case in cases]
+        trials = [dataclasses.replace(case, timing_only=True) for case in cases]
         run(trials, options.repeats, options.jobs, keep)
     rows = list(read(options.file))
     differences = kernel_differences(Report("", "", options.repeats, rows)) * options.kernels
-    print(*steps(rows), *compile_times(rows), *differences, sep="\n")
+    print(*steps(rows), *beside_tuning(rows), *compile_times(rows), *differences, sep="\n")
 
 
 if __name__ == "__main__":

@@ -148,18 +148,28 @@ def measure(trial: Trial, repeats: int, gpu_lock: Path) -> list[Row]:
 
 
 def _measure(executor: _RecordingExecutor, trial: Trial, repeats: int, gpu_lock: Path) -> list[Row]:
+    has_lock = False
+
     def with_gpu_lock(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with locked(gpu_lock):
-            return stock(*args, **kwargs)
+        """The comparison with eager may compile and autotune, while it holds the lock."""
+        nonlocal has_lock
+        had_lock, has_lock = has_lock, True
+        try:
+            with nullcontext() if had_lock else locked(gpu_lock):
+                return stock(*args, **kwargs)
+        finally:
+            has_lock = had_lock
+
+    def time_choice(stock: Any, _: Any, launch: Callable[[], Any], **options: Any) -> float:
+        """On a busy CPU, Inductor's timer sees the launches, and picks configs 3 times too slow."""
+        return float(with_gpu_lock(least_milliseconds, launch))
 
     def autotune(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
         """A kernel that several contenders share is autotuned once, so that all get one config."""
         configs = [str(launcher.config) for launcher in kernel.launchers]
         key = (kernel.fn.src.partition("(")[2], str(kernel.size_hints), *configs)
         if key not in tuned:
-            with Patches() as patches:
-                patches.wrap(type(benchmarker), "benchmark_gpu", _time_one_config)
-                times = with_gpu_lock(stock, kernel, *args, **kwargs)
+            times = stock(kernel, *args, **kwargs)
             tuned[key] = [times[launcher] for launcher in kernel.launchers]
         return dict(zip(kernel.launchers, tuned[key], strict=True))
 
@@ -172,6 +182,7 @@ def _measure(executor: _RecordingExecutor, trial: Trial, repeats: int, gpu_lock:
     for executor.name, (job, fixes) in trial.entries().items():
         with Patches() as patches, caches(), fixed_scheduler(fixes):
             patches.wrap(CachingAutotuner, "benchmark_all_configs", autotune)
+            patches.wrap(type(benchmarker), "benchmark_gpu", time_choice)
             patches.wrap(execution, "verify", with_gpu_lock)
             answer = executor.run(job)
         if isinstance(answer, Raised):
@@ -185,11 +196,6 @@ def _measure(executor: _RecordingExecutor, trial: Trial, repeats: int, gpu_lock:
         raise UsageError(f"{trial.workload} has no backward: none of its outputs requires grad")
     with locked(gpu_lock):
         return [_row(trial.row(x), found, repeats, seconds) for x in phases or trial.phases[:1]]
-
-
-def _time_one_config(stock: Any, benchmarker: Any, launch: Callable[[], Any], **_: Any) -> float:
-    """On a busy CPU, Inductor's own timer sees the launches, and picks configs 3 times too slow."""
-    return least_milliseconds(launch)
 
 
 def _digest(sources: Iterable[str]) -> str:

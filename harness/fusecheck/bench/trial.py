@@ -19,7 +19,7 @@ class Trial:
     params: Mapping[str, Any] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
     also: Mapping[str, Any] = field(default_factory=dict)
-    """Inductor options. Stock with each is a further contender."""
+    """Inductor options, or a `mode`. Stock with each is a further contender."""
     phases: Sequence[str] = ("forward", "backward")
     without: Sequence[str] = ()
     """Fixes or purposes. The fixed scheduler without each is a further contender."""
@@ -43,7 +43,7 @@ class Trial:
                 raise UsageError(str(error)) from None
 
         entries = {
-            **{f"{name}={value}": (job({name: value}), []) for name, value in self.also.items()},
+            **{f"{name}={x}": (job(_options(name, x)), []) for name, x in self.also.items()},
             "stock": (job({}), []),
             **{f"without {name}": (job({}), fixes([name])) for name in self.without},
             "fixed": (job({}), fixes([])),
@@ -60,3 +60,12 @@ class Trial:
 
     def failure(self, reason: str) -> Row:
         return replace(self.row(self.phases[0]), problems={"fixed": reason})
+
+
+def _options(name: str, value: Any) -> dict[str, Any]:
+    if name != "mode":
+        return {name: value}
+    # Every contender is timed in a CUDA graph, so the other modes would change nothing.
+    if value not in ("max-autotune", "max-autotune-no-cudagraphs"):
+        raise UsageError(f"the only mode that a benchmark can add is max-autotune, not {value!r}")
+    return {"max_autotune": True, "coordinate_descent_tuning": True}

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_assignments(parser, "--param", "NAME=VALUE", "an argument of the workloads")
     add_assignments(parser, "--vary", "NAME=A,B,...", "time each of these values of an argument")
     add_assignments(parser, "--config", "OPTION=VALUE", "an Inductor option for both schedulers")
-    add_assignments(parser, "--also", "OPTION=VALUE", "also time stock with this Inductor option")
+    add_assignments(parser, "--also", "OPTION=VALUE", "also time stock with this option or mode")
     add(
         "--without",
         action="append",

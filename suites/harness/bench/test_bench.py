@@ -9,6 +9,7 @@ from fusecheck.bench import run
 from fusecheck.bench.results import KernelTime, Report, Row, Timing
 from fusecheck.bench.table import as_table, kernel_differences
 from fusecheck.cli import bench, main
+from fusecheck.common.errors import UsageError
 from fusecheck.targets.gpus import Found, find_gpus
 
 NORM = "fixtures/defects/norm_backwards.py:rms_norm"
@@ -116,6 +117,15 @@ def test_either_scheduler_can_compile_first(fixed_first, order):
         "stock": False,
         "fixed": True,
     }
+
+
+def test_a_mode_stands_for_its_options():
+    options = {"max_autotune": True, "coordinate_descent_tuning": True}
+    entries = run.Trial(NORM, also={"mode": "max-autotune"}).entries()
+    job, fixes = entries["mode=max-autotune"]
+    assert job.config == run.Trial(NORM, config=options).entries()["stock"][0].config and not fixes
+    with pytest.raises(UsageError, match="not 'fast'"):
+        run.Trial(NORM, also={"mode": "fast"}).entries()
 
 
 @pytest.mark.extended

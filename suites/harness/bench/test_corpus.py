@@ -38,3 +38,17 @@ def test_compile_times_count_each_case_that_has_them_once():
     assert list(corpus.compile_times(rows)) == [
         "compile time, 2 cases: 2.00 x stock's as a geometric mean, 4.00 at worst (model name=a)"
     ]
+
+
+def test_tuned_variants_are_compared_over_a_whole_step():
+    def phase(name, *medians):
+        names = "stock", "fixed", "coordinate_descent_tuning=True", "mode=max-autotune"
+        timings = {x: Timing(median, 1, 1) for x, median in zip(names, medians, strict=False)}
+        return Row("model", {"name": "a"}, name, timings=timings)
+
+    rows = [phase("forward", 100, 50, 100, 150), phase("backward", 200, 100, 100, 250)]
+    assert [*corpus.beside_tuning(rows)][1:] == [
+        "| model name=a | 2.000 | 1.500 | 0.750 |",
+        "| Mean | 2.000 | 1.500 | 0.750 |",
+    ]
+    assert not [*corpus.beside_tuning([phase("forward", 100, 50)])]
