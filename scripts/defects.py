@@ -111,6 +111,12 @@ DEFECTS = (
         launches=2,
     ),
     Cost(
+        "repeated_heads",
+        "The KV cache is copied for each query head",
+        "test_repeated_heads.py::test_the_cache_is_not_copied[EFFICIENT-{}]",
+        peak=2**26,
+    ),
+    Cost(
         "chunked_loss",
         "A loss holds the logits of all its tokens",
         "test_chunked_loss.py::test_the_logits_are_never_whole[{}]",

@@ -20,6 +20,7 @@ CONFIG = {"triton.autotune_pointwise": False}
 FAMILIES = {
     "programs": ("general_programs", "random_program"),
     "blocks": ("random_blocks", "random_blocks"),
+    "attention": ("random_attention", "random_attention"),
     "matmuls": ("random_matmuls", "random_matmuls"),
     "ops": ("op_programs", "op_program"),
     "models": ("architectures", "architecture"),

@@ -24,6 +24,7 @@ PAGE = CHECKOUT / "docs" / "gate.md"
 SECONDS = 350.0
 # The slowest come first, so that no worker is left with one at the end.
 _SAMPLED = {"drawn": 2, "models": 8, "blocks": 64, "matmuls": 64, "programs": 64}
+_SAMPLED |= {"attention": 64}
 _SAMPLED |= {"ops": 256, "edges": 460, "irregular": 120}
 _STRIDE = 7
 """Between the seeds of a family, since neighbouring seeds give related ops and models."""

@@ -42,13 +42,15 @@ def fakes(arguments: Any) -> Any:
     return torch.fx.node.map_arg(arguments, lambda node: node.meta["val"])
 
 
-def insert_before(place: Node, target: Callable[..., Any], *args: Any, value: Any = None) -> Node:
+def insert_before(
+    place: Node, target: Callable[..., Any], *args: Any, value: Any = None, **options: Any
+) -> Node:
     """Add a call that is attributed to `place`. Its fake `value` is computed unless given."""
     with place.graph.inserting_before(place):
-        node = place.graph.call_function(target, args)
+        node = place.graph.call_function(target, args, options)
     if value is None:
         with V.fake_mode:
-            value = target(*fakes(args))
+            value = target(*fakes(args), **fakes(options))
     origin = ("stack_trace", "original_aten", "from_node", "source_fn_stack", "nn_module_stack")
     node.meta.update({key: place.meta[key] for key in origin if key in place.meta}, val=value)
     return node

@@ -46,6 +46,7 @@ GRAPH_PASSES = (
     ),
     Stage(
         "torch._inductor.compile_fx:post_grad_passes",
+        before("repeated_heads.share_heads"),
         # Before stock's passes, the graph is still in the order in which eager runs.
         before("running_sums.mark_values_to_store"),
         # After stock's passes, the graph shows what is written in place.

@@ -91,6 +91,7 @@ FIXES = (
     Fix("embedding_gradients", "speed"),
     Fix("half_atomics", "speed"),
     Fix("crowded_atomics", "speed"),
+    Fix("repeated_heads", "speed"),
     Fix("pool_offsets", "speed"),
     Fix("joined_in_place", "speed"),
     Fix("small_top_k", "speed"),

@@ -1,0 +1,1 @@
+"""Fixes that rewrite the FX graph before Inductor lowers it."""

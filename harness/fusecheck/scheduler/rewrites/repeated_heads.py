@@ -1,0 +1,154 @@
+"""Keys and values are copied for each query head that shares them.
+
+Defect: with a mask, transformers repeats the heads of the KV cache before attention, as many models
+written by hand do. A decode step then writes several times the cache's size, and reads it back.
+
+Cause: attention is a library call, so Inductor stores its operands as the graph spells them.
+
+Fix: cuDNN's attention and flash attention get the heads without the repetition, as `enable_gqa`
+would pass them. The efficient backend cannot take those. But if each head has one query, the heads
+that share their keys become the queries of one head.
+
+Safe because: each query meets the same keys, values and mask as before.
+
+Limit: it leaves attention with dropout, heads that something else reads too, as a backward does,
+and heads whose rows are not aligned to 16 bytes.
+"""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.operator_schemas import normalize_function
+
+from ..failures import fired
+from ..fx import insert_before
+
+aten = torch.ops.aten
+_EFFICIENT = aten._scaled_dot_product_efficient_attention.default
+_ATTENTIONS = (
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_flash_attention.default,
+    _EFFICIENT,
+)
+_RESHAPES = aten.reshape.default, aten.view.default, aten._unsafe_view.default
+_ALIGNMENT = 8
+"""Attention needs its rows to begin on a multiple of this many elements."""
+
+
+class _Repetition(NamedTuple):
+    chain: list[Node]
+    """From attention's operand back to the heads, which have one element along `dim`."""
+    dim: int
+    times: int
+    order: list[int]
+    """The permutation that follows the repetition."""
+
+    def undo(self, call: Node, position: int) -> None:
+        heads = insert_before(call, aten.select.int, self.chain[-1], self.dim, 0)
+        call.update_arg(position, insert_before(call, aten.permute.default, heads, self.order))
+        for node in self.chain:
+            if not node.users:
+                call.graph.erase_node(node)
+
+
+def share_heads(module: GraphModule) -> None:
+    for call in [node for node in module.graph.nodes if node.target in _ATTENTIONS]:
+        if call.args[0].meta["val"].is_cuda and not torch.version.hip and _share(call):
+            fired(__name__)
+
+
+def _share(call: Node) -> bool:
+    named = normalize_function(call.target, call.args, call.kwargs, None, None, True)
+    if not named:
+        return False
+    options, (keys, values) = named.kwargs, map(_repetition, call.args[1:3])
+    if not (keys and values) or keys.times != values.times or options["dropout_p"] != 0:
+        return False
+    if call.target is _EFFICIENT and not _can_fold(call, options):
+        return False
+    keys.undo(call, 1)
+    values.undo(call, 2)
+    if call.target is _EFFICIENT:
+        _fold(call, keys.times)
+    return True
+
+
+def _repetition(operand: Node) -> _Repetition | None:
+    """How `operand` repeats each head in a row, if it does and only attention needs that."""
+    chain, order = [operand], [0, 1, 2, 3]
+    if operand.target is aten.permute.default:
+        order = [dim % 4 for dim in operand.args[1]]
+        chain.append(operand.args[0])
+    for targets in (_RESHAPES, [aten.clone.default], [aten.expand.default]):
+        if chain[-1].target not in targets:
+            return None
+        chain.append(chain[-1].args[0])
+    *_, merged, _, expanded, source = chain
+    is_private = all(len(node.users) == 1 for node in chain[1:-1])
+    if not is_private or any(user.target not in _ATTENTIONS for user in operand.users):
+        return None
+    wide, heads = [*expanded.meta["val"].shape], order[1]
+    if len(wide) != 5 or any(type(size) is not int for size in wide[heads : heads + 2]):
+        return None
+    before, (groups, times), after = wide[:heads], wide[heads : heads + 2], wide[heads + 2 :]
+    is_repetition = _has_shape(source, [*before, groups, 1, *after]) and times > 1
+    if not (is_repetition and _has_shape(merged, [*before, groups * times, *after])):
+        return None
+    is_usable = order[3] == 3 and _is_aligned(source.meta["val"])
+    return _Repetition(chain, heads + 1, times, order) if is_usable else None
+
+
+def _has_shape(node: Node, shape: list[Any]) -> bool:
+    own = [*node.meta["val"].shape]
+    return len(own) == len(shape) and statically_known_true(sym_eq(own, shape))
+
+
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    """The copy would have given any view a layout that attention can read."""
+    *outer, (_, last) = zip(tensor.shape, tensor.stride(), strict=True)
+    steps = [step for size, step in outer if not statically_known_true(size == 1)]
+    return (
+        statically_known_true(last == 1)
+        and all(statically_known_true(step > 0) for step in steps)
+        and all(
+            statically_known_true(x % _ALIGNMENT == 0) for x in (*steps, tensor.storage_offset())
+        )
+    )
+
+
+def _can_fold(call: Node, options: dict[str, Any]) -> bool:
+    batch, heads, _, width = call.args[0].meta["val"].shape
+    mask, keys = options["attn_bias"], call.args[1].meta["val"].shape[2]
+    return (
+        not options["is_causal"]
+        and _has_shape(call.args[0], [batch, heads, 1, width])
+        and (mask is None or (mask is call.args[3] and _has_shape(mask, [batch, heads, 1, keys])))
+        and all(
+            x.target is operator.getitem and (x.args[1] == 0 or not x.users) for x in call.users
+        )
+    )
+
+
+def _fold(call: Node, times: int) -> None:
+    """Replace `call` with one in which `times` heads of one query each are one head."""
+
+    def with_heads(node: Node, heads: int, queries: int) -> Node:
+        batch, _, _, width = (
+            size if type(size) is int else insert_before(call, aten.sym_size.int, node, dim)
+            for dim, size in enumerate(node.meta["val"].shape)
+        )
+        return insert_before(call, aten.reshape.default, node, [batch, heads, queries, width])
+
+    query, keys, values, mask, *options = call.args
+    groups = keys.meta["val"].shape[1]
+    query, mask = (x and with_heads(x, groups, times) for x in (query, mask))
+    folded = insert_before(call, _EFFICIENT, query, keys, values, mask, *options, **call.kwargs)
+    result = insert_before(call, operator.getitem, folded, 0)
+    result = with_heads(result, groups * times, 1)
+    for user in [user for user in call.users if user.args[1] == 0]:
+        user.replace_all_uses_with(result)
+    for node in (*call.users, call):
+        call.graph.erase_node(node)
