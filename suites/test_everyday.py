@@ -1,12 +1,21 @@
 """Pieces of ordinary models: what stock makes of each, and that ours gives eager's results."""
 
+import math
+import re
+
 import pytest
 
 from fixtures.corpus import everyday
-from fixtures.corpus.reducing_networks import mixed_chain
-from fixtures.corpus.small_networks import chain
+from fixtures.defects import costly_merges
 from fixtures.defects.quantisers import qk_norm_rope
 from fusecheck import Runner
+from suites.kernel_code import (
+    accesses_in_loops,
+    dimensions_of,
+    is_block_kernel,
+    needed_for,
+    programs_of,
+)
 from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
@@ -39,8 +48,14 @@ def two_passes_at_most(plan):
 
 def moves_vectors(plan):
     for graph in plan.graphs:
-        work = max(graph.kernels, key=lambda kernel: kernel.bytes).work
-        assert work["scalars"] < 0.1 * work["elements"]
+        loops_over_aligned_elements(max(graph.kernels, key=lambda kernel: kernel.bytes))
+
+
+def loops_over_aligned_elements(kernel):
+    """Triton makes vectors only if it can tell that the first address is a multiple of one."""
+    accesses = accesses_in_loops(kernel)
+    assert accesses and all("(aligned + " in access for access in accesses)
+    assert re.search(r"aligned = .* // (32|64) \* \1\n", kernel.code)
 
 
 def holds_little_but_the_gradient(plan):
@@ -48,25 +63,42 @@ def holds_little_but_the_gradient(plan):
 
 
 def heads_share_cosines(plan):
-    works = [kernel.work for kernel in plan.graphs[0].kernels]
-    assert 0 < sum(work["ops"].get("cos", 0) for work in works) <= 2 * 2048 * 16 * 128 / 4
+    """Each cosine is broadcast to at least four of the elements that are stored."""
+    (kernel,) = (x for x in plan.graphs[0].kernels if "cos" in x.ops)
+    (cosine,) = re.findall(r"\.cos\(\w+\)", kernel.code)
+    stored = dimensions_of(kernel, re.findall(r"tl\.store\(.*", kernel.code)[-1])
+    shared = stored.keys() - dimensions_of(kernel, cosine).keys()
+    assert math.prod(int(stored[dimension]) for dimension in shared) >= 4
 
 
 def divides_no_offset(plan):
-    works = [kernel.work for kernel in plan.graphs[-1].kernels]
-    assert all(work["ops"].get("indirect", 0) < work["elements"] for work in works)
+    """Stock turns each saved offset into a position, and checks its bounds first."""
+    assert not any("device_assert" in kernel.code for kernel in plan.graphs[-1].kernels)
 
 
 def stores_whole_sectors(plan):
-    assert not any(kernel.work["partial_stores"] for kernel in plan.kernels)
+    """The block has one dimension, and its neighbouring lanes store neighbouring elements."""
+    (kernel,) = plan.kernels
+    (address,) = re.findall(r"tl\.store\(\w+ \+ \((.*?)\), ", kernel.code)
+    *copies, lanes, _program = needed_for(kernel, address)
+    assert all(x.isidentifier() for x in copies)
+    assert re.match(r"program \* (\d+) \+ tl\.arange\(0, \1\)", lanes)
 
 
 def sums_within_warps(plan):
-    assert not any("across_warps" in kernel.work["ops"] for kernel in plan.kernels)
+    """Triton would spread a row over several warps if a load of one row's shape fed its sum."""
+    (kernel,) = plan.kernels
+    sums = " ".join(re.findall(r"tl\.sum\(.*", kernel.code))
+    loads = [x for x in needed_for(kernel, sums) if x.startswith("tl.load")]
+    assert len(loads) == 2
+    for load in loads:
+        assert len(dimensions_of(kernel, load)) == 2 or re.search(r"zeros\(\[\d+, \d+\]", load)
 
 
 def adds_in_float32(plan):
-    assert not any(kernel.work["half_collisions"] for kernel in plan.kernels)
+    for kernel in plan.kernels:
+        for pointer in re.findall(r"tl\.atomic_add\((\w+)", kernel.code):
+            assert f"'{pointer}': '*fp32'" in kernel.code
 
 
 # The workload, its arguments, what should hold, and the releases whose stock scheduler misses it.
@@ -169,7 +201,6 @@ def test_a_table_of_few_terms_or_of_rows_stays_16_bits_wide(fusion, params):
     assert fixed.graphs[0].peak_bytes == stock.graphs[0].peak_bytes
 
 
-@pytest.mark.extended
 def test_a_table_stays_a_call_on_a_gpu_without_bf16_atomics():
     with Runner("a100") as runner:
         plan = runner.run(everyday.position_bias, scheduler="fixed")
@@ -182,36 +213,46 @@ def test_block_kernels_share_a_launch_beside_stocks_combo_kernels(run_checked):
     plan.assert_kernel_count(1)
 
 
-@pytest.mark.parametrize("seed", [17, 37])
-def test_no_block_kernel_gathers_from_overlapping_pool_windows(fusion, seed):
+@pytest.mark.parametrize(
+    "sizes", [{}, {"batch": 128, "channels": 16, "side": 128}], ids=["odd_side", "few_channels"]
+)
+def test_no_block_kernel_gathers_from_overlapping_pool_windows(fusion, sizes):
     """A loop that gathers so much took up to six times as long as stock's kernels."""
-    plan = fusion.run(chain, params={"seed": seed}, scheduler="fixed")
-    works = [kernel.work for kernel in plan.graphs[-1].kernels]
-    assert any("max_pool2d_with_indices_backward" in kernel.ops for kernel in plan.kernels)
-    assert all(work["scalars"] < 2 * work["elements"] for work in works if work["kind"] == "block")
+    plan = fusion.run(costly_merges.overlapping_max_pool, params=sizes, scheduler="fixed")
+    gathering = [x for x in plan.kernels if "max_pool2d_with_indices_backward" in x.ops]
+    assert gathering and not any(map(is_block_kernel, gathering))
 
 
 def test_an_images_rows_are_one_pipelined_loop(fusion):
     """Height and width are two loops to Inductor, and no row begins on a cache line."""
     (kernel,) = fusion.run(everyday.conv_gelu, scheduler="fixed").graphs[0].kernels
-    assert kernel.work["is_pipelined"] and kernel.work["scalars"] < 0.1 * kernel.work["elements"]
+    assert re.search(rf"tl\.range\(0, {254 * 254}, \d+, num_stages=3\)", kernel.code)
+    loops_over_aligned_elements(kernel)
 
 
-@pytest.mark.parametrize(
-    ("seed", "op"),
-    [(35, "avg_pool2d"), (84, "avg_pool2d_backward"), (54, "var_mean"), (98, "gelu"), (59, "max")],
-    ids=["far_gather", "far_gather_in_a_loop", "spilling_row", "shared_division", "heavy_combo"],
-)
-def test_a_form_that_ran_slower_stays_stocks(fusion, seed, op):
-    plan = fusion.run(mixed_chain, params={"seed": seed}, scheduler="fixed")
+# The workload, and an op of the kernel that ran slower as a block kernel.
+SLOWER = {
+    "far_gather": (costly_merges.pool_into_thin_rows, "avg_pool2d"),
+    "far_gather_in_a_loop": (costly_merges.softmax_behind_average_pool, "avg_pool2d_backward"),
+    "spilling_row": (costly_merges.group_norm_of_odd_rows, "var_mean"),
+    "shared_division": (costly_merges.channels_scaled_after_gelu, "gelu"),
+    "heavy_combo": (costly_merges.pooled_maximum_beside_a_counter, "amax"),
+}
+
+
+@pytest.mark.parametrize("form", SLOWER)
+def test_a_form_that_ran_slower_stays_stocks(fusion, form):
+    workload, op = SLOWER[form]
+    plan = fusion.run(workload, scheduler="fixed")
     kernel = next(x for x in plan.kernels if op in x.ops and x.bytes > 10**6)
-    assert kernel.work["kind"] != "block"
+    assert not is_block_kernel(kernel)
 
 
 def test_a_merged_backward_writes_over_an_input_as_stocks_does(fusion):
     """The column sum reads that input too, but in the same pass."""
     stock, fixed = (
-        fusion.run(chain, params={"seed": 30}, scheduler=x).graphs[-1] for x in ("stock", "fixed")
+        fusion.run(costly_merges.norm_between_linears, scheduler=x).graphs[-1]
+        for x in ("stock", "fixed")
     )
     assert len(fixed.kernels) < len(stock.kernels)
     assert fixed.peak_bytes < 1.1 * stock.peak_bytes
@@ -219,7 +260,6 @@ def test_a_merged_backward_writes_over_an_input_as_stocks_does(fusion):
 
 def test_a_sum_behind_an_average_pool_is_shared_among_many_programs(fusion):
     """With one program for each channel, the merged kernel took twice as long as stock's."""
-    plan = fusion.run(everyday.conv_avg_pool, scheduler="fixed")
-    sums = (kernel.work for kernel in plan.graphs[-1].kernels if "sum" in kernel.ops)
-    work = max(sums, key=lambda work: work["elements"])
-    assert work["kind"] == "block" and work["rows"] > 1000
+    backward = fusion.run(everyday.conv_avg_pool, scheduler="fixed").graphs[-1]
+    kernel = max((x for x in backward.kernels if "sum" in x.ops), key=lambda x: x.bytes)
+    assert is_block_kernel(kernel) and programs_of(backward, kernel) > 1000

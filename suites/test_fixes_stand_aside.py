@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from fixtures.corpus.small_networks import chain
 from fixtures.defects.combos import independent_ops
+from fixtures.defects.costly_merges import overlapping_max_pool
 from fixtures.defects.experts import expert_sum
 from fixtures.defects.inplace import copy_then_overwrite, kv_pool_write
 from fixtures.defects.norm_backwards import both_sums, rms_norm
@@ -19,7 +19,10 @@ CASES = {
     "few_experts": (expert_sum, {"experts": 3}),
     "column_sums": (both_sums, {"form": "pair"}),
     "norm_backward": (rms_norm, {"rows": 16385, "columns": 512}),
-    "loop_that_could_be_cut_in_three": (chain, {"seed": 37}),
+    "loop_that_could_be_cut_in_three": (
+        overlapping_max_pool,
+        {"batch": 128, "channels": 16, "side": 128},
+    ),
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from fixtures.corpus.hard_pieces import checkpointed_twice
-from fixtures.corpus.small_networks import chain
+from fixtures.defects.costly_merges import norm_between_linears
 from fixtures.defects.orders import (
     cache_after_attention,
     late_reader,
@@ -40,7 +40,7 @@ def test_the_other_order_gives_eagers_result(run_checked):
 
 def test_a_merged_backward_frees_a_saved_input_as_early_as_stocks(fusion):
     stock, fixed = (
-        fusion.run(chain, params={"seed": 30}, scheduler=x, measure_memory=True).ranks[0]
+        fusion.run(norm_between_linears, scheduler=x, measure_memory=True).ranks[0]
         for x in ("stock", "fixed")
     )
     assert fixed.compiled_peak_bytes < 1.05 * stock.compiled_peak_bytes
