@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import fusecheck
+from fusecheck import runner
 from fusecheck.common.files import cache_folder
 
 ROOT = Path(__file__).parents[2]
@@ -27,6 +28,14 @@ def project(pytester, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     pytester.makeini("[pytest]\naddopts = -p fusecheck.plugin -p no:random_order")
     return pytester
+
+
+@pytest.fixture
+def warm_rank(h100, monkeypatch):
+    """Commands that run in this process borrow the rank of `h100`, and so start none."""
+    ranks = h100._ranks()
+    monkeypatch.setattr(ranks, "close", lambda: None)
+    monkeypatch.setattr(runner, "WarmRanks", lambda *arguments: ranks)
 
 
 @pytest.fixture

@@ -45,13 +45,11 @@ def test_fixes_are_listed_with_their_status(capsys):
     assert "hook missing" not in statuses.values()
 
 
-@pytest.mark.extended
-def test_checks_and_suggestions_from_the_command_line(command):
-    result = command(
-        *("explain", f"{SHARDS}:unbacked_norm_quant", "--target=h100", "--param=tokens=[16]"),
-        *("--param=hidden=256", "--interpret", "--compile-kernels", "--suggest"),
-    )
-    result.stdout.fnmatch_lines(
+def test_checks_and_suggestions_from_the_command_line(warm_rank, capsys):
+    words = f"{SHARDS}:unbacked_norm_quant", "--target=h100", "--param=tokens=[16]"
+    checks = "--interpret", "--compile-kernels", "--suggest"
+    assert cli.main(["explain", *words, "--param=hidden=256", *checks]) == 0
+    pytest.LineMatcher(capsys.readouterr().out.splitlines()).fnmatch_lines(
         ["*registers*", "*symbolic_size*", "results match eager", "  --scheduler fixed removes *"]
     )
 

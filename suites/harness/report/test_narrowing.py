@@ -12,7 +12,6 @@ from fusecheck.plan.settings import FORCED_OPTIONS
 from fusecheck.report.diff import diff
 from fusecheck.report.narrowing import narrow
 from fusecheck.report.parameters import Parameters
-from suites.extended import sampled
 from suites.harness.conftest import ROOT
 from suites.harness.plans import step
 from suites.harness.step.edits import empty, norm
@@ -131,7 +130,7 @@ def test_options_are_not_blamed_for_an_edit(narrowed):
 
 
 @pytest.mark.starts_ranks
-@pytest.mark.parametrize("order", sampled([1, -1], -1), ids=["added", "dropped"])
+@pytest.mark.parametrize("order", [1, -1], ids=["added", "dropped"])
 def test_graph_passes(narrowed, order):
     passes = [does_nothing, drops_the_sort, does_nothing_either]
     found = narrowed(sorts, *[{}, {"params": {"passes": passes}}][::order])
@@ -152,8 +151,7 @@ def test_a_wrong_fix_is_named(h100):
 
 
 @pytest.mark.starts_ranks
-@pytest.mark.extended
-def test_parameters_and_options_from_the_command_line(capsys):
+def test_parameters_and_options_from_the_command_line(warm_rank, capsys):
     source = f"{ROOT}/suites/harness/report/test_narrowing.py:sorts"
     options = repr(HARMLESS | {"max_fusion_size": 1})
     words = [source, "--target=h100", "--json", f"--after-param=options={options}"]

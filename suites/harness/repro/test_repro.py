@@ -13,7 +13,6 @@ from fusecheck.common.releases import release_name
 from fusecheck.plan.listing import Listing
 from fusecheck.report.misses import fixable_misses
 from fusecheck.repro.trials import as_workload
-from suites.extended import sampled
 from suites.harness.conftest import ROOT
 from suites.harness.sabotage import applied, sabotaged
 
@@ -60,13 +59,10 @@ def unloadable(env):
 
 
 @pytest.fixture
-def explain(h100, monkeypatch, tmp_path, capsys):
-    """Gives the exit status and standard error. The session's rank saves starting two for each."""
+def explain(warm_rank, monkeypatch, tmp_path, capsys):
+    """Gives the exit status and standard error."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "secret_model.py").write_text(MODEL)
-    ranks = h100._ranks()
-    monkeypatch.setattr(ranks, "close", lambda: None)
-    monkeypatch.setattr(runner, "WarmRanks", lambda *arguments: ranks)
     monkeypatch.setattr(reproducing, "warming_up", lambda runner: nullcontext())
 
     def run(*words):
@@ -94,10 +90,10 @@ def needs_release(h100, release):
         pytest.skip(f"stock has this defect on torch {release}")
 
 
-CAUSES = "limit", "symbolic_size", "flip", "rand_seed", "reshape", "foreach"
+CAUSES = "limit", "symbolic_size", "flip", "rand_seed", "reshape", "foreach", "template", "async_tp"
 
 
-@pytest.mark.parametrize("cause", sampled([*CAUSES, "template", "async_tp"], *CAUSES[:2]))
+@pytest.mark.parametrize("cause", CAUSES)
 def test_the_script_shows_the_same_miss(explain, h100, script, cause):
     ranks = 4 if cause == "async_tp" else 1
     words = f"--param=cause={cause}", f"--world-size={ranks}", "--save=plan.json"
@@ -138,7 +134,7 @@ def test_a_compile_crash_is_shrunk(explain, h100, script):
     assert "square" not in script.read_text()
 
 
-def test_a_wrong_result_is_shrunk(explain, h100, script):
+def test_a_wrong_result_is_shrunk_to_a_script_that_fails_by_itself(explain, h100, script):
     needs_release(h100, "2.11")
     source = f"{ROOT}/fixtures/defects/reported.py:replaced_prefix_gradient"
     status, said = explain(source, "--interpret", "--repro", script)
@@ -146,6 +142,8 @@ def test_a_wrong_result_is_shrunk(explain, h100, script):
     with pytest.raises(runner.Mismatch, match="gradient"):
         compiled(h100, script, interpret=True)
     assert compiled(h100, script, interpret=True, scheduler="fixed").matches_eager
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 1 and "Tensor-likes are not close" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -200,7 +198,6 @@ def test_plans_that_cannot_give_a_script_say_why(explain, h100, script, tmp_path
     assert "a log or a profile" in explain("job.log", "--repro", script)[1]
 
 
-@pytest.mark.extended
 def test_a_fault_that_the_workload_patched_in_gives_no_script(command, project):
     project.makepyfile(
         patched=f"from {sabotaged.__module__} import *\n"
@@ -229,12 +226,3 @@ def test_a_programs_script_is_a_program_that_needs_only_torch(command, project):
     no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     said = subprocess.check_output([sys.executable, "-c", alone], env=no_gpu, text=True)
     assert "kernels on cpu" in said
-
-
-@pytest.mark.extended
-def test_a_wrong_results_script_fails_by_itself(command, h100):
-    needs_release(h100, "2.11")
-    source = f"{ROOT}/fixtures/defects/reported.py:replaced_prefix_gradient"
-    assert command("explain", source, "--target=h100", "--interpret", "--repro=r.py").ret == 1
-    done = subprocess.run([sys.executable, "r.py"], capture_output=True, text=True)
-    assert done.returncode == 1 and "Tensor-likes are not close" in done.stderr
