@@ -6,16 +6,13 @@ pytest.importorskip("transformers", minversion="5.27")
 
 from fixtures.models.transformers_models import tensor_parallel
 from fusecheck.common.releases import release_of
-from suites.extended import every_fourth
 
 LAYERS = 1  # With the embedding and the final norm, one layer has every seam.
 
 
 @pytest.mark.parametrize(
     ("family", "world_size", "scheduler"),
-    every_fourth(
-        [("llama", 8, "fixed"), ("llama", 4, "stock"), ("qwen3", 4, "fixed"), ("qwen3", 8, "stock")]
-    ),
+    [("llama", 8, "fixed"), ("llama", 4, "stock"), ("qwen3", 4, "fixed"), ("qwen3", 8, "stock")],
 )
 def test_own_plan(fusion, sizes, on_gpu, family, world_size, scheduler):
     params = {"family": family, "layers": LAYERS, **sizes}

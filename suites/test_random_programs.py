@@ -6,7 +6,6 @@ These are a few seeds of each family of `scripts/fuzz.py`.
 import pytest
 
 from scripts.differential import FAILED, FAMILIES, OK, check, has_block_kernel
-from suites.extended import every_fourth, sampled
 from suites.targets import is_described
 
 
@@ -17,7 +16,7 @@ def run(fusion, family, **params):
     return plan
 
 
-@pytest.mark.parametrize("seed", sampled(range(10), *range(5)))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_program(fusion, seed):
     run(fusion, "programs", seed=seed)
 
@@ -43,7 +42,7 @@ def test_drawn_programs(fusion, needs_triton):
     assert sum(map(has_block_kernel, plans)) >= 4
 
 
-@pytest.mark.parametrize("placement", sampled(range(6), 0, 5))
+@pytest.mark.parametrize("placement", range(6))
 def test_torchs_own_samples(fusion, needs_triton, placement):
     names = ["gather", "nn.functional.max_pool2d", "bitwise_xor", "nn.Softplus", "flip", "lerp"]
     plans = [run(fusion, "ops", seed=placement, name=names[placement - turn]) for turn in (0, 3)]
@@ -51,8 +50,7 @@ def test_torchs_own_samples(fusion, needs_triton, placement):
 
 
 @pytest.mark.parametrize(
-    "name",
-    every_fourth(["transformers/qwen3", "timm/vit_tiny_patch16_224", "torchvision/vit_b_32"]),
+    "name", ["transformers/qwen3", "timm/vit_tiny_patch16_224", "torchvision/vit_b_32"]
 )
 def test_a_models_training_step(fusion, needs_triton, name):
     pytest.importorskip(name.partition("/")[0])

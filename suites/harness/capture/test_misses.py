@@ -13,7 +13,6 @@ from fusecheck.plan.categories import CATEGORIES
 from fusecheck.report.table import misses_as_csv
 from fusecheck.report.terminal import explanation
 from fusecheck.suggest import suggestions
-from suites.extended import sampled
 
 pytestmark = pytest.mark.starts_ranks
 
@@ -98,9 +97,7 @@ def test_only_settings_that_work_are_suggested(h100):
     assert suggested("flip") == []
 
 
-@pytest.mark.parametrize(
-    "model", sampled(["bert", "distilgpt2", "llama", "qwen3"], "llama", "qwen3")
-)
+@pytest.mark.parametrize("model", ["bert", "distilgpt2", "llama", "qwen3"])
 def test_real_models_have_no_unknown_miss(h100, model):
     pytest.importorskip("transformers")
     from fixtures.models import transformers_models

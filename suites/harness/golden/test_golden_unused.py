@@ -143,7 +143,6 @@ def target():
     return "h100"
 
 
-@pytest.mark.extended
 def test_under_torchrun_a_skip_on_any_rank_keeps_the_file(project, torchrun):  # noqa: F811
     folder = project.path / "golden" / "test_ranks"
     for name in ("used", "skipped", "gone"):

@@ -8,7 +8,6 @@ from fixtures.models import edited_models
 from fusecheck import RankError
 from fusecheck.golden import store
 from fusecheck.report.diff import diff
-from suites.extended import every_fourth
 from suites.harness.golden.mutations import BASES, HARMLESS, REFUSED, REGRESSIONS, Mutation
 
 pytestmark = pytest.mark.starts_ranks
@@ -35,7 +34,7 @@ def original(capture):
     return functools.cache(lambda model: capture(Mutation(model, [])))
 
 
-@pytest.mark.parametrize("name", every_fourth(REGRESSIONS))
+@pytest.mark.parametrize("name", REGRESSIONS)
 def test_a_regression_is_caught(capture, original, tmp_path, name):
     mutation, golden = REGRESSIONS[name], tmp_path / "golden.txt"
     store.update(golden, before := original(mutation.model))
@@ -52,14 +51,14 @@ def test_a_regression_is_caught(capture, original, tmp_path, name):
     assert store.propose(golden, after).verdict.source, problem
 
 
-@pytest.mark.parametrize("name", every_fourth(REFUSED))
+@pytest.mark.parametrize("name", REFUSED)
 def test_ranks_that_do_not_match_are_refused(capture, name):
     with pytest.raises(RankError, match=REFUSED[name].told) as raised:
         capture(REFUSED[name], all_ranks=True)
     assert raised.value.rank in (2, 3)
 
 
-@pytest.mark.parametrize("name", every_fourth(HARMLESS))
+@pytest.mark.parametrize("name", HARMLESS)
 def test_a_harmless_edit_changes_no_golden_file(capture, original, tmp_path, name):
     mutation, golden = HARMLESS[name], tmp_path / "golden.txt"
     store.update(golden, before := original(mutation.model))

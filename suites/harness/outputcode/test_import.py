@@ -156,7 +156,6 @@ def test_a_real_programs_log_trace_and_debug_folder_match_its_recording(
     assert cli.main(["diff", "plan.json", "log"]) == 0
 
 
-@pytest.mark.extended
 def test_recording_a_module_under_torchrun(project):
     project.makepyfile(job="import torch\ntorch.compile(lambda x: x @ x)(torch.ones(4, 4))")
     result = project.run(

@@ -64,7 +64,6 @@ def test_a_step_counts_each_graph_as_often_as_it_ran(project, command):
     assert diff(plan, oftener).regressed
 
 
-@pytest.mark.extended
 def test_ddp_splits_graphs_at_its_buckets(record):
     plan = record(SAMPLES / "train.py", "ddp", world_size=1, steps=1)
     assert [phase for phase, _ in calls(plan)].count("forward") == 2
@@ -77,7 +76,6 @@ def test_context_parallel_ranks_differ(record):
     assert not plan.ranks_agree
 
 
-@pytest.mark.extended
 def test_what_scripts_do_around_their_models(record):
     Path("trained.pt").write_text("a real checkpoint")
     plan = record(SAMPLES / "habits.py", world_size=2)
@@ -218,14 +216,12 @@ for name in ("first", "second"):
     assert "after 1 step" in plan.failure and plan.config == {"max_fusion_size": "1"}
 
 
-@pytest.mark.extended
 def test_a_crash_in_native_code_names_the_line(record):
     source = "import ctypes\nctypes.string_at(torch.ones(2).cuda().data_ptr(), 8)"
     with pytest.raises(RankError, match=r'(?s)crash.py", line 3.*reads the memory of a GPU'):
         record("crash.py", source=source)
 
 
-@pytest.mark.extended
 def test_ranks_that_wait_for_each_other_do_not_hang(record):
     source = """
 import torch.distributed as dist

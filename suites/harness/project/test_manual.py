@@ -26,9 +26,9 @@ SLOW_PAGES = "time.md", "reports.md", "repro.md"
 """Other tests in CI run the same commands."""
 
 
-def pages_with(language):
+def pages_with(language, slow=()):
     pages = [page for page in PAGES if blocks(page, language)]
-    in_ci = [page for page in pages if language != "sh" or page.name not in SLOW_PAGES]
+    in_ci = [page for page in pages if page.name not in slow]
     return pytest.mark.parametrize("page", sampled(pages, *in_ci), ids=lambda page: page.name)
 
 
@@ -89,7 +89,7 @@ def run(command, capfd):
 
 
 @pytest.mark.starts_ranks
-@pages_with("sh")
+@pages_with("sh", slow=SLOW_PAGES)
 def test_commands_run_and_print_what_is_shown(page, reader, shared_ranks, capfd):
     if not any(command.is_run for block in blocks(page, "sh") for command in commands(block)):
         pytest.skip("the page's commands are only checked")

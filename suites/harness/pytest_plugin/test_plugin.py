@@ -39,7 +39,6 @@ def test_from_a_missing_golden_file_to_a_caught_split(project):
     caught.stdout.fnmatch_lines(["*this kernel split into*", "*output code: *.py", "*to accept: *"])
 
 
-@pytest.mark.extended
 def test_parallel_updates_lose_nothing(project, monkeypatch):
     tests = [
         f'def test_{i}(fusion):\n    fusion.assert_inline(split(), "")  # é\n'

@@ -10,7 +10,6 @@ import torch
 
 from fixtures.defects.faulty_ranks import HANGS, MESSAGES, faulty
 from fusecheck import RankError, Runner
-from suites.extended import sampled
 
 pytestmark = pytest.mark.starts_ranks
 
@@ -23,7 +22,7 @@ def runner(pytestconfig):
         yield runner
 
 
-@pytest.mark.parametrize("fault", sampled(MESSAGES, "exception", "sigkill", "hang", "wrong_order"))
+@pytest.mark.parametrize("fault", MESSAGES)
 def test_fault(runner, fault, tmp_path):
     if fault == "cuda_error" and runner.target != "cuda":
         pytest.skip("needs --require-gpu")
@@ -57,7 +56,6 @@ def _is_zombie(pid):
         return True
 
 
-@pytest.mark.extended
 def test_ranks_are_reused_and_one_that_died_while_idle_is_replaced(runner, tmp_path):
     def pid_of_rank():
         runner.run(faulty, params={"fault": "none", "culprit": 0, "stamp": str(tmp_path / "pid")})

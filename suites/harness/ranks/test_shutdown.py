@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from fusecheck.ranks.leases import GpuPool
-from suites.extended import sampled
 
 pytestmark = pytest.mark.starts_ranks
 
@@ -41,18 +40,14 @@ def is_alive(process):
 
 @pytest.mark.parametrize(
     ("victim", "how"),
-    sampled(
-        [
-            ("pytest", signal.SIGINT),
-            ("pytest", signal.SIGTERM),
-            ("pytest", signal.SIGKILL),
-            ("xdist", signal.SIGINT),
-            ("xdist", signal.SIGKILL),
-            ("xdist worker", signal.SIGKILL),
-        ],
+    [
         ("pytest", signal.SIGINT),
+        ("pytest", signal.SIGTERM),
+        ("pytest", signal.SIGKILL),
+        ("xdist", signal.SIGINT),
         ("xdist", signal.SIGKILL),
-    ),
+        ("xdist worker", signal.SIGKILL),
+    ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_no_rank_survives(project, pytestconfig, monkeypatch, victim, how):

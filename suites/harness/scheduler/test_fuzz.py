@@ -107,7 +107,6 @@ def test_a_printed_program_is_a_workload(h100, tmp_path):
 
 
 @pytest.mark.starts_ranks
-@pytest.mark.extended
 def test_the_command_reports_each_program(project):
     result = project.run(
         sys.executable, "-m", "scripts.fuzz", "--target=h100", "--seed=3", "--programs=1"

@@ -122,7 +122,6 @@ def test_ranks_reach_one_verdict(torchrun, project):
     assert (suite.get("tests"), suite.get("failures"), suite.get("skipped")) == ("14", "5", "3")
 
 
-@pytest.mark.extended
 def test_exitfirst_on_one_rank_stops_all(torchrun, monkeypatch):
     monkeypatch.setenv("EXITFIRST_ON", "1")
     result = torchrun(2, "def test_a(): assert RANK\ndef test_b(): assert RANK < 2")
@@ -191,7 +190,6 @@ def test(fusion, size):
     torchrun(4, tests).assert_outcomes(passed=2)
 
 
-@pytest.mark.extended
 def test_the_described_gpu_works_too(torchrun):
     tests = "def test(fusion): assert fusion.run(faulty, world_size=2).ranks[1].rank == 1"
     torchrun(2, tests, "--fusion-target=h100").assert_outcomes(passed=1)
