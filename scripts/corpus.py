@@ -68,7 +68,7 @@ PARTS = {
     "mixed": [trial("corpus/reducing_networks:mixed_chain", seed=seed) for seed in range(120)],
     # Never fit these, or tune a rule on them: they tell how the fixes do on other programs.
     "unseen": [
-        trial("corpus/reducing_networks:mixed_chain", seed=seed) for seed in range(120, 240)
+        trial("corpus/reducing_networks:mixed_chain", seed=seed) for seed in range(240, 360)
     ],
     "everyday": [
         trial(f"corpus/everyday:{name}", **params)
@@ -76,6 +76,14 @@ PARTS = {
         for params in ({}, *VARIANTS.get(name, ()))
     ],
     "decode": [trial("corpus/decoding:decode_step", name=name) for name in decoding.NAMES],
+    "held_out_decode": [
+        dataclasses.replace(
+            trial("corpus/decoding:decode_step", name=name),
+            empty_caches=True,
+            fixed_first=at % 2 > 0,
+        )
+        for at, name in enumerate(decoding.HELD_OUT)
+    ],
     "shards": [
         trial("defects/few_tokens:layer_shard", tokens=tokens, weights=weights)
         for tokens in (1, 16, 64)
@@ -86,7 +94,7 @@ PARTS = {
         for params in ({}, {"form": "z_loss"}, {"hidden": 4096, "vocabulary": 128256})
     ],
     "hard": [
-        trial("corpus/hard_pieces:long_softmax", rows=8192),
+        trial("corpus/hard_pieces:long_softmax", rows=32768),
         *(trial(f"corpus/hard_pieces:{name}") for name in HARD),
     ],
     "seams": [

@@ -150,6 +150,12 @@ DEFECTS = (
         suite="test_running_sums.py",
     ),
     Cost(
+        "idle_buffers",
+        "A dead buffer is kept for reuse across other work",
+        "test_idle_buffers.py::test_a_wide_activation_is_freed_between_layers[{}]",
+        peak=6 * 4096 * 1024 * 2,
+    ),
+    Cost(
         "peak_order",
         "A fused kernel's unused buffers hide the order with the lowest peak",
         "test_peak_order.py::test_a_buffer_is_freed_before_others_are_made[{}]",

@@ -79,6 +79,7 @@ FIRING = {
     "short_rows": Run("corpus/everyday.py:bias_norm"),
     "long_rows": Run("corpus/everyday.py:vocabulary_softmax", {"rows": 512}),
     "tiled_casts": Run("corpus/everyday.py:images_to_channels_last"),
+    "idle_buffers": Run("defects/orders.py:wide_layers"),
     "repeated_heads": Run("defects/few_tokens.py:grouped_attention"),
     "few_token_matmuls": Run("defects/few_tokens.py:feed_forward"),
     "chunked_loss": Run("defects/losses.py:projection_loss", {"hidden": 256, "vocabulary": 32003}),

@@ -4,9 +4,11 @@ import dataclasses
 import re
 
 import pytest
+import torch
 
 from fixtures.corpus.hard_pieces import norm_then_pool, odd_rows
 from fixtures.defects.quantisers import add_norm_quant
+from fixtures.models.layers import randn
 from fusecheck.common.patches import Patches
 from suites.extended import sampled
 
@@ -60,8 +62,8 @@ def test_the_plan_is_the_same_with_and_without_autotuning(fusion):
     )
     assert max(len({*tilings_of(x)}) for x in tuned.kernels) > 1
     assert not any(map(tilings_of, plain.kernels))
-    assert [(x.kind, x.ops, x.bytes, x.work) for x in tuned.launches] == [
-        (x.kind, x.ops, x.bytes, x.work) for x in plain.launches
+    assert [(x.kind, x.ops, x.bytes, x.microseconds) for x in tuned.launches] == [
+        (x.kind, x.ops, x.bytes, x.microseconds) for x in plain.launches
     ]
     assert tuned.step.peak_bytes == plain.step.peak_bytes
 
@@ -69,3 +71,17 @@ def test_the_plan_is_the_same_with_and_without_autotuning(fusion):
 def test_a_kernel_that_streams_vectors_has_one_tiling(fusion):
     (kernel,) = fusion.run(add_norm_quant, params={"scales": 128}, scheduler="fixed").kernels
     assert not tilings_of(kernel)
+
+
+def row_among_many_parameters(env):
+    def fn(x, *parameters):
+        for parameter in parameters:
+            x = (x * parameter).softmax(-1)
+        return x
+
+    return fn, (randn(env, 4096, 8192), *(randn(env, 8192, dtype=torch.float32) for _ in range(4)))
+
+
+def test_a_row_that_crowds_the_registers_may_get_more_warps(fusion):
+    (kernel,) = fusion.run(row_among_many_parameters, scheduler="fixed").kernels
+    assert len({*tilings_of(kernel)}) > 1

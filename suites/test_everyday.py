@@ -263,3 +263,15 @@ def test_a_sum_behind_an_average_pool_is_shared_among_many_programs(fusion):
     backward = fusion.run(everyday.conv_avg_pool, scheduler="fixed").graphs[-1]
     kernel = max((x for x in backward.kernels if "sum" in x.ops), key=lambda x: x.bytes)
     assert is_block_kernel(kernel) and programs_of(backward, kernel) > 1000
+
+
+def test_partial_sums_lie_in_the_order_of_their_terms(fusion):
+    plan = fusion.run(costly_merges.channels_summed_after_instance_norm, scheduler="fixed")
+    assert re.search(r"tl.store\(ws_ptr \+ \(a\d+ \+ 998\*a\d+ ", plan.kernels[0].code)
+
+
+@pytest.mark.parametrize("rows", [4096, 12288])
+def test_only_a_loop_of_several_steps_is_pipelined(fusion, rows):
+    plan = fusion.run(costly_merges.two_column_sums, params={"rows": rows}, scheduler="fixed")
+    assert is_block_kernel(first := plan.kernels[0])
+    assert ("num_stages=3" in first.code) == (rows > 4096)

@@ -267,6 +267,10 @@ CODE = (
         around("mix_order_tail_rows.mask_spare_rows"),
     ),
     Stage(
+        "torch._inductor.codegen.wrapper:AllocateLine.should_reuse_buffer",
+        after("idle_buffers.unless_it_raises_the_peak"),
+    ),
+    Stage(
         "torch._inductor.codegen.wrapper:PythonWrapperCodegen.make_buffer_reuse",
         after("mix_order_results.reuse_in_shape"),
     ),

@@ -70,6 +70,7 @@ FIXES = (
     Fix("scatter_through_views", "memory"),
     Fix("running_sums", "memory"),
     Fix("peak_order", "memory"),
+    Fix("idle_buffers", "memory", first=(2, 9)),
     Fix("copied_slices", "correctness"),
     Fix("foreach_stale_reads", "correctness"),
     Fix("permuted_overwrites", "correctness"),

@@ -143,11 +143,15 @@ def _check_order(sums: list[Nest], earlier: list[Nest], later: list[Nest]) -> No
 def _flat_index(nest: Nest) -> tuple[sympy.Expr, sympy.Expr]:
     """A flat index over the nest's results, in the order of its largest load, and their count."""
     widest = max(nest.loads, key=lambda load: len(load.axes), default=nest.store)
-    read = sympy.expand(widest.index)
+    origin = dict.fromkeys(nest.sizes, sympy.S.Zero)
+
+    def stride(loop: sympy.Symbol) -> int:
+        """A loop's first step also tells where its index is divided, and so has no coefficient."""
+        start, step = (widest.index.xreplace({**origin, loop: sympy.Integer(x)}) for x in (0, 1))
+        return estimate(step - start)
+
     index, count = sympy.S.Zero, sympy.S.One
-    for loop in sorted(
-        nest.kept, key=lambda x: estimate(read.coeff(x).xreplace(dict.fromkeys(nest.sizes, 0)))
-    ):
+    for loop in sorted(nest.kept, key=stride):
         index, count = index + count * loop, count * nest.sizes[loop]
     return index, count
 

@@ -45,6 +45,8 @@ _MOST_LONG_ROWS = 8
 """The most long rows that one SM works on at a time."""
 _REREAD_ROW = _LightShape(16384, 16, 32)
 """This shape takes few rows at a time, so that the second pass finds its row in L2."""
+_UNCACHED_ROW = _LightShape(4096, 16, 64)
+"""If L2 cannot keep the rows anyway, several small programs on an SM hide each other's waits."""
 
 
 def _least_padded(size: int, block: int) -> int:
@@ -346,7 +348,7 @@ class Tiling:
         self.peeling, step = peeling_for(program, loop), shape.step
         resident = min(math.ceil(estimate(self.programs) / self.device.sm_count), _MOST_LONG_ROWS)
         if resident == 1 or len(program.loading_passes(loop.axes)) > 1:
-            shape = _REREAD_ROW
+            shape = _UNCACHED_ROW if resident > 4 and self._overflows_cache(loop) else _REREAD_ROW
             step = shape.step // (1 if program.is_aligned else 2)
         else:  # The fewer rows an SM has, the more warps each of them needs.
             step = max(step, min(step * _MOST_LONG_ROWS // resident, estimate(loop.size) // 16))
@@ -360,6 +362,11 @@ class Tiling:
         # Triton moves no load ahead of a store unless it pipelines the loop.
         stores = any(not axes.isdisjoint(loop.axes) for axes in program.stores.values())
         self.is_pipelined = shape.is_pipelined and stores and self.can_pipeline(loop, resident)
+
+    def _overflows_cache(self, loop: Dim) -> bool:
+        """Whether L2 is too small for two rows on each SM."""
+        widest = max(x.stored_as.itemsize for x in self.program.large_accesses)
+        return 2 * self.device.sm_count * estimate(loop.size) * widest > self.device.cache_bytes
 
     def _plan_loop(self, loop: Dim) -> None:
         is_alone = estimate(self.programs) <= self.device.sm_count
@@ -395,9 +402,12 @@ class Tiling:
             pass
         self._per_thread = shape.per_thread
         resident = max(1, shape.warps_per_sm // self.warps)
-        self.is_pipelined = shape.is_pipelined and self.can_pipeline(loop, min(resident, 4))
         others = estimate(sympy.prod(dim.blocks for dim in grid))
         self.max_splits = max(1, resident * self.device.sm_count // max(others, 1))
+        # A loop of one step has nothing to overlap, and would only pass through shared memory.
+        may_repeat = not loop.size.is_Integer or loop.blocks > self.max_splits
+        wants_pipeline = shape.is_pipelined and bool(may_repeat)
+        self.is_pipelined = wants_pipeline and self.can_pipeline(loop, min(resident, 4))
 
     def _plan_grid_stride_loop(self, loop: Dim) -> None:
         """Few programs keep the workspace small, and software pipelining keeps DRAM busy."""

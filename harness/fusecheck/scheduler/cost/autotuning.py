@@ -28,7 +28,8 @@ def other_tilings(kernels: Kernels) -> list[Tiling]:
 def _is_plain(tiling: Tiling) -> bool:
     """Whether the kernel streams vectors with registers to spare. Sweeps have settled those."""
     gathers = any(load.lookups for load in tiling.program.loads)
-    return tiling.has_vectors and not (gathers or tiling.fills_sm)
+    is_crowded = tiling.loop is None and 2 * tiling.live_registers > tiling.device.registers
+    return tiling.has_vectors and not (gathers or tiling.fills_sm or is_crowded)
 
 
 def _may_autotune() -> bool:

@@ -11,8 +11,8 @@ that share their keys become the queries of one head.
 
 Safe because: each query meets the same keys, values and mask as before.
 
-Limit: it leaves attention with dropout, heads that something else reads too, as a backward does,
-and heads whose rows are not aligned to 16 bytes.
+Limit: it leaves attention with dropout, and heads that are not aligned to 16 bytes or are written
+after the copy. It also leaves a copy that something else reads, as a backward does.
 """
 
 import operator
@@ -24,7 +24,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.operator_schemas import normalize_function
 
 from ..failures import fired
-from ..fx import insert_before
+from ..fx import insert_before, is_view, typical, viewed
 
 aten = torch.ops.aten
 _EFFICIENT = aten._scaled_dot_product_efficient_attention.default
@@ -34,8 +34,11 @@ _ATTENTIONS = (
     _EFFICIENT,
 )
 _RESHAPES = aten.reshape.default, aten.view.default, aten._unsafe_view.default
+_READERS = aten.cat.default, aten.clone.default, *_ATTENTIONS
 _ALIGNMENT = 8
 """Attention needs its rows to begin on a multiple of this many elements."""
+_LEAST_TO_FOLD = 4096
+"""The elements of all queries. With fewer, the copy is cheap and brings the keys into L2."""
 
 
 class _Repetition(NamedTuple):
@@ -45,6 +48,16 @@ class _Repetition(NamedTuple):
     times: int
     order: list[int]
     """The permutation that follows the repetition."""
+
+    def may_be_overwritten(self, call: Node) -> bool:
+        """Whether a write may lie between the copy and `call`. It could then not be in place."""
+        node, storage = self.chain[-3], viewed(self.chain[-1])
+        while (node := node.next) is not call:
+            is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+            only_reads = is_view(node) or is_pointwise or node.target in _READERS
+            if not only_reads and storage in map(viewed, node.all_input_nodes):
+                return True
+        return False
 
     def undo(self, call: Node, position: int) -> None:
         heads = insert_before(call, aten.select.int, self.chain[-1], self.dim, 0)
@@ -66,6 +79,8 @@ def _share(call: Node) -> bool:
         return False
     options, (keys, values) = named.kwargs, map(_repetition, call.args[1:3])
     if not (keys and values) or keys.times != values.times or options["dropout_p"] != 0:
+        return False
+    if keys.may_be_overwritten(call) or values.may_be_overwritten(call):
         return False
     if call.target is _EFFICIENT and not _can_fold(call, options):
         return False
@@ -124,6 +139,7 @@ def _can_fold(call: Node, options: dict[str, Any]) -> bool:
     mask, keys = options["attn_bias"], call.args[1].meta["val"].shape[2]
     return (
         not options["is_causal"]
+        and typical(batch) * typical(heads) * typical(width) >= _LEAST_TO_FOLD
         and _has_shape(call.args[0], [batch, heads, 1, width])
         and (mask is None or (mask is call.args[3] and _has_shape(mask, [batch, heads, 1, keys])))
         and all(

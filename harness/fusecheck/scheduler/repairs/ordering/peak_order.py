@@ -18,20 +18,16 @@ with a collective, whose overlap depends on the order.
 Upstream: pytorch#193193.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from torch._inductor import config
-from torch._inductor.dependencies import MemoryDep
 from torch._inductor.utils import contains_collective
-from torch._inductor.virtualized import V
 
-from ...blocks.kernels import stored_by
 from ...compat.protocols import Snode
 from ...failures import fired
-from ...fusion.draft import is_candidate
 from ...fx import NOT_WORTH_A_LAUNCH
+from .held_bytes import HeldBytes
 from .orders import allocating_last, freeing_first
 
 _LEAST_SAVING, _LEAST_SAVING_OF_OURS = 0.02, 0.1
@@ -56,13 +52,13 @@ def choose_order(
         _tried.reset(token)
     if not nodes or len(tried) < 2 or any(map(contains_collective, nodes)):
         return chosen
-    stored = {node: stored_by(node.get_nodes()) for node in nodes if is_candidate(node)}
-    peaks = [(_peak(order, held, stored), order) for order, held, _ in tried]
+    held = HeldBytes(nodes)
+    peaks = [(max(held.corrected(order, sizes)), order) for order, sizes, _ in tried]
     peak, best = next((x for x in peaks if x[1] is chosen), (0, chosen))
     if _saves(peak, (lowest := min(peaks, key=lambda pair: pair[0]))[0], _LEAST_SAVING):
         peak, best = lowest
     ours, estimate = freeing_first(allocating_last(best)), tried[-1][2]
-    if _saves(peak, _peak(ours, estimate(ours)[1], stored), _LEAST_SAVING_OF_OURS):
+    if _saves(peak, max(held.corrected(ours, estimate(ours)[1])), _LEAST_SAVING_OF_OURS):
         best = ours
     if best is not chosen:
         fired(__name__)
@@ -71,34 +67,3 @@ def choose_order(
 
 def _saves(before: int, after: int, share: float) -> bool:
     return before - after > max(share * before, NOT_WORTH_A_LAUNCH)
-
-
-def _peak(order: Sequence[Snode], held: Sequence[int], stored: dict[Snode, set[str]]) -> int:
-    last_readers = {dep.name: node for node in order for dep in node.read_writes.reads}
-    for name in V.graph.get_output_names():
-        last_readers.pop(name, None)
-
-    def never_allocated(node: Snode) -> int:
-        if node not in stored:
-            return 0
-        names = node.get_buffer_names() - stored[node]
-        dying = {x.name for x in node.read_writes.reads if last_readers.get(x.name) is node}
-        names |= {*_written_in_place(node, stored[node], dying)}
-        return sum(x.mpi_buffer.size_alloc for x in node.get_outputs() if x.get_name() in names)
-
-    return max(size - never_allocated(node) for node, size in zip(order, held, strict=False))
-
-
-def _written_in_place(node: Snode, stored: set[str], dying: set[str]) -> Iterator[str]:
-    scheduler, graph = node.scheduler, V.graph
-    free = {x for x in dying if x in scheduler.name_to_buf or x in scheduler.name_to_donated_buffer}
-    for part in node.get_nodes() if config.inplace_buffers else ():
-        # Other dependencies only order kernels, and may name a buffer that holds no tensor.
-        reads = [x for x in part.read_writes.reads if isinstance(x, MemoryDep)]
-        for write in (x for x in part.read_writes.writes if x.name in stored):
-            for read in (x for x in reads if x.name in free):
-                is_alike = graph.get_dtype(read.name) == graph.get_dtype(write.name)
-                if is_alike and read.rename({read.name: write.name}) == write:
-                    free.remove(read.name)
-                    yield write.name
-                    break
