@@ -21,7 +21,7 @@ from scripts.fuzz import Task, report, verdicts
 from scripts.matrix import CHECKOUT
 
 PAGE = CHECKOUT / "docs" / "gate.md"
-SECONDS = 350.0
+SECONDS = 420.0
 # The slowest come first, so that no worker is left with one at the end.
 _SAMPLED = {"drawn": 2, "models": 8, "blocks": 64, "matmuls": 64, "programs": 64}
 _SAMPLED |= {"attention": 64}

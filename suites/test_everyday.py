@@ -270,8 +270,10 @@ def test_partial_sums_lie_in_the_order_of_their_terms(fusion):
     assert re.search(r"tl.store\(ws_ptr \+ \(a\d+ \+ 998\*a\d+ ", plan.kernels[0].code)
 
 
-@pytest.mark.parametrize("rows", [4096, 12288])
-def test_only_a_loop_of_several_steps_is_pipelined(fusion, rows):
-    plan = fusion.run(costly_merges.two_column_sums, params={"rows": rows}, scheduler="fixed")
-    assert is_block_kernel(first := plan.kernels[0])
-    assert ("num_stages=3" in first.code) == (rows > 4096)
+def test_only_a_loop_of_several_steps_is_pipelined(fusion):
+    short, long = (
+        fusion.run(workload, scheduler="fixed").graphs[-1].kernels[0]
+        for workload in (costly_merges.two_column_sums, everyday.bias_gelu)
+    )
+    assert "tl.range" in short.code and "num_stages=3" not in short.code
+    assert "num_stages=3" in long.code

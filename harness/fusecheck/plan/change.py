@@ -119,7 +119,7 @@ RULES = {
     "peak": "the peak of memory has grown by more than 1%",
     "split": "a kernel or a collective has split, and its parts are not clearly faster",
     "wider float": "a launch works in a wider float",
-    "other collective": "a collective reduces in another way, or among other ranks",
+    "other collective": "a collective reduces in another way, or in another group of the same size",
     "static size": "a dynamic size has become static, or a graph serves fewer sizes",
     "recompile": "more graphs are compiled again",
     "eager": "a rank compiles nothing any more, or CUDA graphs no longer take a graph",
