@@ -26,6 +26,11 @@ def test_random_blocks(fusion, needs_triton):
     assert sum(map(has_block_kernel, plans)) >= 5
 
 
+def test_random_attention(fusion, needs_triton):
+    plans = [run(fusion, "attention", seed=seed) for seed in range(5)]
+    assert any("repeated_heads" in plan.ranks[0].settings.fixes_that_acted for plan in plans)
+
+
 @pytest.mark.extended
 def test_drawn_programs(fusion, needs_triton):
     hypothesis = pytest.importorskip("hypothesis")

@@ -1,9 +1,12 @@
 """Attention reads the heads that several queries share, without a copy for each."""
 
 import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fixtures.defects.few_tokens import grouped_attention
-from fixtures.generators.random_attention import random_attention
+from fixtures.models.layers import randn
 from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
@@ -39,6 +42,41 @@ def test_what_stays_stocks(fusion, params):
     assert not shares_heads(fusion.run(grouped_attention, params=params, scheduler="fixed"))
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_attention(run_checked, seed):
-    run_checked(random_attention, seed=seed)
+def attend(query, keys, values, **options):
+    repeated = (x.repeat_interleave(2, 1) for x in (keys, values))
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH], set_priority=True):
+        return F.scaled_dot_product_attention(query, *repeated, **options)
+
+
+def misaligned_cache(env, start, spare):
+    def fn(query, cache, place):
+        cache.index_copy_(2, place, query[:, :4])
+        return attend(query, cache, cache)
+
+    cache = randn(env, 8, 4, 16, 64 + spare)[..., start : start + 64]
+    return fn, (randn(env, 8, 8, 1, 64), cache, torch.tensor([2], device=env.device))
+
+
+@pytest.mark.parametrize(("start", "spare"), [(0, 1), (3, 8)], ids=["stride", "offset"])
+def test_a_misaligned_cache_is_still_copied(run_checked, start, spare):
+    assert shares_heads(run_checked(misaligned_cache, start=start, spare=spare))
+
+
+def slice_of_a_wide_result(env):
+    def fn(query, states, weight):
+        keys = (states @ weight)[..., :256].unflatten(2, (4, 64)).transpose(1, 2)
+        return attend(query, keys, keys)
+
+    return fn, (randn(env, 8, 8, 1, 64), randn(env, 8, 128, 64), randn(env, 64, 4096))
+
+
+def partly_repeated(env):
+    def fn(query, keys):
+        return attend(query, keys, keys, enable_gqa=True)
+
+    return fn, (randn(env, 8, 8, 1, 64), randn(env, 8, 2, 16, 64))
+
+
+@pytest.mark.parametrize("workload", [slice_of_a_wide_result, partly_repeated])
+def test_copies_that_stay(fusion, workload):
+    assert not shares_heads(fusion.run(workload, scheduler="fixed"))

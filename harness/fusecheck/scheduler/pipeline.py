@@ -107,6 +107,7 @@ LOWERING = (
     ),
     Stage(
         "torch._inductor.graph:GraphLowering.call_function",
+        instead("repeated_heads.lower"),
         instead("small_top_k.lower"),
         instead("joined_in_place.lower_pad"),
         instead("joined_in_place.lower_cat"),

@@ -6,25 +6,31 @@ written by hand do. A decode step then writes several times the cache's size, an
 Cause: attention is a library call, so Inductor stores its operands as the graph spells them.
 
 Fix: cuDNN's attention and flash attention get the heads without the repetition, as `enable_gqa`
-would pass them. The efficient backend cannot take those. But if each head has one query, the heads
-that share their keys become the queries of one head.
+would pass them. The efficient backend takes those only on later releases. But if each head has one
+query, the heads that share their keys become the queries of one head.
 
-Safe because: each query meets the same keys, values and mask as before.
+Safe because: each query meets the same keys, values and mask as before. Heads that are not aligned
+to 16 bytes are still copied, but only once.
 
-Limit: it leaves attention with dropout, and heads that are not aligned to 16 bytes or are written
-after the copy. It also leaves a copy that something else reads, as a backward does.
+Limit: it leaves attention with dropout, and a copy that something else reads, as a backward does.
+It also leaves heads that are written after the copy, or that would keep a larger result alive.
 """
 
 import operator
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor import ir
+from torch._inductor.lowering import sdpa_constraint
+from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.operator_schemas import normalize_function
 
+from ..compat.protocols import Box
 from ..failures import fired
-from ..fx import insert_before, is_view, typical, viewed
+from ..fx import bytes_of, insert_before, is_view, typical, viewed
+from ..lowerings.table import lowered, lowers
 
 aten = torch.ops.aten
 _EFFICIENT = aten._scaled_dot_product_efficient_attention.default
@@ -35,7 +41,8 @@ _ATTENTIONS = (
 )
 _RESHAPES = aten.reshape.default, aten.view.default, aten._unsafe_view.default
 _READERS = aten.cat.default, aten.clone.default, *_ATTENTIONS
-_ALIGNMENT = 8
+_WRITES = aten.index_put.default, aten.slice_scatter.default, aten.select_scatter.default
+_VECTOR = 8
 """Attention needs its rows to begin on a multiple of this many elements."""
 _LEAST_TO_FOLD = 4096
 """The elements of all queries. With fewer, the copy is cheap and brings the keys into L2."""
@@ -80,14 +87,19 @@ def _share(call: Node) -> bool:
     options, (keys, values) = named.kwargs, map(_repetition, call.args[1:3])
     if not (keys and values) or keys.times != values.times or options["dropout_p"] != 0:
         return False
-    if keys.may_be_overwritten(call) or values.may_be_overwritten(call):
+    if (
+        keys.may_be_overwritten(call)
+        or values.may_be_overwritten(call)
+        or _holds_more(keys, values)
+    ):
         return False
     if call.target is _EFFICIENT and not _can_fold(call, options):
         return False
     keys.undo(call, 1)
     values.undo(call, 2)
     if call.target is _EFFICIENT:
-        _fold(call, keys.times)
+        call = _fold(call, keys.times)
+    call.meta[__name__] = True
     return True
 
 
@@ -112,8 +124,7 @@ def _repetition(operand: Node) -> _Repetition | None:
     is_repetition = _has_shape(source, [*before, groups, 1, *after]) and times > 1
     if not (is_repetition and _has_shape(merged, [*before, groups * times, *after])):
         return None
-    is_usable = order[3] == 3 and _is_aligned(source.meta["val"])
-    return _Repetition(chain, heads + 1, times, order) if is_usable else None
+    return _Repetition(chain, heads + 1, times, order)
 
 
 def _has_shape(node: Node, shape: list[Any]) -> bool:
@@ -121,17 +132,18 @@ def _has_shape(node: Node, shape: list[Any]) -> bool:
     return len(own) == len(shape) and statically_known_true(sym_eq(own, shape))
 
 
-def _is_aligned(tensor: torch.Tensor) -> bool:
-    """The copy would have given any view a layout that attention can read."""
-    *outer, (_, last) = zip(tensor.shape, tensor.stride(), strict=True)
-    steps = [step for size, step in outer if not statically_known_true(size == 1)]
-    return (
-        statically_known_true(last == 1)
-        and all(statically_known_true(step > 0) for step in steps)
-        and all(
-            statically_known_true(x % _ALIGNMENT == 0) for x in (*steps, tensor.storage_offset())
-        )
-    )
+def _holds_more(keys: _Repetition, values: _Repetition) -> bool:
+    """Whether the heads are views of results that are larger than their copies."""
+    storages = {viewed(x.chain[-1]) for x in (keys, values)}
+    held = sum(bytes_of(x) for x in storages if not _is_in_an_input(x))
+    return held > sum(map(bytes_of, {keys.chain[0], values.chain[0]}))
+
+
+def _is_in_an_input(node: Node) -> bool:
+    """Whether it is an input, or an input after writes."""
+    while is_view(node) or node.target in _WRITES:
+        node = node.args[0]
+    return node.op != "call_function"
 
 
 def _can_fold(call: Node, options: dict[str, Any]) -> bool:
@@ -141,6 +153,7 @@ def _can_fold(call: Node, options: dict[str, Any]) -> bool:
         not options["is_causal"]
         and typical(batch) * typical(heads) * typical(width) >= _LEAST_TO_FOLD
         and _has_shape(call.args[0], [batch, heads, 1, width])
+        and _has_shape(call.args[1], [batch, heads, keys, width])
         and (mask is None or (mask is call.args[3] and _has_shape(mask, [batch, heads, 1, keys])))
         and all(
             x.target is operator.getitem and (x.args[1] == 0 or not x.users) for x in call.users
@@ -148,7 +161,7 @@ def _can_fold(call: Node, options: dict[str, Any]) -> bool:
     )
 
 
-def _fold(call: Node, times: int) -> None:
+def _fold(call: Node, times: int) -> Node:
     """Replace `call` with one in which `times` heads of one query each are one head."""
 
     def with_heads(node: Node, heads: int, queries: int) -> Node:
@@ -168,3 +181,26 @@ def _fold(call: Node, times: int) -> None:
         user.replace_all_uses_with(result)
     for node in (*call.users, call):
         call.graph.erase_node(node)
+    return folded
+
+
+@lowers(_ATTENTIONS)
+def lower(call: Node, *args: Any, **kwargs: Any) -> Any:
+    """Align the heads, as their repetition did. Only now are writes in place and layouts final."""
+    if __name__ not in call.meta:
+        return None
+    (query, keys, values, *rest), kwargs = sdpa_constraint(call, *args, **kwargs)
+    return lowered(call.target, query, _aligned(keys), _aligned(values), *rest, **kwargs)
+
+
+def _aligned(heads: Box) -> Box:
+    stored, sizes = ir.ExternKernel.realize_input(heads), V.graph.sizevars
+    *outer, (_, last) = zip(stored.get_size(), stored.get_stride(), strict=True)
+    steps = [step for size, step in outer if size != 1]
+    is_part = isinstance(V.graph.get_buffer(stored.get_name()).layout, ir.NonOwningLayout)
+    has_whole_vectors = all(
+        x != 0 and sizes.statically_known_multiple_of(x, _VECTOR) for x in steps
+    )
+    if last == 1 and has_whole_vectors and not (is_part or ir.is_unaligned(stored)):
+        return heads
+    return ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(heads))

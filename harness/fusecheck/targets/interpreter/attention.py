@@ -20,12 +20,20 @@ def attention(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
     if given.get("dropout_p"):
         raise CannotInterpret("attention with dropout draws random numbers")
+    if not all(_is_aligned(given[name]) for name in ("key", "value")):
+        raise RuntimeError("attention on a GPU needs keys and values whose rows begin on 16 bytes")
     meta_args, meta_kwargs = tree_map_only(Tensor, lambda x: _blank(x, "meta"), (args, kwargs))
     results = tree_map_only(Tensor, lambda x: _blank(x, "cpu"), func(*meta_args, **meta_kwargs))
     for result, numbers in zip(results, _compute(given), strict=False):
         if result is not None:
             result.copy_(numbers)
     return results
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    outer = zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    starts = tensor.storage_offset(), *(step for size, step in outer if size > 1)
+    return not tensor.numel() or all(x * tensor.itemsize % 16 == 0 for x in starts)
 
 
 def _blank(like: Tensor, device: str) -> Tensor:
