@@ -32,9 +32,10 @@ def test_launches(fusion, name, scheduler):
     fusion.assert_golden(plan)
 
 
-@pytest.mark.parametrize("tokens", [1, 23])
+@pytest.mark.parametrize("is_lone", [True, False])
 @pytest.mark.parametrize("weights", ["float16", "bias", "transposed", "fp8_rows", "fp8_only"])
-def test_results_are_eagers(run_checked, weights, tokens):
+def test_results_are_eagers(run_checked, weights, is_lone):
+    tokens = 1 if is_lone else 13 if weights == "fp8_rows" else 23
     plan = run_checked(projections, tokens=tokens, hidden=400, widths=(272, 256), weights=weights)
     assert generated(plan)
 
@@ -121,7 +122,11 @@ def test_only_the_side_that_runs_is_counted(fusion, tokens, tmp_path):
     assert [x.kind for x in import_plan(log).launches] == [x.kind for x in fixed.launches]
 
 
-@pytest.mark.parametrize("params", [{"tokens": 65}, {"hidden": 516}], ids=["many", "unaligned"])
+@pytest.mark.parametrize(
+    "params",
+    [{"tokens": 65}, {"hidden": 516}, {"tokens": 17, "weights": "fp8"}],
+    ids=["many", "unaligned", "fp8"],
+)
 def test_what_stays_in_cublas(fusion, params):
     assert not generated(fusion.run(projections, params=params, scheduler="fixed"))
 

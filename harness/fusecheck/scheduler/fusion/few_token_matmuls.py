@@ -15,6 +15,7 @@ Safe because: the products are added in float32, in a fixed order and without at
 rounded wherever stock would have stored it, and no weight is copied.
 
 Limit: it acts on Hopper GPUs, for weights of bf16, fp16 or fp8 with static sides of 256 or more.
+If the tokens are fp8 too, it takes up to 16 of them.
 It weighs the GPU's time alone. Without CUDA graphs, a shared inner size costs the host a launch.
 """
 
@@ -40,6 +41,8 @@ from .draft import Draft, is_candidate, late_rule
 log = logging.getLogger("fusecheck.scheduler")
 
 _MOST_TOKENS = 64
+_MOST_TOKENS_IN_FLOAT8 = 16
+"""If both factors are fp8, our kernels beat cuBLAS at 16 tokens, and lose to it at 64."""
 _TOKENS_OF_A_SERVER = 32
 """The bound for a graph that is compiled on a large batch. A block of 64 would slow small ones."""
 _MOST_SIBLINGS, _FARTHEST, _MOST_NODES = 4, 16, 16
@@ -54,15 +57,17 @@ def generate_matmuls(graph: Draft) -> None:
         if graph.holder[node.get_nodes()[0].get_name()] is not node or not _input_of(node):
             continue
         tokens = V.graph.sizevars.simplify(sympy.sympify(node.node.get_size()[0]))
+        is_float8 = node.node.inputs[0].get_dtype().itemsize == 1
+        limit = _MOST_TOKENS_IN_FLOAT8 if is_float8 else _MOST_TOKENS
         if tokens.is_Integer:
-            if tokens <= _MOST_TOKENS:
+            if tokens <= limit:
                 _merge_around(graph, node, None)
-        elif (few := _when_few(tokens)) and few == (branch := branch or few):
+        elif (few := _when_few(tokens, limit)) and few == (branch := branch or few):
             with supposing({few.size: few.most}):
                 _merge_around(graph, node, few)
 
 
-def _when_few(tokens: sympy.Expr) -> FewTokens | None:
+def _when_few(tokens: sympy.Expr, limit: int) -> FewTokens | None:
     """The bound on which the graph should branch, or None if it should not.
 
     The token count must be a multiple of an input. A graph that trains on many tokens is left
@@ -75,7 +80,7 @@ def _when_few(tokens: sympy.Expr) -> FewTokens | None:
     if usual > _MOST_TOKENS and not V.graph.is_inference:
         return None
     block = _TOKENS_OF_A_SERVER if usual > _MOST_TOKENS else max(16, 1 << (usual - 1).bit_length())
-    most = block // int(factor)
+    most = min(block, limit) // int(factor)
     return (
         FewTokens(size, most)
         if most >= V.graph.sizevars.shape_env.var_to_range[size].lower
