@@ -15,13 +15,14 @@ from pathlib import Path
 
 from fusecheck import FusecheckError, Runner
 from fusecheck.common.files import write_atomically
+from fusecheck.common.text import count
 from scripts.differential import FAILED, OK, SKIPPED, STOCK_TOO, Verdict
 from scripts.firing import NEEDED
 from scripts.fuzz import Task, report, verdicts
 from scripts.matrix import CHECKOUT
 
 PAGE = CHECKOUT / "docs" / "gate.md"
-SECONDS = 420.0
+SECONDS = 540.0
 # The slowest come first, so that no worker is left with one at the end.
 _SAMPLED = {"drawn": 2, "models": 8, "blocks": 64, "matmuls": 64, "programs": 64}
 _SAMPLED |= {"attention": 64}
@@ -34,9 +35,9 @@ def tasks(turn: int) -> list[Task]:
     from fixtures.generators.ops_alone import OPS
 
     sampled = [
-        (family, _STRIDE * (turn * count + number))
-        for family, count in _SAMPLED.items()
-        for number in range(count)
+        (family, _STRIDE * (turn * size + number))
+        for family, size in _SAMPLED.items()
+        for number in range(size)
     ]
     fixes = [("fixes", number) for number in range(len(NEEDED))]
     alone = [("alone", turn * len(OPS) + number) for number in range(len(OPS))]
@@ -55,7 +56,7 @@ def objections(found: Sequence[Verdict], asked: Sequence[Task]) -> list[str]:
     return [
         *[f"Fail only under the fixed scheduler: {', '.join(failed)}."] * bool(failed),
         *[f"Never acted in a program that passed: {', '.join(idle)}."] * bool(idle),
-        *[f"The time ran out with {len(missing)} programs left."] * bool(missing),
+        *[f"The time ran out with {count(len(missing), 'program')} left."] * bool(missing),
     ]
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from fixtures.defects import edge_values
 from fixtures.defects.edge_values import masked_softmax, padded_and_changed, repeated_tokens, top_k
+from suites.releases import releases
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
 
@@ -18,7 +19,9 @@ pytestmark = pytest.mark.usefixtures("needs_triton")
     ],
     ids=str,
 )
-def test_top_k_of_ties_infinities_and_nan(run_checked, params):
+def test_top_k_of_ties_infinities_and_nan(fusion, run_checked, params):
+    if fusion.release in releases("2.16"):
+        pytest.skip("stock decomposes a small top k, and orders ties in a way of its own")
     run_checked(top_k, **params).assert_kernel_count(0, kind="extern")
 
 

@@ -80,4 +80,5 @@ def test_an_op_alone(fusion, name):
 def test_nothing_fails_only_under_the_fixed_scheduler(h100, family, seeds):
     verdicts = [verdict for seed in seeds for verdict in check(h100, seed, False, family)]
     assert not [f"{x.seed}: {x.details}" for x in verdicts if x.kind == FAILED]
-    assert sum(verdict.kind == OK for verdict in verdicts) >= 0.7 * len(seeds)
+    # From torch 2.16, stock's own top k also differs from eager's in four of `edges`.
+    assert sum(verdict.kind == OK for verdict in verdicts) >= 0.65 * len(seeds)

@@ -21,12 +21,24 @@ Properties* get_properties() { return &properties; }
 
 c10::DeviceIndex count_devices() { return 1; }
 
+c10::DeviceIndex get_device() { return 0; }
+
+// Later releases first ask for the current device, and then for the properties of that one.
+const std::pair<const char*, void*> replacements[] = {
+    {"_ZN2at4cuda26getCurrentDevicePropertiesEv", (void*)get_properties},
+    {"_ZN2at4cuda19getDevicePropertiesEa", (void*)get_properties},
+    {"_ZN3c104cuda12device_countEv", (void*)count_devices},
+    {"_ZN3c104cuda14current_deviceEv", (void*)get_device},
+};
+
 void* replacement(const char* name) {
-  if (!std::strcmp(name, "_ZN2at4cuda26getCurrentDevicePropertiesEv")) return (void*)get_properties;
-  return std::strcmp(name, "_ZN3c104cuda12device_countEv") ? nullptr : (void*)count_devices;
+  for (auto [symbol, ours] : replacements) {
+    if (!std::strcmp(name, symbol)) return ours;
+  }
+  return nullptr;
 }
 
-// Points libtorch_cuda's calls of those two functions at ours. Returns whether it has both.
+// Points libtorch_cuda's calls of those functions at ours. Returns whether it has them all.
 int redirect(dl_phdr_info* library, size_t, void*) {
   if (!std::strstr(library->dlpi_name, "libtorch_cuda.so")) return 0;
   auto base = library->dlpi_addr;
@@ -37,7 +49,7 @@ int redirect(dl_phdr_info* library, size_t, void*) {
       if (entry->d_tag < DT_NUM) table[entry->d_tag] = entry->d_un.d_ptr;
     }
   }
-  int redirected = 0;
+  size_t redirected = 0;
   auto* calls = (ElfW(Rela)*)table[DT_JMPREL];
   for (auto* call = calls; call < calls + table[DT_PLTRELSZ] / sizeof *call; ++call) {
     auto& symbol = ((ElfW(Sym)*)table[DT_SYMTAB])[ELF64_R_SYM(call->r_info)];
@@ -49,7 +61,7 @@ int redirect(dl_phdr_info* library, size_t, void*) {
     *(void**)slot = ours;
     ++redirected;
   }
-  return redirected == 2;
+  return redirected == std::size(replacements);
 }
 
 // A build of torch without CUDA has no such choice. This follows the rules for usual inputs.
