@@ -26,7 +26,7 @@ def test_the_cache_is_not_copied(fusion, backend, scheduler):
     fusion.assert_golden(plan)
 
 
-@pytest.mark.parametrize(("backend", "queries"), [("CUDNN", 1), ("FLASH", 3), ("EFFICIENT", 1)])
+@pytest.mark.parametrize(("backend", "queries"), [("CUDNN", 2), ("FLASH", 3), ("EFFICIENT", 1)])
 def test_results_are_eagers(run_checked, backend, queries):
     assert shares_heads(
         run_checked(grouped_attention, backend=backend, queries=queries, context=21)
@@ -80,3 +80,24 @@ def partly_repeated(env):
 @pytest.mark.parametrize("workload", [slice_of_a_wide_result, partly_repeated])
 def test_copies_that_stay(fusion, workload):
     assert not shares_heads(fusion.run(workload, scheduler="fixed"))
+
+
+def one_query(env):
+    keys = randn(env, 4, 2, 16, 64)
+    return F.scaled_dot_product_attention, (randn(env, 4, 2, 1, 64), keys, keys)
+
+
+def test_torch_can_choose_a_backend_for_one_query(fusion):
+    assert "attention" in fusion.run(one_query).launches[-1].ops[0]
+
+
+def grouped_in_cudnn(env):
+    def fn(query, keys):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return F.scaled_dot_product_attention(query, keys, keys, enable_gqa=True)
+
+    return fn, (randn(env, 4, 8, 16, 64), randn(env, 4, 2, 16, 64))
+
+
+def test_this_release_gives_cudnn_shared_heads_itself(fusion):
+    assert "cudnn" in fusion.run(grouped_in_cudnn).launches[-1].ops[0]
