@@ -44,25 +44,28 @@ VARIANTS: dict[str, list[dict[str, Any]]] = {
 TUNING = {"coordinate_descent_tuning": True, "mode": "max-autotune"}
 
 
-def _models(names: Sequence[str], cold_every: int) -> list[Trial]:
-    """Some also have their compilation timed, and the schedulers take turns to go first."""
+def _models(names: Sequence[str]) -> list[Trial]:
+    return [trial("corpus/whole_models:model", name=name) for name in names]
+
+
+def _decode_steps(names: Sequence[str]) -> list[Trial]:
+    return [trial("corpus/decoding:decode_step", name=name) for name in names]
+
+
+def _with_compile_times(cases: Sequence[Trial], every: int = 1, turn: int = 0) -> list[Trial]:
+    """The schedulers take turns to compile first, and `turn` is the fixed one's."""
     return [
         dataclasses.replace(
-            trial("corpus/whole_models:model", name=name),
-            empty_caches=at % cold_every == 0,
-            fixed_first=at % (2 * cold_every) == 0,
+            case, empty_caches=at % every == 0, fixed_first=at % (2 * every) == turn
         )
-        for at, name in enumerate(names)
+        for at, case in enumerate(cases)
     ]
 
 
 PARTS = {
-    "models": _models(NAMES, cold_every=3),
-    "held_out": _models(HELD_OUT, cold_every=1),
-    "tuned": [
-        dataclasses.replace(trial("corpus/whole_models:model", name=name), also=TUNING)
-        for name in HELD_OUT
-    ],
+    "models": _with_compile_times(_models(NAMES), every=3),
+    "held_out": _with_compile_times(_models(HELD_OUT)),
+    "tuned": [dataclasses.replace(case, also=TUNING) for case in _models(HELD_OUT)],
     "chains": [trial("corpus/small_networks:chain", seed=seed) for seed in range(40)],
     "further": [trial("corpus/other_families:further_model", name=x) for x in other_families.NAMES],
     "mixed": [trial("corpus/reducing_networks:mixed_chain", seed=seed) for seed in range(120)],
@@ -75,15 +78,8 @@ PARTS = {
         for name in EVERYDAY
         for params in ({}, *VARIANTS.get(name, ()))
     ],
-    "decode": [trial("corpus/decoding:decode_step", name=name) for name in decoding.NAMES],
-    "held_out_decode": [
-        dataclasses.replace(
-            trial("corpus/decoding:decode_step", name=name),
-            empty_caches=True,
-            fixed_first=at % 2 > 0,
-        )
-        for at, name in enumerate(decoding.HELD_OUT)
-    ],
+    "decode": _decode_steps(decoding.NAMES),
+    "held_out_decode": _with_compile_times(_decode_steps(decoding.HELD_OUT), turn=1),
     "shards": [
         trial("defects/few_tokens:layer_shard", tokens=tokens, weights=weights)
         for tokens in (1, 16, 64)
