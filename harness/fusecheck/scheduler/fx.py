@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 NOT_WORTH_A_LAUNCH = 2**20
 """A saving of peak memory up to this many bytes does not justify another launch."""
+RESHAPES = tuple(getattr(torch.ops.aten, x).default for x in ("reshape", "view", "_unsafe_view"))
 _LOWERED_TO_CALLS = {
     *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"),
     *("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm"),
@@ -28,6 +29,14 @@ def is_view(node: Node) -> bool:
     if node.target is torch.ops.aten._unsafe_view.default:
         return True
     return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether each element of the result follows from the operands' elements at its place."""
+    tags = getattr(node.target, "tags", ())
+    is_pure = torch.Tag.nondeterministic_seeded not in tags and "memory_format" not in node.kwargs
+    is_cast = node.target is torch.ops.prims.convert_element_type.default
+    return is_cast or (torch.Tag.pointwise in tags and is_pure)
 
 
 def viewed(node: Node) -> Node:

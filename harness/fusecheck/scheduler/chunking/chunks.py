@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
+from ..fx import is_pointwise
 from .builder import Builder
 from .ops import ADD_PRODUCT, ARANGE, PICK
-from .region import PROJECTIONS, RESHAPES, Refused, Region, are_equal, is_pointwise, shape_of
+from .region import PROJECTIONS, SAME_ELEMENTS, Refused, Region, are_equal, shape_of
 from .shortcuts import picked, row_sums
 
 aten, prims, collectives = torch.ops.aten, torch.ops.prims, torch.ops._c10d_functional
@@ -172,7 +173,12 @@ class Chunks:
         """Whether `node` is, or is reduced from, a logits-sized tensor such as a one-hot."""
         if node.target in _REDUCTIONS:
             return self._is_along_rows(node.args[0], (*node.args, None)[1])
-        is_known = node.target in (aten.full.default, aten.expand.default, *RESHAPES, *_LOOKUPS)
+        is_known = node.target in (
+            aten.full.default,
+            aten.expand.default,
+            *SAME_ELEMENTS,
+            *_LOOKUPS,
+        )
         return (is_known or is_pointwise(node)) and self._region.is_wide(node)
 
     def _rows_of_input(self, node: Node, shape: Sequence[Any] | None = None) -> Node:
@@ -217,7 +223,7 @@ class Chunks:
         target, width, region = node.target, self._region.width_of(node), self._region
         args: list[Any] = [*node.args]
         kwargs = dict(node.kwargs)
-        if target in RESHAPES and region.width_of(args[0]) == width:
+        if target in SAME_ELEMENTS and region.width_of(args[0]) == width:
             return self._rows_of(args[0])
         if target is aten.full.default:
             args = [[self._size, width], map_arg(args[1], self._with_unit_tangent)]

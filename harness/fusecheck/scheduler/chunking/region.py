@@ -9,14 +9,16 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from ..fx import RESHAPES
+
 aten, prims = torch.ops.aten, torch.ops.prims
 PROJECTIONS = aten.mm.default, aten.addmm.default
-RESHAPES = (
-    *(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.alias.default),
-    *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.clone.default),
+SAME_ELEMENTS = (
+    *(*RESHAPES, aten.alias.default, aten.clone.default),
+    *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims),
 )
 _LINEAR = (
-    *(*RESHAPES, aten.expand.default, aten.permute.default, aten.neg.default),
+    *(*SAME_ELEMENTS, aten.expand.default, aten.permute.default, aten.neg.default),
     *(aten.sum.default, aten.sum.dim_IntList, prims.convert_element_type.default),
 )
 _PRODUCTS = aten.mul.Tensor, aten.mul.Scalar, aten.mm.default
@@ -42,14 +44,6 @@ def shape_of(node: Node) -> Sequence[Any]:
 
 def are_equal(first: Any, second: Any) -> bool:
     return bool(statically_known_true(first == second))
-
-
-def is_pointwise(node: Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    is_pure = torch.Tag.nondeterministic_seeded not in tags and "memory_format" not in node.kwargs
-    return (
-        torch.Tag.pointwise in tags and is_pure
-    ) or node.target is prims.convert_element_type.default
 
 
 def reached_from(sources: Iterable[Node]) -> set[Node]:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
+from ..fx import is_pointwise
 from .builder import Builder
 from .ops import PICK
-from .region import are_equal, is_pointwise, is_zero, shape_of
+from .region import are_equal, is_zero, shape_of
 
 aten = torch.ops.aten
 

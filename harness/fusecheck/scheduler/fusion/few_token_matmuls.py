@@ -54,10 +54,11 @@ _DOUBT = 0.25
 def generate_matmuls(graph: Draft) -> None:
     branch = None
     for node in graph.nodes:
-        if graph.holder[node.get_nodes()[0].get_name()] is not node or not _input_of(node):
+        is_unmerged = graph.holder[node.get_nodes()[0].get_name()] is node
+        if not (operands := is_unmerged and node.is_extern() and operands_of(node)):
             continue
         tokens = V.graph.sizevars.simplify(sympy.sympify(node.node.get_size()[0]))
-        is_float8 = node.node.inputs[0].get_dtype().itemsize == 1
+        is_float8 = operands["x"].get_dtype().itemsize == 1
         limit = _MOST_TOKENS_IN_FLOAT8 if is_float8 else _MOST_TOKENS
         if tokens.is_Integer:
             if tokens <= limit:

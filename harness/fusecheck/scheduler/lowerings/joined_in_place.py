@@ -25,13 +25,12 @@ from torch.fx import GraphModule, Node
 from ...costs.device import VECTOR_BYTES
 from ..compat.protocols import Box
 from ..failures import fired
-from ..fx import bytes_of, insert_before, is_call, is_view, viewed
+from ..fx import RESHAPES, bytes_of, insert_before, is_call, is_view, viewed
 from .table import lowered, lowers
 
 aten = torch.ops.aten
 _MARK = "fusecheck_in_place"
 _MATMULS = (aten.mm.default, aten.addmm.default)
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 
 
 @lowers([aten.cat.default])
@@ -126,7 +125,7 @@ def _can_share(value: Node, join: Node, values: list[Node]) -> bool:
 
 
 def _only_feeds_matmuls(reader: Node, value: Node) -> bool:
-    if reader.target in _RESHAPES:
+    if reader.target in RESHAPES:
         width = reader.meta["val"].shape[-1]
         keeps_rows = type(width) is int and width == value.meta["val"].shape[-1]
         return keeps_rows and all(_only_feeds_matmuls(user, value) for user in reader.users)

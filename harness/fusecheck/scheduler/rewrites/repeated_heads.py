@@ -29,7 +29,7 @@ from torch.fx.operator_schemas import normalize_function
 
 from ..compat.protocols import Box
 from ..failures import fired
-from ..fx import bytes_of, insert_before, is_view, typical, viewed
+from ..fx import RESHAPES, bytes_of, insert_before, is_pointwise, is_view, typical, viewed
 from ..lowerings.table import lowered, lowers
 
 aten = torch.ops.aten
@@ -39,7 +39,6 @@ _ATTENTIONS = (
     aten._scaled_dot_product_flash_attention.default,
     _EFFICIENT,
 )
-_RESHAPES = aten.reshape.default, aten.view.default, aten._unsafe_view.default
 _READERS = aten.cat.default, aten.clone.default, *_ATTENTIONS
 _WRITES = aten.index_put.default, aten.slice_scatter.default, aten.select_scatter.default
 _VECTOR = 8
@@ -60,8 +59,7 @@ class _Repetition(NamedTuple):
         """Whether a write may lie between the copy and `call`. It could then not be in place."""
         node, storage = self.chain[-3], viewed(self.chain[-1])
         while (node := node.next) is not call:
-            is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-            only_reads = is_view(node) or is_pointwise or node.target in _READERS
+            only_reads = is_view(node) or is_pointwise(node) or node.target in _READERS
             if not only_reads and storage in map(viewed, node.all_input_nodes):
                 return True
         return False
@@ -109,7 +107,7 @@ def _repetition(operand: Node) -> _Repetition | None:
     if operand.target is aten.permute.default:
         order = [dim % 4 for dim in operand.args[1]]
         chain.append(operand.args[0])
-    for targets in (_RESHAPES, [aten.clone.default], [aten.expand.default]):
+    for targets in (RESHAPES, [aten.clone.default], [aten.expand.default]):
         if chain[-1].target not in targets:
             return None
         chain.append(chain[-1].args[0])
