@@ -11,6 +11,7 @@ from fixtures.defects.quantisers import add_norm_quant
 from fixtures.models.layers import randn
 from fusecheck.common.patches import Patches
 from suites.extended import sampled
+from suites.kernel_code import is_block_kernel
 
 pytestmark = pytest.mark.usefixtures("needs_triton")
 SMALL = {
@@ -85,3 +86,25 @@ def row_among_many_parameters(env):
 def test_a_row_that_crowds_the_registers_may_get_more_warps(fusion):
     (kernel,) = fusion.run(row_among_many_parameters, scheduler="fixed").kernels
     assert len({*tilings_of(kernel)}) > 1
+
+
+def norm_of_rows(env, width, activation):
+    def fn(x):
+        y = getattr(torch.nn.functional, activation)(x)
+        y = y - y.mean(-1, keepdim=True)
+        y = y * y.square().mean(-1, keepdim=True).rsqrt()
+        return y / y.abs().amax(-1, keepdim=True)
+
+    return fn, (randn(env, 2048, width),)
+
+
+@pytest.mark.parametrize(
+    ("width", "activation", "tilings"),
+    [(8192, "softplus", 3), (5400, "relu", 3), (8192, "relu", 0)],
+)
+def test_a_row_with_functions_or_much_padding_may_get_other_warps(
+    fusion, width, activation, tilings
+):
+    params = {"width": width, "activation": activation}
+    (kernel,) = fusion.run(norm_of_rows, params=params, scheduler="fixed").kernels
+    assert is_block_kernel(kernel) and len({*tilings_of(kernel)}) == tilings

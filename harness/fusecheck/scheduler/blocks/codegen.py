@@ -16,7 +16,7 @@ from . import ir, totals
 from .candidates import STAGES, STEP
 from .dims import Dim, Role
 from .ir import Value, lookup_symbol, needed_for, symbol
-from .layouts import broadcast_loads
+from .layouts import broadcast_loads, common_vector
 from .peeling import Peeling
 from .program import SPLIT, WORKSPACE
 from .tiling import Tiling
@@ -106,8 +106,10 @@ class Source:
         """Define the axes of `dim` for the block that begins at `start`."""
         name, places = f"d{self._tiling.dims.index(dim)}", range(len(self._shape(())))
         spread = ", ".join(":" if place == self._places[dim] else "None" for place in places)
-        lanes = f"tl.arange(0, {self._blocks[dim]})[{spread}].to({self._kernel.index_dtype})"
-        self._line(f"{name} = {start} + {lanes}")
+        lanes = f"tl.arange(0, {self._blocks[dim]})"
+        if dim is self._tiling.dims[-1] and (vector := common_vector(self._tiling)):
+            lanes = f"tl.max_contiguous(tl.multiple_of({lanes}, {vector}), {vector})"
+        self._line(f"{name} = {start} + {lanes}[{spread}].to({self._kernel.index_dtype})")
         block = self._blocks[dim] if isinstance(self._blocks[dim], int) else self._largest_step
         if V.graph.sizevars.statically_known_multiple_of(dim.size, block):
             self._masks.pop(dim, None)

@@ -1,9 +1,4 @@
-"""Keeping Triton from laying a block out as it lays out a short vector of weights.
-
-It spreads a [1, 128] load over 128 threads. A sum of anything computed from that load is then taken
-across warps, through shared memory, which doubles a norm's instructions. A load of the whole
-block's shape is laid out like the data, and its copies come from L1.
-"""
+"""Steering how Triton spreads a block over its threads."""
 
 from collections.abc import Collection
 
@@ -13,9 +8,37 @@ from ...costs.device import VECTOR_BYTES, WARP
 from .ir import Apply, Cast, Load, Value, Where, needed_for
 from .tiling import Tiling
 
+_WIDEST = 4
+"""A vector of wider elements would leave a thread only a few bytes of the narrow ones."""
+
+
+def common_vector(tiling: Tiling) -> int | None:
+    """The adjacent elements that a thread should have, if the large accesses differ in width.
+
+    Triton would give a thread 16 bytes of the narrowest. The threads' loads of a wider one would
+    then lie apart, and a value that is stored in two widths would be computed twice.
+    """
+    program, fastest = tiling.program, tiling.dims[-1]
+    if program.dots or program.transposes or tiling.peeling:
+        return None
+    widths = {
+        access.stored_as.itemsize
+        for access in program.large_accesses
+        if program.axes.strides(access.index).get(fastest.axes[-1]) == 1
+    }
+    if len(widths) < 2 or max(widths) > _WIDEST:
+        return None
+    length = VECTOR_BYTES // max(widths)
+    return length if length < fastest.block else None
+
 
 def broadcast_loads(tiling: Tiling) -> dict[Load, frozenset[sympy.Symbol]]:
-    """The loads that should span more axes than they vary along, each with those axes."""
+    """The loads that should span more axes than they vary along, each with those axes.
+
+    Triton spreads a [1, 128] load over 128 threads. A sum of anything computed from that load is
+    then taken across warps, through shared memory, which doubles a norm's instructions. A load of
+    the whole block's shape is laid out like the data, and its copies come from L1.
+    """
     program, fastest = tiling.program, tiling.dims[-1]
     sums = [x for x in program.values if fastest in tiling.dims_of(x.reduced)]
     if not sums or (tiling.loop and tiling.loop in tiling.dims_of(sums[0].reduced)):

@@ -25,6 +25,9 @@ _SMALL_BLOCK = 1024
 _SHORT_ROW = 128
 _WARPS_TO_FILL_AN_SM = 8
 """The warps that hide memory latency on an SM with one resident program."""
+_CROWD = 6
+"""From this many programs for each SM, each takes at least two steps, since adding up a program's
+totals can take as long as a step."""
 _THREAD_REGISTERS = 255
 _BANK_PADDING = 1.125
 _STEP = 8192
@@ -404,6 +407,9 @@ class Tiling:
         resident = max(1, shape.warps_per_sm // self.warps)
         others = estimate(sympy.prod(dim.blocks for dim in grid))
         self.max_splits = max(1, resident * self.device.sm_count // max(others, 1))
+        is_one_step = loop.size.is_Integer and loop.blocks <= self.max_splits
+        if is_one_step and estimate(self.programs) >= _CROWD * self.device.sm_count:
+            self.max_splits = math.ceil(int(loop.blocks) / 2)
         # A loop of one step has nothing to overlap, and would only pass through shared memory.
         may_repeat = not loop.size.is_Integer or loop.blocks > self.max_splits
         wants_pipeline = shape.is_pipelined and bool(may_repeat)

@@ -9,8 +9,9 @@ from ..blocks.tiling import Tiling
 from ..compat.nodes import option
 from .blocks import work_of
 
-_LEAST_MICROSECONDS = 30
+_LEAST_MICROSECONDS = 15
 """A shorter kernel would not repay the time that Triton takes to compile further tilings."""
+_LEAST_FILLED = 0.7
 MOST_OTHERS = 3
 
 
@@ -28,8 +29,12 @@ def other_tilings(kernels: Kernels) -> list[Tiling]:
 def _is_plain(tiling: Tiling) -> bool:
     """Whether the kernel streams vectors with registers to spare. Sweeps have settled those."""
     gathers = any(load.lookups for load in tiling.program.loads)
-    is_crowded = tiling.loop is None and 2 * tiling.live_registers > tiling.device.registers
-    return tiling.has_vectors and not (gathers or tiling.fills_sm or is_crowded)
+    is_heavy_row = tiling.loop is None and (
+        2 * tiling.live_registers > tiling.device.registers
+        or tiling.filled_share < _LEAST_FILLED
+        or not tiling.program.is_cheap
+    )
+    return tiling.has_vectors and not (gathers or tiling.fills_sm or is_heavy_row)
 
 
 def _may_autotune() -> bool:
