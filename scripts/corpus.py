@@ -71,7 +71,7 @@ PARTS = {
     "mixed": [trial("corpus/reducing_networks:mixed_chain", seed=seed) for seed in range(120)],
     # Never fit these, or tune a rule on them: they tell how the fixes do on other programs.
     "unseen": [
-        trial("corpus/reducing_networks:mixed_chain", seed=seed) for seed in range(240, 360)
+        trial("corpus/reducing_networks:mixed_chain", seed=seed) for seed in range(360, 480)
     ],
     "everyday": [
         trial(f"corpus/everyday:{name}", **params)
