@@ -49,6 +49,20 @@ def test_operands_of_two_widths_give_eagers_result(run_checked, is_dynamic):
     assert vectors_of(plan.kernels[0]) == {4}
 
 
+def masked_images(env):
+    def fn(gradient, is_off):
+        kept = torch.where(is_off, 0, gradient)
+        return kept, kept.sum((0, 2, 3))
+
+    gradient = randn(env, 64, 64, 56, 56, dtype=torch.float32)
+    return fn, (gradient, gradient > 0)
+
+
+def test_a_divided_dimension_gets_no_hint_since_it_would_lose_its_vectors(fusion):
+    kernel = fusion.run(masked_images, scheduler="fixed").kernels[0]
+    assert is_block_kernel(kernel) and "// (3136)" in kernel.code and not vectors_of(kernel)
+
+
 def heavy_column_sums(env, rows):
     def fn(x):
         y = x.tanh()

@@ -68,6 +68,28 @@ def test_a_dynamic_graph_calls_cublas_for_many_tokens(run_checked):
     assert "<= 32:" in graph.code and not generated(graph) and not plan.ranks[0].recompiles
 
 
+def fp8_beside_bf16(env, is_fp8_first):
+    def fn(x, narrow, wide, scale):
+        def in_fp8(x):
+            return torch._scaled_mm(x.to(narrow.dtype), narrow.t(), scale, scale, out_dtype=x.dtype)
+
+        def in_bf16(x):
+            return x + F.silu(F.linear(x, wide))
+
+        return in_bf16(in_fp8(x)) if is_fp8_first else in_fp8(in_bf16(x))
+
+    weights = randn(env, 4096, 4096).to(torch.float8_e4m3fn), randn(env, 4096, 4096)
+    rest = *weights, torch.ones((), device=env.device)
+    warm_up, step = ([dynamic(randn(env, tokens, 4096)), *rest] for tokens in (24, 9))
+    return Case(fn, step, warm_up=[warm_up])
+
+
+@pytest.mark.parametrize("is_fp8_first", [True, False])
+def test_fp8_and_bf16_matmuls_share_the_lower_bound(fusion, is_fp8_first):
+    plan = fusion.run(fp8_beside_bf16, params={"is_fp8_first": is_fp8_first}, scheduler="fixed")
+    assert len(generated(plan)) == 2 and "<= 16:" in plan.code and "<= 32:" not in plan.code
+
+
 def warmed_up_on_many_tokens(env):
     case = feed_forward(env, tokens=(100, 5), hidden=512, wide=1024)
     return Case(case.fn, case.calls[0], warm_up=[case.args])

@@ -28,6 +28,9 @@ class FewTokens(NamedTuple):
     size: sympy.Symbol
     most: int
 
+    def covers(self, other: "FewTokens") -> bool:
+        return self.size == other.size and self.most >= other.most
+
 
 @dataclass
 class Kernels:

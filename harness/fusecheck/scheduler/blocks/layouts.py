@@ -5,7 +5,7 @@ from collections.abc import Collection
 import sympy
 
 from ...costs.device import VECTOR_BYTES, WARP
-from .ir import Apply, Cast, Load, Value, Where, needed_for
+from .ir import Apply, Cast, Indexed, Load, Value, Where, needed_for
 from .tiling import Tiling
 
 _WIDEST = 4
@@ -19,7 +19,7 @@ def common_vector(tiling: Tiling) -> int | None:
     then lie apart, and a value that is stored in two widths would be computed twice.
     """
     program, fastest = tiling.program, tiling.dims[-1]
-    if program.dots or program.transposes or tiling.peeling:
+    if program.dots or program.transposes or tiling.peeling or _is_divided(tiling):
         return None
     widths = {
         access.stored_as.itemsize
@@ -30,6 +30,17 @@ def common_vector(tiling: Tiling) -> int | None:
         return None
     length = VECTOR_BYTES // max(widths)
     return length if length < fastest.block else None
+
+
+def _is_divided(tiling: Tiling) -> bool:
+    """Whether an index divides the fastest dimension.
+
+    Triton finds vectors behind a division only if it takes the whole dimension to be adjacent.
+    """
+    (*slower, axis), program = tiling.dims[-1].axes, tiling.program
+    indices = (x.index for x in program.values if isinstance(x, Indexed))
+    rests = (sympy.expand(x - program.axes.strides(x).get(axis, 0) * axis) for x in indices)
+    return bool(slower) or any(rest.has(axis) for rest in rests)
 
 
 def broadcast_loads(tiling: Tiling) -> dict[Load, frozenset[sympy.Symbol]]:

@@ -15,7 +15,7 @@ Safe because: the products are added in float32, in a fixed order and without at
 rounded wherever stock would have stored it, and no weight is copied.
 
 Limit: it acts on Hopper GPUs, for weights of bf16, fp16 or fp8 with static sides of 256 or more.
-If the tokens are fp8 too, it takes up to 16 of them.
+If the tokens are fp8 too, it takes up to 16 of them. A dynamic graph then branches at 16.
 It weighs the GPU's time alone. Without CUDA graphs, a shared inner size costs the host a launch.
 """
 
@@ -52,20 +52,29 @@ _DOUBT = 0.25
 
 @late_rule
 def generate_matmuls(graph: Draft) -> None:
-    branch = None
-    for node in graph.nodes:
-        is_unmerged = graph.holder[node.get_nodes()[0].get_name()] is node
-        if not (operands := is_unmerged and node.is_extern() and operands_of(node)):
+    calls = {node: found for node in graph.nodes if (found := _tokens_and_limit(node))}
+    bounds = {node: few for node, found in calls.items() if (few := _when_few(*found))}
+    # A graph branches on one condition, which must suit all matmuls with the first one's tokens.
+    first = next((calls[node][0] for node in bounds), None)
+    alike = (few for node, few in bounds.items() if calls[node][0] == first)
+    branch = min(alike, key=lambda few: few.most, default=None)
+    for node, (tokens, limit) in calls.items():
+        if graph.holder[node.get_nodes()[0].get_name()] is not node:
             continue
-        tokens = V.graph.sizevars.simplify(sympy.sympify(node.node.get_size()[0]))
-        is_float8 = operands["x"].get_dtype().itemsize == 1
-        limit = _MOST_TOKENS_IN_FLOAT8 if is_float8 else _MOST_TOKENS
-        if tokens.is_Integer:
-            if tokens <= limit:
-                _merge_around(graph, node, None)
-        elif (few := _when_few(tokens, limit)) and few == (branch := branch or few):
-            with supposing({few.size: few.most}):
-                _merge_around(graph, node, few)
+        if tokens.is_Integer and tokens <= limit:
+            _merge_around(graph, node, None)
+        elif branch and (own := bounds.get(node)) and own.covers(branch):
+            with supposing({branch.size: branch.most}):
+                _merge_around(graph, node, branch)
+
+
+def _tokens_and_limit(node: Snode) -> tuple[sympy.Expr, int] | None:
+    """A matmul's token count, and the most that a block kernel takes."""
+    if not (operands := node.is_extern() and operands_of(node)):
+        return None
+    tokens = V.graph.sizevars.simplify(sympy.sympify(node.node.get_size()[0]))
+    is_float8 = operands["x"].get_dtype().itemsize == 1
+    return tokens, _MOST_TOKENS_IN_FLOAT8 if is_float8 else _MOST_TOKENS
 
 
 def _when_few(tokens: sympy.Expr, limit: int) -> FewTokens | None:
