@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from fixtures.corpus.everyday import bias_norm
+from fixtures.defects.quantisers import silu_mul_quant
 from fixtures.models.layers import dynamic, randn
 from suites.kernel_code import is_block_kernel, programs_of
 
@@ -49,6 +49,11 @@ def test_operands_of_two_widths_give_eagers_result(run_checked, is_dynamic):
     assert vectors_of(plan.kernels[0]) == {4}
 
 
+def test_a_narrow_store_keeps_its_whole_vectors(fusion):
+    (kernel,) = fusion.run(silu_mul_quant, params={"scales": 128}, scheduler="fixed").kernels
+    assert is_block_kernel(kernel) and not vectors_of(kernel)
+
+
 def masked_images(env):
     def fn(gradient, is_off):
         kept = torch.where(is_off, 0, gradient)
@@ -76,9 +81,3 @@ def test_a_crowd_of_programs_with_one_step_is_halved(run_checked, rows):
     """A step has 32 rows and 64 columns, so 4096 rows would make 1024 programs, and 2048 half."""
     plan = run_checked(heavy_column_sums, rows=rows)
     assert programs_of(plan.graphs[0], plan.kernels[0]) == 512
-
-
-@pytest.mark.parametrize(("width", "is_ours"), [(16, False), (64, True)])
-def test_a_bias_that_fits_one_warp_is_left_to_stock(fusion, width, is_ours):
-    (kernel,) = fusion.run(bias_norm, params={"width": width}, scheduler="fixed").kernels
-    assert is_block_kernel(kernel) == is_ours

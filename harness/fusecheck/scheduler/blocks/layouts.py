@@ -13,22 +13,23 @@ _WIDEST = 4
 
 
 def common_vector(tiling: Tiling) -> int | None:
-    """The adjacent elements that a thread should have, if the large accesses differ in width.
+    """The adjacent elements that a thread should have, if a large load is not of the widest type.
 
-    Triton would give a thread 16 bytes of the narrowest. The threads' loads of a wider one would
-    then lie apart, and a value that is stored in two widths would be computed twice.
+    Triton would give a thread 16 bytes of that load. The threads' loads of a wider type would then
+    lie apart, and a value that is stored in two widths would be computed twice.
     """
     program, fastest = tiling.program, tiling.dims[-1]
     if program.dots or program.transposes or tiling.peeling or _is_divided(tiling):
         return None
     widths = {
-        access.stored_as.itemsize
+        access: access.stored_as.itemsize
         for access in program.large_accesses
         if program.axes.strides(access.index).get(fastest.axes[-1]) == 1
     }
-    if len(widths) < 2 or max(widths) > _WIDEST:
+    widest = max(widths.values(), default=0)
+    if widest > _WIDEST or not any(isinstance(x, Load) and widths[x] < widest for x in widths):
         return None
-    length = VECTOR_BYTES // max(widths)
+    length = VECTOR_BYTES // widest
     return length if length < fastest.block else None
 
 

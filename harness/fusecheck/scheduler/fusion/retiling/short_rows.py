@@ -8,13 +8,10 @@ Cause: Triton gives the bias one element for each thread, and then lays out the 
 Fix: a block kernel loads the bias once for each row, so that a few threads hold a row and sum it.
 
 Safe because: the nodes and their results are the same, and only the order of a sum's terms changes.
-
-Limit: it acts on rows of 33 to 128 elements. The bias of a shorter row already lies in one warp.
 """
 
 from functools import partial
 
-from ....costs.device import WARP
 from ...blocks.kernels import Kernels
 from ...blocks.layouts import broadcast_loads
 from ...blocks.node import BlockNode
@@ -29,7 +26,7 @@ from ..draft import Draft, late_rule
 def keep_rows_in_warps(graph: Draft) -> None:
     for node in graph.candidates():
         is_stocks = node.is_reduction() and not isinstance(node, BlockNode)
-        if is_stocks and WARP < estimate(node.group[1][1]) <= SHORT_ROW:
+        if is_stocks and estimate(node.group[1][1]) <= SHORT_ROW:
             graph.merge_if([node], partial(_gain, node))
 
 
