@@ -81,3 +81,9 @@ def test_a_crowd_of_programs_with_one_step_is_halved(run_checked, rows):
     """A step has 32 rows and 64 columns, so 4096 rows would make 1024 programs, and 2048 half."""
     plan = run_checked(heavy_column_sums, rows=rows)
     assert programs_of(plan.graphs[0], plan.kernels[0]) == 512
+
+
+@pytest.mark.parametrize(("rows", "is_pipelined"), [(2048, False), (4096, True)])
+def test_only_a_loop_of_several_steps_is_pipelined(fusion, rows, is_pipelined):
+    kernel = fusion.run(heavy_column_sums, params={"rows": rows}, scheduler="fixed").kernels[0]
+    assert is_block_kernel(kernel) and ("num_stages=3" in kernel.code) == is_pipelined

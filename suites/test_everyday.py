@@ -268,12 +268,3 @@ def test_a_sum_behind_an_average_pool_is_shared_among_many_programs(fusion):
 def test_partial_sums_lie_in_the_order_of_their_terms(fusion):
     plan = fusion.run(costly_merges.channels_summed_after_instance_norm, scheduler="fixed")
     assert re.search(r"tl.store\(ws_ptr \+ \(a\d+ \+ 998\*a\d+ ", plan.kernels[0].code)
-
-
-def test_only_a_loop_of_several_steps_is_pipelined(fusion):
-    short, long = (
-        fusion.run(workload, scheduler="fixed").graphs[-1].kernels[0]
-        for workload in (costly_merges.two_column_sums, everyday.bias_gelu)
-    )
-    assert "tl.range" in short.code and "num_stages=3" not in short.code
-    assert "num_stages=3" in long.code
